@@ -1,0 +1,3 @@
+from cula_core.plugin import Backend
+
+backend = Backend("nvvm", priority=100, api=1)

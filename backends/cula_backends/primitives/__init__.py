@@ -1,0 +1,3 @@
+from cula_core.plugin import Backend
+
+backend = Backend("primitives", priority=300, api=1)

@@ -1,0 +1,61 @@
+"""Single GPU instructions for CuTeDSL kernels, stable across CuTeDSL releases.
+
+Importing this package loads neither CuTeDSL nor torch: each name loads on first access.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from cula_core.errors import CulaError
+
+if TYPE_CHECKING:
+    from cula_core import ops
+    from cula_core.analysis.artifact import Artifact, compile
+    from cula_core.dispatch.decision import Decision
+    from cula_core.dispatch.fingerprint import fingerprint
+    from cula_core.dispatch.query import explain, supports
+    from cula_core.dispatch.scope import record, use
+    from cula_core.dsl.inline import inline_ptx
+
+__all__ = [
+    "Artifact",
+    "CulaError",
+    "Decision",
+    "compile",
+    "explain",
+    "fingerprint",
+    "inline_ptx",
+    "ops",
+    "record",
+    "supports",
+    "use",
+]
+
+_HOMES = {
+    "Artifact": "analysis.artifact",
+    "compile": "analysis.artifact",
+    "Decision": "dispatch.decision",
+    "fingerprint": "dispatch.fingerprint",
+    "explain": "dispatch.query",
+    "supports": "dispatch.query",
+    "record": "dispatch.scope",
+    "use": "dispatch.scope",
+    "inline_ptx": "dsl.inline",
+}
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> Any:
+        if name not in __all__:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        from cula_core.dsl.build import current_build
+
+        current_build()
+        if name == "ops":
+            return import_module("cula_core.ops")
+        value = globals()[name] = getattr(import_module(f"cula_core.{_HOMES[name]}"), name)
+        return value
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

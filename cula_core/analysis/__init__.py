@@ -1,0 +1,1 @@
+"""Compile kernels and look at what came out."""

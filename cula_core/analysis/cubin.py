@@ -1,0 +1,48 @@
+"""Read the kernels of a cubin. ptxas runs inside CuTeDSL and prints nothing, so this is the only source."""
+
+import io
+import struct
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+from elftools.elf.elffile import ELFFile
+
+_REGISTER_COUNT, _FRAME_SIZE = 0x2F, 0x11
+_SIZED_RECORD = 4
+
+
+@dataclass(frozen=True)
+class Kernel:
+    """One kernel of a cubin. Spills live in its `stack` bytes; `code` is its machine code."""
+
+    name: str
+    registers: int
+    stack: int
+    code: bytes = field(repr=False)
+
+
+def kernels(cubin: bytes) -> tuple[Kernel, ...]:
+    """The kernels of `cubin`, by name."""
+    elf = ELFFile(io.BytesIO(cubin))
+    symbols = elf.get_section_by_name(".symtab")
+    values = {
+        (symbols.get_symbol(symbol).name, attribute): value
+        for attribute, symbol, value in _attributes(elf.get_section_by_name(".nv.info").data())
+    }
+    return tuple(
+        Kernel(name, count, values.get((name, _FRAME_SIZE), 0), section.data())
+        for (name, attribute), count in sorted(values.items())
+        if attribute == _REGISTER_COUNT and (section := elf.get_section_by_name(f".text.{name}")) is not None
+    )
+
+
+def _attributes(info: bytes) -> Iterator[tuple[int, int, int]]:
+    """(attribute, symbol, value) for the records of `.nv.info` that we read."""
+    offset = 0
+    while offset < len(info):
+        layout, attribute, size = struct.unpack_from("<BBH", info, offset)
+        offset += 4
+        if layout == _SIZED_RECORD:
+            if attribute in (_REGISTER_COUNT, _FRAME_SIZE):
+                yield attribute, *struct.unpack_from("<II", info, offset)
+            offset += size

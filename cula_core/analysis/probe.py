@@ -1,0 +1,82 @@
+"""The smallest kernel around one call of an op: operands are parameters, and results go to memory."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import cutlass
+from cutlass import cute
+
+from cula_core.dsl import raw
+from cula_core.spec.op import Request
+
+# Result `i` is stored at `i * RESULT_STRIDE` bytes. The gaps keep the stores apart.
+RESULT_STRIDE = 16
+
+
+@dataclass(frozen=True)
+class Probe:
+    """A kernel whose parameters are an output address and then one scalar per register of each operand.
+
+    `body(request, operands, out)` traces it, given the operands by name.
+    """
+
+    request: Request
+    body: Callable[[Request, dict[str, Any], Any], None]
+
+    @property
+    def parameters(self) -> list[tuple[str, Any]]:
+        """The operand and the DSL class of each parameter after the first."""
+        slots = self.request.op.form(self.request).operands
+        return [(name, slot.dtype) for name, slot in slots.items() for _ in range(slot.count or 1)]
+
+    def operands(self, scalars: Sequence[Any]) -> dict[str, Any]:
+        """Group one scalar per parameter into the op's operands."""
+        remaining = iter(scalars)
+        return {
+            name: next(remaining) if slot.count is None else tuple(next(remaining) for _ in range(slot.count))
+            for name, slot in self.request.op.form(self.request).operands.items()
+        }
+
+
+def call(request: Request, operands: dict[str, Any]) -> tuple[Any, ...]:
+    """Call the op, and return its results as a flat tuple."""
+    result = request.op(**(request.arguments | operands))
+    return () if result is None else result if isinstance(result, tuple) else (result,)
+
+
+def store(results: Sequence[Any], out: Any) -> None:
+    """Store `results` from the address `out` on."""
+    for i, value in enumerate(results):
+        value = cutlass.Int32(value) if isinstance(value, cutlass.Boolean) else value
+        cell(out + i * RESULT_STRIDE, "global", type(value))[0] = value
+
+
+def cell(address: Any, space: str, dtype: Any) -> Any:
+    """A tensor of the one element at `address`."""
+    return cute.make_tensor(raw.cute_pointer(address, space, dtype, dtype.width // 8), cute.make_layout(1))
+
+
+def once(request: Request, operands: dict[str, Any], out: Any) -> None:
+    """The usual body: call the op and store what it returns."""
+    store(call(request, operands), out)
+
+
+def launcher(probes: Sequence[Probe]) -> tuple[Any, ...]:
+    """`(jit_function, *arguments)` that launches `probes`. The name of kernel `i` ends in `_i`."""
+
+    @cute.kernel
+    def probe(index: cutlass.Constexpr, out: cutlass.Int64, scalars: tuple) -> None:  # type: ignore[type-arg]
+        probes[index].body(probes[index].request, probes[index].operands(scalars), out)
+
+    @cute.jit
+    def launch(out: cutlass.Int64) -> None:
+        for index in cutlass.range_constexpr(len(probes)):
+            # A constant argument would be folded into the kernel.
+            probe(index, out, _runtime_scalars(probes[index], out)).launch(grid=(1, 1, 1), block=(128, 1, 1))
+
+    return launch, cutlass.Int64(0)
+
+
+def _runtime_scalars(probe: Probe, seed: Any) -> tuple[Any, ...]:
+    return tuple(dtype(seed) for _, dtype in probe.parameters)

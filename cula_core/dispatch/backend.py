@@ -1,0 +1,90 @@
+"""What a plugin declares: a backend, its implementations and its predicates."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, ParamSpec, TypeAlias, TypeVar
+
+from cula_core.dsl.build import Build
+from cula_core.spec import Form, Op, Sample
+
+API = 1
+
+F = TypeVar("F", bound=Callable[..., Any])
+P = ParamSpec("P")
+
+
+@dataclass(frozen=True)
+class Call:
+    """What a predicate sees. `types` holds the operands that were given, as backends would get them."""
+
+    op: str
+    arch: str
+    build: Build
+    modifiers: Mapping[str, Any]
+    types: Mapping[str, Any]
+    form: Form
+
+
+# Returns the reason to refuse a call, or None to accept it.
+Predicate: TypeAlias = Callable[[Call], str | None]
+
+
+@dataclass(frozen=True)
+class Implementation:
+    """How a backend serves one op. Without a `function` it only says why it does not."""
+
+    op: str
+    function: Callable[..., Any] | None
+    refuse: Predicate | None
+
+
+@dataclass(eq=False)
+class Backend:
+    """A named way of emitting ops, published through the entry-point group `cula.backends`.
+
+    Of the backends that accept a call, the one with the highest `priority` serves it. `api` is the version
+    of the plugin contract that the backend was written for. `refuse` is asked before each implementation's
+    own predicate. A backend that `emulates` skips the target check, and serves only where a policy names it.
+    """
+
+    name: str
+    priority: int = field(kw_only=True)
+    api: int = field(kw_only=True)
+    refuse: Predicate | None = field(default=None, kw_only=True)
+    emulates: bool = field(default=False, kw_only=True)
+    implementations: list[Implementation] = field(default_factory=list, init=False, repr=False)
+    general: Implementation | None = field(default=None, init=False, repr=False)
+    declared: list[Op[...]] = field(default_factory=list, init=False, repr=False)
+
+    def implements(self, op: str | None = None, *, refuse: Predicate | None = None) -> Callable[[F], F]:
+        """Register a function for the op of its name, or for `op`. It has the op's parameters."""
+        if callable(op):
+            raise TypeError("write @backend.implements(), with the parentheses")
+
+        def register(function: F) -> F:
+            self.implementations.append(Implementation(op or function.__name__, function, refuse))
+            return function
+
+        return register
+
+    def implements_rest(self, *, refuse: Predicate | None = None) -> Callable[[F], F]:
+        """Register `function(call, operands)` for every op that has no implementation of its own."""
+
+        def register(function: F) -> F:
+            self.general = Implementation("*", function, refuse)
+            return function
+
+        return register
+
+    def declines(self, *ops: str, because: str) -> None:
+        """Say why this backend does not serve `ops`. `explain` and the log show the reason."""
+        self.implementations += [Implementation(op, None, lambda _: because) for op in ops]
+
+    def declares(self, *samples: Sample) -> Callable[[Callable[P, Form]], Op[P]]:
+        """Add a new op to `cula_core.ops`. The function is its spec."""
+
+        def register(spec: Callable[P, Form]) -> Op[P]:
+            self.declared.append(op := Op(spec, samples))
+            return op
+
+        return register

@@ -1,0 +1,41 @@
+"""Carry out one call of an op inside a trace."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from cula_core.dispatch import log, resolver, scope
+from cula_core.dsl.inline import inside_op
+from cula_core.dsl.target import target
+from cula_core.errors import ArgumentError, PluginError
+from cula_core.spec.op import Request
+from cula_core.spec.operands import kind_of, spell
+
+
+def emit(request: Request, arguments: Mapping[str, Any]) -> Any:
+    """Resolve `request`, bring its operands to normal form and run the chosen backend."""
+    resolution = resolver.resolve(request, target(), scope.current_scope())
+    decision, form = resolution.decision, resolution.call.form
+    log.report(decision)
+    for recording in scope.recordings.get():
+        recording.append(decision)
+    if resolution.route is None:
+        raise resolution.error()
+    operands = {}
+    for name, slot in form.operands.items():
+        try:
+            operands[name] = slot.convert(arguments[name])
+        except ArgumentError as error:
+            raise ArgumentError(f"ops.{decision.op}: `{name}`: {error}.") from None
+    token = inside_op.set(True)
+    try:
+        result = resolution.route.emit(resolution.call, operands)
+    finally:
+        inside_op.reset(token)
+    if form.result is None:
+        return None
+    if not form.result.holds(result):
+        raise PluginError(
+            f"The backend {decision.backend!r} returned {spell(kind_of(result))} from {decision.call}, which "
+            f"gives {form.result}. Repair it, or bar it with CULA_BACKEND=-{decision.backend}."
+        )
+    return result

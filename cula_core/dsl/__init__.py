@@ -1,0 +1,1 @@
+"""The gateway: everything that touches CuTeDSL's private modules lives in this package."""

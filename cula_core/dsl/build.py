@@ -1,0 +1,82 @@
+"""Which CuTeDSL is loaded."""
+
+import os
+import warnings
+from dataclasses import dataclass
+from functools import cache
+from importlib import import_module
+
+from packaging.version import InvalidVersion, Version
+
+from cula_core.dsl import releases
+from cula_core.errors import ArgumentError, BuildError, UntestedBuildWarning
+
+_SWITCH = {"1": True, "true": True, "yes": True, "on": True} | dict.fromkeys(
+    ("", "0", "false", "no", "off"), False
+)
+
+
+@dataclass(frozen=True)
+class Build:
+    """A CuTeDSL release, and the CUDA toolkit that its native library was built with."""
+
+    version: Version
+    cuda: tuple[int, int]
+
+    @property
+    def flavour(self) -> str:
+        """`cu12` or `cu13`."""
+        return f"cu{self.cuda[0]}"
+
+    def before(self, release: str) -> bool:
+        """Whether this build precedes `release`. Dev and local versions count as their release."""
+        return Version(self.version.base_version) < Version(release)
+
+    def __str__(self) -> str:
+        return str(self.version) if self.flavour == "cu12" else f"{self.version}[{self.flavour}]"
+
+
+def identify() -> Build:
+    """Import CuTeDSL and ask it what it is: package metadata cannot tell the flavour."""
+    try:
+        cutlass = import_module("cutlass")
+        import_module("cutlass.cute")
+    except Exception as error:
+        if isinstance(error, ModuleNotFoundError) and error.name == "cutlass":
+            raise BuildError(
+                "CuTeDSL is not installed. Install it with `pip install nvidia-cutlass-dsl`."
+            ) from None
+        raise BuildError(
+            f"CuTeDSL fails to import ({type(error).__name__}: {error}). `cula doctor` checks its files."
+        ) from error
+    version = str(getattr(cutlass, "__version__", "of unknown version"))
+    try:
+        return Build(Version(version), (cutlass.CUDA_VERSION.major, cutlass.CUDA_VERSION.minor))
+    except (InvalidVersion, AttributeError):
+        raise BuildError(_untested(version)) from None
+
+
+@cache
+def current_build() -> Build:
+    """The loaded build, once it has passed the release check."""
+    build = identify()
+    if not releases.is_supported(str(build.version)):
+        if not _allow_untested():
+            raise BuildError(f"{_untested(build.version)} Or set CULA_ALLOW_UNTESTED=1 to try this one.")
+        warnings.warn(_untested(build.version), UntestedBuildWarning, stacklevel=2)
+    return build
+
+
+def _untested(version: object) -> str:
+    return (
+        f"CuTeDSL {version} is untested: cula-core supports {releases.RANGE}. "
+        f"Install one, such as `pip install nvidia-cutlass-dsl=={releases.RELEASES[-1]}`."
+    )
+
+
+def _allow_untested() -> bool:
+    text = os.environ.get("CULA_ALLOW_UNTESTED", "")
+    try:
+        return _SWITCH[text.strip().lower()]
+    except KeyError:
+        raise ArgumentError(f"CULA_ALLOW_UNTESTED is {text!r}. Set it to 1 or 0.") from None

@@ -1,0 +1,44 @@
+"""The one importer of `cutlass._mlir`. Attributes load on first access, after a probe."""
+
+from functools import cache
+from importlib import import_module
+from typing import Any
+
+from cula_core.dsl.build import current_build
+from cula_core.errors import BuildError
+
+# What the gateway relies on. `vector.extractelement` is absent on purpose: 4.6 removed it.
+_RELIED_ON = {
+    "ir": ("Context", "InsertionPoint", "IntegerType", "Location", "Value", "VectorType"),
+    "dialects.arith": ("bitcast",),
+    "dialects.llvm": ("PointerType", "StructType", "bitcast", "extractvalue", "inline_asm", "inttoptr"),
+    "dialects.nvvm": (),
+    "dialects.vector": ("extract", "from_elements"),
+}
+_PATHS = {path.removeprefix("dialects."): path for path in _RELIED_ON}
+
+
+@cache
+def _load(path: str) -> Any:
+    build = current_build()
+    advice = "Install a supported release; `cula doctor` checks the installation."
+    try:
+        module = import_module(f"cutlass._mlir.{path}")
+    except ImportError as error:
+        raise BuildError(f"CuTeDSL {build} has no usable `{path}` bindings ({error}). {advice}") from error
+    if missing := [name for name in _RELIED_ON[path] if not hasattr(module, name)]:
+        raise BuildError(f"CuTeDSL {build} lacks `{path}.{missing[0]}`, which cula-core needs. {advice}")
+    return module
+
+
+def probe() -> None:
+    """Raise `BuildError` unless every binding that the gateway relies on exists."""
+    for path in _RELIED_ON:
+        _load(path)
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _PATHS:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    module = globals()[name] = _load(_PATHS[name])
+    return module

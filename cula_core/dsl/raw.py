@@ -1,0 +1,113 @@
+"""Opaque MLIR values and types, for the CuTeDSL calls that take nothing else.
+
+Backends pass these handles along and never look inside, so a change in the bindings stops here.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import cutlass
+from cutlass import cute
+
+from cula_core.dsl import mlir
+
+__all__ = [
+    "address_space",
+    "cute_pointer",
+    "from_struct",
+    "from_vector",
+    "nvvm",
+    "pointer",
+    "reinterpret",
+    "repack",
+    "struct_type",
+    "to_vector",
+    "vector_type",
+]
+
+_ADDRESS_SPACES = {"generic": 0, "global": 1, "shared": 3, "tmem": 6, "shared::cluster": 7}
+_CUTE_SPACES = {"global": "gmem", "shared": "smem", "shared::cluster": "dsmem"}
+
+
+def nvvm() -> Any:
+    """The generated NVVM bindings. Their signatures differ between builds: probe before you call."""
+    return mlir.nvvm
+
+
+def reinterpret(value: Any, dtype: Any) -> Any:
+    """The bits of the DSL scalar `value` as a `dtype` of the same width."""
+    if type(value) is dtype:
+        return value
+    bits = value.ir_value()
+    if bits.type != dtype.mlir_type:
+        bits = mlir.arith.bitcast(dtype.mlir_type, bits)
+    return _scalar(bits, dtype)
+
+
+def repack(values: Sequence[Any], dtype: Any) -> tuple[Any, ...]:
+    """The bits of `values` as elements of `dtype`, the first element in the lowest bits."""
+    source = type(values[0])
+    if source.width == dtype.width:
+        return tuple(reinterpret(value, dtype) for value in values)
+    count = len(values) * source.width // dtype.width
+    vector = to_vector([reinterpret(value, _integer(source)) for value in values])
+    vector = mlir.llvm.bitcast(vector_type(_integer(dtype), count), vector)
+    return from_vector(vector, dtype)
+
+
+def pointer(address: Any, space: str) -> Any:
+    """An LLVM pointer to an integer `address` in a PTX state space."""
+    return mlir.llvm.inttoptr(mlir.llvm.PointerType.get(_ADDRESS_SPACES[space]), address.ir_value())
+
+
+def address_space(space: str) -> Any:
+    """CuTe's name for a PTX state space. The enum moved to `cutlass` in 4.6, and its old home now warns."""
+    spaces = getattr(cutlass, "AddressSpace", None) or cute.AddressSpace
+    return spaces[_CUTE_SPACES.get(space, space)]
+
+
+def cute_pointer(address: Any, space: str, dtype: Any, align: int) -> Any:
+    """A `cute.Pointer` to an integer `address` in a PTX state space, aligned to `align` bytes."""
+    return cute.make_ptr(dtype, address, address_space(space), assumed_align=align)
+
+
+def vector_type(dtype: Any, count: int) -> Any:
+    """The type of a vector of `count` elements."""
+    return mlir.ir.VectorType.get([count], dtype.mlir_type)
+
+
+def to_vector(values: Sequence[Any]) -> Any:
+    """A vector of DSL scalars of one type."""
+    return mlir.vector.from_elements(
+        vector_type(type(values[0]), len(values)), [value.ir_value() for value in values]
+    )
+
+
+def from_vector(vector: Any, dtype: Any) -> tuple[Any, ...]:
+    """The elements of a vector, reinterpreted as `dtype`."""
+    count = mlir.ir.VectorType(vector.type).shape[0]
+    return tuple(_scalar(mlir.vector.extract(vector, [], [i]), dtype) for i in range(count))
+
+
+def struct_type(members: Sequence[Any]) -> Any:
+    """The type of a struct. A member is a DSL numeric class or the result of `vector_type`."""
+    return mlir.llvm.StructType.get_literal([getattr(member, "mlir_type", member) for member in members])
+
+
+def from_struct(struct: Any, dtype: Any) -> tuple[Any, ...]:
+    """The members of a struct, each reinterpreted as a `dtype` of its width."""
+    members = mlir.llvm.StructType(struct.type).body
+    return tuple(
+        _scalar(mlir.llvm.extractvalue(member, struct, [i]), dtype) for i, member in enumerate(members)
+    )
+
+
+def _scalar(value: Any, dtype: Any) -> Any:
+    if value.type != dtype.mlir_type:
+        is_vector = str(value.type).startswith("vector")
+        value = (mlir.llvm if is_vector else mlir.arith).bitcast(dtype.mlir_type, value)
+    return dtype(mlir.ir.Value(value).maybe_downcast())
+
+
+def _integer(dtype: Any) -> Any:
+    return getattr(cutlass, f"Int{dtype.width}")

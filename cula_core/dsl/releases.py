@@ -1,0 +1,33 @@
+"""The CuTeDSL builds that cula-core is tested on. This list drives the run-time check and CI."""
+
+from packaging.version import InvalidVersion, Version
+
+RELEASES = (
+    "4.4.2",
+    "4.5.1",
+    "4.5.2",
+    "4.5.3",
+    "4.6.0",
+    "4.6.1",
+    "4.6.2",
+    "4.6.3",
+    "4.7.0",
+    "4.7.1",
+    "4.8.0",
+    "4.8.1",
+    "4.9.0",
+)
+CU13_RELEASES = ("4.4.2", "4.5.3", "4.7.1", "4.9.0")
+
+# Spelled as pip spells an extra: the default flavour is cu12.
+BUILDS = (*RELEASES, *(f"{release}[cu13]" for release in CU13_RELEASES))
+
+RANGE = f"the final releases from {RELEASES[0]} to {RELEASES[-1]}, except 4.5.0"
+
+
+def is_supported(version: str) -> bool:
+    """Whether `version` is a tested release. A local label (`4.7.1+corp`) does not change the release."""
+    try:
+        return Version(Version(version).public) in map(Version, RELEASES)
+    except InvalidVersion:
+        return False

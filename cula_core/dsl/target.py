@@ -1,0 +1,71 @@
+"""The architecture that a compile targets."""
+
+import os
+import re
+from functools import cache
+from typing import Any
+
+from cula_core.dsl import trace
+from cula_core.dsl.build import current_build
+from cula_core.errors import BuildError, UnknownNameError
+
+
+def canonical(arch: str) -> str:
+    """The one spelling of `arch`: `SM90a`, `90a` and `sm_90a` are the same, and `sm_101a` is `sm_110a`."""
+    name = re.sub(r"^(sm)?[_-]?(?=\d)", "sm_", str(arch).strip().lower()).replace("sm_101", "sm_110")
+    if name not in known_archs():
+        raise UnknownNameError("architecture", str(arch), known_archs(), f" for CuTeDSL {current_build()}")
+    return name
+
+
+@cache
+def known_archs() -> frozenset[str]:
+    """The architectures that this build can name."""
+    names = type(_dsl().get_arch_enum()).__members__
+    return frozenset(name.replace("sm_101", "sm_110") for name in names)
+
+
+def arch_of(major: int, minor: int) -> str:
+    """The target that gives a device of this compute capability all of its instructions."""
+    return f"sm_{major}{minor}{'a' if major >= 9 else ''}"
+
+
+def target(arch: str | None = None) -> str:
+    """`arch` if given, else the target of the compile in progress, else the default target."""
+    if arch is not None:
+        return canonical(arch)
+    if trace.tracing():
+        return str(_dsl().get_arch_enum().name).replace("sm_101", "sm_110")
+    return canonical(_dsl().envar.arch)
+
+
+def default_target() -> tuple[str, str]:
+    """The target of a compile that names none, and where it comes from."""
+    arch = canonical(_dsl().envar.arch)
+    if os.environ.get("CUTE_DSL_ARCH"):
+        return arch, "CUTE_DSL_ARCH"
+    return arch, "the detected GPU" if has_gpu() else "CuTeDSL's default when there is no GPU"
+
+
+@cache
+def has_gpu() -> bool:
+    """Whether the CUDA driver loads and sees a device."""
+    from cuda.bindings import driver
+
+    try:
+        driver.cuInit(0)
+        status, count = driver.cuDeviceGetCount()
+    except RuntimeError:  # there is no libcuda
+        return False
+    return bool(status == driver.CUresult.CUDA_SUCCESS and count > 0)
+
+
+@cache
+def _dsl() -> Any:
+    """CuTeDSL has no public accessor for the target; its own atoms use this one."""
+    build = current_build()
+    from cutlass.cutlass_dsl import CuTeDSL
+
+    if not (hasattr(CuTeDSL, "_get_dsl") and hasattr(CuTeDSL, "get_arch_enum")):
+        raise BuildError(f"CuTeDSL {build} does not tell its target. Install a supported release.")
+    return CuTeDSL._get_dsl()

@@ -1,0 +1,54 @@
+"""Where in a trace we are: inside a kernel or not, and at which line of the user's source."""
+
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from typing import Any
+
+from cula_core.dsl import mlir
+from cula_core.errors import ArgumentError
+
+
+def tracing() -> bool:
+    """Whether CuTeDSL is tracing a function in this thread."""
+    return _insertion_point() is not None
+
+
+def require_kernel(what: str) -> None:
+    """Raise unless device code is being traced. CuTeDSL itself lets a device op into a host function."""
+    point = _insertion_point()
+    operation = None if point is None else point.block.owner.operation
+    while operation is not None:
+        if operation.name == "gpu.module":
+            return
+        operation = operation.parent
+    place = "outside any traced function" if point is None else "in host code"
+    raise ArgumentError(
+        f"{what} was called {place}, but it emits a GPU instruction. "
+        "Call it from a @cute.kernel function, or from a function that one calls."
+    )
+
+
+@contextmanager
+def emitting_at(loc: Any, ip: Any = None) -> Iterator[None]:
+    """Attribute what is emitted inside to `loc`, and put it at `ip` if one is given."""
+    with loc, ip or nullcontext():
+        yield
+
+
+def caller_location() -> Any:
+    """The line that called the function that calls this one."""
+    frame = sys._getframe(2)
+    return mlir.ir.Location.file(frame.f_code.co_filename, frame.f_lineno, 0)
+
+
+def here() -> Any:
+    """The user's line for the op being emitted. Pass it as `loc=` to CuTeDSL functions."""
+    return mlir.ir.Location.current
+
+
+def _insertion_point() -> Any:
+    try:
+        return mlir.ir.InsertionPoint.current
+    except ValueError:
+        return None

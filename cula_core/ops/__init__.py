@@ -1,0 +1,41 @@
+"""The operations: one function per PTX instruction, callable inside a CuTeDSL kernel."""
+
+from typing import TYPE_CHECKING, Any
+
+from cula_core.dsl.build import current_build
+
+current_build()
+
+# ruff: noqa: E402
+from cula_core.errors import UnknownNameError
+from cula_core.ops.arithmetic import *
+from cula_core.ops.async_copy import *
+from cula_core.ops.conversion import *
+from cula_core.ops.memory import *
+from cula_core.ops.registers import store_registers as store_registers
+from cula_core.ops.synchronisation import *
+from cula_core.ops.tensor_memory import *
+from cula_core.ops.warp import *
+from cula_core.ops.warp_matrix import *
+from cula_core.spec import Op
+
+CATALOGUE: tuple[Op[...], ...] = tuple(value for value in list(globals().values()) if isinstance(value, Op))
+
+
+class _UnknownOp(UnknownNameError, AttributeError):
+    """Also an AttributeError, so that `hasattr(ops, name)` works."""
+
+
+if not TYPE_CHECKING:
+    __all__ = [*(op.name for op in CATALOGUE), "store_registers"]
+
+    def __getattr__(name: str) -> Any:
+        """The ops that plugins declare."""
+        if name.startswith("_"):
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        from cula_core.dispatch.scope import current_registry
+
+        known = current_registry().ops
+        if name not in known:
+            raise _UnknownOp("op", name, known)
+        return known[name]

@@ -1,0 +1,42 @@
+"""Pieces that the specs of several families share."""
+
+from typing import Any, Literal
+
+from cutlass import Int32, Int64
+
+from cula_core.spec import Slot, require, scalar, targets
+from cula_core.spec.operands import PointerKind, spell
+
+Scope = Literal["cta", "cluster", "gpu", "sys"]
+
+_POINTER_SPACES = {"smem": "shared", "dsmem": "shared::cluster", "generic": "generic"}
+
+
+def register_dtype(dtype: Any) -> Any:
+    """`dtype`, if it fills one 32-bit register."""
+    require(
+        dtype.width == 32,
+        f"`dtype` must be 32 bits wide, not {spell(dtype)}; take Int32 words and use ops.unpack or ops.bitcast",
+    )
+    return dtype
+
+
+def space_of(ptr: Any, space: str) -> str:
+    """The state space of an address whose op defaults to `global`: a pointer or an `Int32` overrides that."""
+    if space != "global":
+        return space
+    if isinstance(ptr, PointerKind):
+        return _POINTER_SPACES.get(ptr.space or "", space)
+    return "shared" if getattr(ptr, "width", 0) == Int32.width else space
+
+
+def scope_targets(scope: str | None) -> frozenset[str]:
+    """The targets that have a memory scope."""
+    return targets.SM90_UP if scope == "cluster" else targets.ALL
+
+
+def cache_hint(cache_policy: Any) -> tuple[str | None, str, dict[str, Slot]]:
+    """For an optional `cache_policy` operand: its modifier, its place in the PTX and its slot."""
+    if cache_policy is None:
+        return None, "", {}
+    return "L2::cache_hint", ", $cache_policy", {"cache_policy": scalar(Int64)}

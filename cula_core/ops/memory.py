@@ -1,0 +1,211 @@
+"""Loads, stores and atomics. The caller guarantees each access's natural alignment."""
+
+from typing import Any, Literal
+
+from cutlass import BFloat16, Float16, Float32, Float64, Int32, Int64, Uint32, Uint64
+
+from cula_core.ops._common import Scope, cache_hint, register_dtype, scope_targets, space_of
+from cula_core.spec import (
+    Form,
+    Operand,
+    Registers,
+    Sample,
+    Slot,
+    address,
+    dtype_of,
+    group,
+    mnemonic,
+    operation,
+    require,
+    scalar,
+    targets,
+    words,
+)
+from cula_core.spec.operands import PointerKind, spell
+from cula_core.spec.slots import packed_kinds
+
+__all__ = ["atom", "ld_global", "st_global"]
+
+Eviction = Literal[
+    "L1::evict_normal", "L1::evict_unchanged", "L1::evict_first", "L1::evict_last", "L1::no_allocate"
+]
+AtomicSpace = Literal["global", "shared", "shared::cluster", "generic"]
+
+_BITWISE = {Int32: "b32", Uint32: "b32", Int64: "b64", Uint64: "b64"}
+_ORDERED = {Int32: "s32", Uint32: "u32", Int64: "s64", Uint64: "u64"}
+_ANY_BITS = _BITWISE | {Float32: "b32", Float64: "b64"}
+_ATOMIC_TYPES = {
+    "add": _ORDERED | {Int64: "u64", Float32: "f32", Float64: "f64", Float16: "f16", BFloat16: "bf16"},
+    **dict.fromkeys(("min", "max"), _ORDERED),
+    **dict.fromkeys(("inc", "dec"), {Uint32: "u32"}),  # noqa: RUF024
+    **dict.fromkeys(("and", "or", "xor"), _BITWISE),
+    **dict.fromkeys(("exch", "cas"), _ANY_BITS),
+}
+
+
+@operation(
+    Sample(Int64),
+    Sample(Int64, num=2, dtype=Float32),
+    Sample(Int64, num=4, eviction="L1::no_allocate"),
+    Sample(Int64, num=8, dtype=Float32),
+    Sample(Int64, num=8, eviction="L1::evict_last"),
+    Sample(Int64, num=4, cop="cg", prefetch="L2::128B"),
+    Sample(Int64, cop="cs"),
+    Sample(Int64, num=4, nc=True),
+    Sample(Int64, num=4, nc=True, eviction="L1::no_allocate", prefetch="L2::256B"),
+    Sample(Int64, num=2, cache_policy=Int64),
+    Sample(Int64, sem="acquire"),
+    Sample(Int64, num=2, sem="relaxed", scope="cluster"),
+    Sample(Int64, sem="volatile"),
+)
+def ld_global(
+    ptr: Operand,
+    *,
+    num: Literal[1, 2, 4, 8] = 1,
+    dtype: type = Int32,
+    sem: Literal["weak", "relaxed", "acquire", "volatile"] = "weak",
+    scope: Scope = "gpu",
+    nc: bool = False,
+    cop: Literal["ca", "cg", "cs", "lu", "cv"] | None = None,
+    eviction: Eviction | None = None,
+    prefetch: Literal["L2::64B", "L2::128B", "L2::256B"] | None = None,
+    cache_policy: Operand | None = None,
+) -> Form:
+    """Load `num` 32-bit registers from global memory, as a tuple. `nc` promises that the data is read-only."""
+    require(not nc or (sem == "weak" and cop not in ("lu", "cv")), "`nc` excludes `sem`, and cop lu or cv")
+    _check_caching(sem, cop, eviction, cache_policy)
+    hint, policy, slots = cache_hint(cache_policy)
+    name = mnemonic(
+        "ld", _ordering(sem, scope), "global", cop, nc and "nc", eviction, hint, prefetch, _words(num)
+    )
+    return Form(
+        f"{name} {'$result' if num > 1 else '$result[0]'}, [$ptr]{policy};",
+        {"ptr": address("global"), **slots},
+        group(register_dtype(dtype), num),
+        targets=targets.SM100_UP if num == 8 else scope_targets(scope),
+        effect="memory" if sem == "weak" else "effectful",
+    )
+
+
+@operation(
+    Sample(Int64, (Float32,) * 4),
+    Sample(Int64, (Int32,)),
+    Sample(Int64, (Int32,) * 2, cop="cs"),
+    Sample(Int64, (Int32,) * 8),
+    Sample(Int64, (Float32,) * 8, eviction="L1::no_allocate"),
+    Sample(Int64, (Int32,) * 4, eviction="L1::evict_first"),
+    Sample(Int64, (Int32,) * 4, cop="wt", cache_policy=Int64),
+    Sample(Int64, (Int32,), sem="release", scope="sys"),
+    Sample(Int64, (Int32,) * 2, sem="relaxed"),
+    Sample(Int64, (Int32,), sem="volatile"),
+)
+def st_global(
+    ptr: Operand,
+    values: Registers,
+    *,
+    sem: Literal["weak", "relaxed", "release", "volatile"] = "weak",
+    scope: Scope = "gpu",
+    cop: Literal["wb", "cg", "cs", "wt"] | None = None,
+    eviction: Eviction | None = None,
+    cache_policy: Operand | None = None,
+) -> Form:
+    """Store 1, 2, 4 or 8 registers to global memory in one access. Eight, 256 bits, needs sm_100 or later."""
+    num = len(packed_kinds(values))
+    require(num in (1, 2, 4, 8), f"it stores 1, 2, 4 or 8 registers, not {num}; split the group")
+    _check_caching(sem, cop, eviction, cache_policy)
+    hint, policy, slots = cache_hint(cache_policy)
+    name = mnemonic("st", _ordering(sem, scope), "global", cop, eviction, hint, _words(num))
+    return Form(
+        f"{name} [$ptr], {'$values' if num > 1 else '$values[0]'}{policy};",
+        {"ptr": address("global"), "values": words(num), **slots},
+        targets=targets.SM100_UP if num == 8 else scope_targets(scope),
+        effect="memory" if sem == "weak" else "effectful",
+    )
+
+
+@operation(
+    Sample(Int64, Float32),
+    Sample(Int64, Int32, sem="acq_rel", scope="sys"),
+    Sample(Int32, Int32, scope="cta"),
+    Sample(Int64, Uint64),
+    Sample(Int64, Float64),
+    Sample(Int64, Float16),
+    Sample(Int64, Int32, fmt="bf16x2"),
+    Sample(Int64, (Float32,) * 4),
+    Sample(Int64, Int32, op="min", sem="release"),
+    Sample(Int64, Uint32, op="max", sem="acquire"),
+    Sample(Int64, Uint32, op="inc"),
+    Sample(Int64, Uint32, op="dec"),
+    Sample(Int64, Int32, op="and"),
+    Sample(Int64, Int64, op="or"),
+    Sample(Int32, Int32, op="xor", scope="cluster", space="shared::cluster"),
+    Sample(Int64, Int32, op="exch", space="generic"),
+    Sample(Int64, Int32, op="cas", compare=Int32),
+)
+def atom(
+    ptr: Operand,
+    value: Operand,
+    *,
+    op: Literal["add", "min", "max", "inc", "dec", "and", "or", "xor", "exch", "cas"] = "add",
+    sem: Literal["relaxed", "acquire", "release", "acq_rel"] = "relaxed",
+    scope: Scope = "gpu",
+    compare: Operand | None = None,
+    fmt: Literal["f16x2", "bf16x2"] | None = None,
+    space: AtomicSpace = "global",
+) -> Form:
+    """Apply `op` to memory atomically, and return the old value. `cas` writes where it finds `compare`.
+
+    The type is that of `value`, or the pointer's for a constant; with `fmt` it is a packed word. A tuple of
+    two or four adds as a vector. A pointer brings its own `space`, and an `Int32` address is in shared memory.
+    """
+    require((compare is not None) == (op == "cas"), '`compare` goes with op="cas", and only it')
+    space = space_of(ptr, space)
+    suffix, slot, available = _atomic_value(ptr, value, op, fmt, space)
+    name = mnemonic("atom", sem, scope, space != "generic" and space, op, suffix)
+    return Form(
+        f"{name} $result, [$ptr], {'$compare, ' if op == 'cas' else ''}$value;",
+        {"ptr": address(space), "value": slot} | ({"compare": slot} if op == "cas" else {}),
+        slot,
+        targets=available & scope_targets(scope),
+        effect="effectful",
+        inferred={"space": space},
+    )
+
+
+def _atomic_value(ptr: Any, value: Any, op: str, fmt: Any, space: str) -> tuple[str, Slot, frozenset[str]]:
+    """The type modifiers of an atomic, the slot of its value and the targets that have it."""
+    count = len(value) if isinstance(value, tuple) else None
+    require(count in (None, 2, 4), f"a vector holds 2 or 4 registers, not {count}")
+    kind = value[0] if count else value
+    if fmt:
+        require(op == "add", f"{fmt} has only add")
+        name, slot = fmt, words(count)
+    else:
+        pointee = ptr.dtype if isinstance(ptr, PointerKind) else None
+        dtype = pointee if pointee and kind in (int, float) else dtype_of(kind)
+        types = _ATOMIC_TYPES[op]
+        require(dtype in types, f"{op} takes {', '.join(map(spell, types))}, not {spell(dtype)}")
+        name, slot = types[dtype], Slot(dtype, count)
+    require(
+        not count or (op == "add" and space in ("global", "generic") and (fmt or name == "f32")),
+        "a vector must add Float32, f16x2 or bf16x2 to global memory",
+    )
+    newer = count or "bf16" in name or space == "shared::cluster"
+    suffix = mnemonic("f16" in name and "noftz", f"v{count}" if count else None, name)
+    return suffix, slot, targets.SM90_UP if newer else targets.ALL
+
+
+def _ordering(sem: str, scope: str) -> str | None:
+    if sem in ("weak", "volatile"):
+        require(scope == "gpu", f"a {sem} access has no `scope`; give `sem` too")
+        return None if sem == "weak" else sem
+    return f"{sem}.{scope}"
+
+
+def _check_caching(sem: str, cop: Any, eviction: Any, cache_policy: Any) -> None:
+    require(not cop or (sem == "weak" and not eviction), "`cop` excludes `sem` and `eviction`")
+    require(sem != "volatile" or not (eviction or cache_policy), "a volatile access takes no cache hints")
+
+
+def _words(num: int) -> str:
+    return "b32" if num == 1 else f"v{num}.b32"

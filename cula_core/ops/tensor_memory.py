@@ -1,0 +1,258 @@
+"""Tensor memory and the fifth-generation tensor cores.
+
+A tensor-memory address is an `Int32`, a matrix descriptor an `Int64` and an instruction descriptor an
+`Int32`. The caller elects the issuing thread and places the waits.
+"""
+
+from typing import Any, Literal
+
+from cutlass import Boolean, Float32, Int32, Int64
+
+from cula_core.ops._common import register_dtype
+from cula_core.spec import (
+    Form,
+    Operand,
+    Registers,
+    Sample,
+    Slot,
+    address,
+    group,
+    mnemonic,
+    operation,
+    require,
+    scalar,
+    targets,
+    words,
+)
+from cula_core.spec.slots import packed_kinds
+
+__all__ = [
+    "tcgen05_cp",
+    "tcgen05_fence",
+    "tcgen05_ld",
+    "tcgen05_mma",
+    "tcgen05_mma_ws",
+    "tcgen05_st",
+    "tcgen05_wait",
+]
+
+Shape = Literal["32x32b", "16x64b", "16x128b", "16x256b", "16x32bx2"]
+CtaGroup = Literal[1, 2]
+Kind = Literal["f16", "tf32", "f8f6f4", "i8"]
+Source = Literal["smem", "tmem"]
+CollectorB = Literal[
+    "b0::fill", "b0::use", "b0::lastuse", "b0::discard",
+    "b1::fill", "b1::use", "b1::lastuse", "b1::discard",
+    "b2::fill", "b2::use", "b2::lastuse", "b2::discard",
+    "b3::fill", "b3::use", "b3::lastuse", "b3::discard",
+]  # fmt: skip
+
+_REGISTERS_PER_REPEAT = {"32x32b": 1, "16x64b": 1, "16x128b": 2, "16x256b": 4, "16x32bx2": 1}
+_REGISTER_COUNTS = (1, 2, 4, 8, 16, 32, 64, 128)
+_MULTICASTS = {"64x128b": ("warpx2::02_13", "warpx2::01_23"), "32x128b": ("warpx4",)}
+_I8_TARGETS = frozenset({"sm_100a", "sm_110a"})
+_MMA = (Int32, Int64, Int64, Int32, Boolean)
+_MMA_FROM_TMEM = (Int32, Int32, Int64, Int32, Boolean)
+
+
+@operation(
+    Sample(Int32, num=4),
+    Sample(Int32, num=1),
+    Sample(Int32, num=64, dtype=Float32),
+    Sample(Int32, num=2, pack=True),
+    Sample(Int32, num=2, shape="16x64b"),
+    Sample(Int32, num=2, shape="16x128b"),
+    Sample(Int32, num=1, shape="16x256b", dtype=Float32),
+    Sample(Int32, num=4, shape="16x32bx2", half_split_offset=16),
+)
+def tcgen05_ld(
+    taddr: Operand,
+    *,
+    num: Literal[1, 2, 4, 8, 16, 32, 64, 128],
+    shape: Shape = "32x32b",
+    dtype: type = Int32,
+    pack: bool = False,
+    half_split_offset: int | None = None,
+) -> Form:
+    """Load tensor memory into a tuple of registers, ready after `tcgen05_wait("ld")`.
+
+    `num` is PTX's `.xN`. Each repeat gives one register, or two for 16x128b and four for 16x256b.
+    """
+    count = num * _REGISTERS_PER_REPEAT[shape]
+    require(count <= 128, f"{shape} with num={num} would fill {count} registers, and the limit is 128")
+    name = mnemonic("tcgen05.ld.sync.aligned", shape, f"x{num}", pack and "pack::16b", "b32")
+    return Form(
+        f"{name} $result, [$taddr]{_half_split(shape, half_split_offset)};",
+        {"taddr": address("tmem")},
+        group(register_dtype(dtype), count),
+        targets=targets.TCGEN05,
+        effect="effectful",
+    )
+
+
+@operation(
+    Sample(Int32, (Int32,) * 4),
+    Sample(Int32, (Int32,)),
+    Sample(Int32, (Float32,) * 64),
+    Sample(Int32, (Int32,) * 2, unpack=True),
+    Sample(Int32, (Int32,) * 2, shape="16x64b"),
+    Sample(Int32, (Int32,) * 4, shape="16x128b"),
+    Sample(Int32, (Float32,) * 4, shape="16x256b"),
+    Sample(Int32, (Int32,) * 4, shape="16x32bx2", half_split_offset=16),
+)
+def tcgen05_st(
+    taddr: Operand,
+    values: Registers,
+    *,
+    shape: Shape = "32x32b",
+    unpack: bool = False,
+    half_split_offset: int | None = None,
+) -> Form:
+    """Store registers to tensor memory, complete after `tcgen05_wait("st")`. Their number gives `.xN`."""
+    count, step = len(packed_kinds(values)), _REGISTERS_PER_REPEAT[shape]
+    counts = [n for n in _REGISTER_COUNTS if n >= step]
+    require(count in counts, f"{shape} stores {', '.join(map(str, counts))} registers, not {count}")
+    name = mnemonic("tcgen05.st.sync.aligned", shape, f"x{count // step}", unpack and "unpack::16b", "b32")
+    return Form(
+        f"{name} [$taddr]{_half_split(shape, half_split_offset)}, $values;",
+        {"taddr": address("tmem"), "values": words(count)},
+        targets=targets.TCGEN05,
+        effect="effectful",
+    )
+
+
+@operation(
+    Sample(Int32, Int64, shape="128x256b"),
+    Sample(Int32, Int64, shape="4x256b", cta_group=2),
+    Sample(Int32, Int64, shape="128x128b", src_format="b6x16_p32"),
+    Sample(Int32, Int64, shape="64x128b", multicast="warpx2::02_13", src_format="b4x16_p64"),
+    Sample(Int32, Int64, shape="64x128b", multicast="warpx2::01_23"),
+    Sample(Int32, Int64, shape="32x128b", multicast="warpx4"),
+)
+def tcgen05_cp(
+    taddr: Operand,
+    smem_desc: Operand,
+    *,
+    shape: Literal["128x256b", "4x256b", "128x128b", "64x128b", "32x128b"],
+    cta_group: CtaGroup = 1,
+    multicast: Literal["warpx2::02_13", "warpx2::01_23", "warpx4"] | None = None,
+    src_format: Literal["b6x16_p32", "b4x16_p64"] | None = None,
+) -> Form:
+    """Start a copy of a shared-memory matrix to tensor memory. `src_format` widens its elements to 8 bits."""
+    allowed: tuple[str | None, ...] = _MULTICASTS.get(shape, (None,))
+    require(multicast in allowed, f"{shape} takes multicast={' or '.join(map(repr, allowed))}")
+    name = mnemonic(
+        f"tcgen05.cp.cta_group::{cta_group}", shape, multicast, src_format and "b8x16", src_format
+    )
+    return Form(
+        f"{name} [$taddr], $smem_desc;",
+        {"taddr": address("tmem"), "smem_desc": scalar(Int64)},
+        targets=targets.TCGEN05,
+        effect="effectful",
+    )
+
+
+@operation(Sample("before_thread_sync"), Sample("after_thread_sync"))
+def tcgen05_fence(kind: Literal["before_thread_sync", "after_thread_sync"]) -> Form:
+    """Order asynchronous tcgen05 operations against a synchronisation of threads."""
+    return Form(f"tcgen05.fence::{kind};", targets=targets.TCGEN05, effect="effectful")
+
+
+@operation(Sample("ld"), Sample("st"))
+def tcgen05_wait(kind: Literal["ld", "st"]) -> Form:
+    """Wait for this thread's earlier `tcgen05_ld` or `tcgen05_st` operations."""
+    return Form(f"tcgen05.wait::{kind}.sync.aligned;", targets=targets.TCGEN05, effect="effectful")
+
+
+@operation(
+    Sample(*_MMA, kind="tf32", disable_output_lane=(Int32,) * 4),
+    Sample(*_MMA_FROM_TMEM, kind="tf32", a_from="tmem", disable_output_lane=(Int32,) * 4),
+    Sample(*_MMA, kind="f16"),
+    Sample(*_MMA_FROM_TMEM, kind="f8f6f4", a_from="tmem"),
+    Sample(*_MMA, kind="i8"),
+    Sample(*_MMA, kind="f16", cta_group=2, disable_output_lane=(Int32,) * 8),
+    Sample(*_MMA, kind="f16", collector="a::fill"),
+    Sample(*_MMA, kind="tf32", collector="a::lastuse"),
+)
+def tcgen05_mma(
+    d: Operand,
+    a: Operand,
+    b: Operand,
+    idesc: Operand,
+    accumulate: Operand,
+    *,
+    kind: Kind,
+    a_from: Source = "smem",
+    cta_group: CtaGroup = 1,
+    disable_output_lane: Registers | None = None,
+    collector: Literal["a::fill", "a::use", "a::lastuse", "a::discard"] | None = None,
+) -> Form:
+    """Start `D = A B`, plus `D` if `accumulate`, with D in tensor memory.
+
+    `a` is a matrix descriptor, or a tensor-memory address with `a_from="tmem"`. `disable_output_lane` has one
+    bit per lane of D, in four words per CTA: a set bit leaves that lane as it is.
+    """
+    operands, matrices = _mma_operands(a_from)
+    if disable_output_lane is not None:
+        operands["disable_output_lane"] = group(Int32, 4 * cta_group)
+        matrices += ", $disable_output_lane"
+    name = mnemonic(
+        f"tcgen05.mma.cta_group::{cta_group}.kind::{kind}", collector and f"collector::{collector}"
+    )
+    return Form(f"{name} {matrices}, $accumulate;", operands, targets=_mma_targets(kind), effect="effectful")
+
+
+@operation(
+    Sample(*_MMA, kind="tf32"),
+    Sample(*_MMA_FROM_TMEM, kind="tf32", a_from="tmem", collector="b1::fill"),
+    Sample(*_MMA, kind="f16", collector="b0::use"),
+    Sample(*_MMA_FROM_TMEM, kind="f16", a_from="tmem", collector="b2::lastuse"),
+    Sample(*_MMA, kind="f8f6f4", collector="b3::discard", zero_column_mask=Int64),
+    Sample(*_MMA, kind="i8"),
+)
+def tcgen05_mma_ws(
+    d: Operand,
+    a: Operand,
+    b: Operand,
+    idesc: Operand,
+    accumulate: Operand,
+    *,
+    kind: Kind,
+    a_from: Source = "smem",
+    collector: CollectorB | None = None,
+    zero_column_mask: Operand | None = None,
+) -> Form:
+    """Start a weight-stationary MMA. `collector` keeps B in a buffer from one MMA to the next."""
+    operands, matrices = _mma_operands(a_from)
+    mask = ""
+    if zero_column_mask is not None:
+        operands["zero_column_mask"], mask = scalar(Int64), ", $zero_column_mask"
+    name = mnemonic(f"tcgen05.mma.ws.cta_group::1.kind::{kind}", collector and f"collector::{collector}")
+    return Form(
+        f"{name} {matrices}, $accumulate{mask};", operands, targets=_mma_targets(kind), effect="effectful"
+    )
+
+
+def _half_split(shape: str, offset: Any) -> str:
+    require(
+        (offset is not None) == (shape == "16x32bx2"), "`half_split_offset` goes with 16x32bx2, and only it"
+    )
+    require(offset is None or 0 <= offset < 1 << 31, f"`half_split_offset` cannot be {offset}")
+    return "" if offset is None else f", {offset}"
+
+
+def _mma_operands(a_from: str) -> tuple[dict[str, Slot], str]:
+    """The operands that every MMA has, and the PTX for those up to the instruction descriptor."""
+    in_tmem = a_from == "tmem"
+    operands = {
+        "d": address("tmem"),
+        "a": address("tmem") if in_tmem else scalar(Int64),
+        "b": scalar(Int64),
+        "idesc": scalar(Int32),
+        "accumulate": scalar(Boolean),
+    }
+    return operands, f"[$d], {'[$a]' if in_tmem else '$a'}, $b, $idesc"
+
+
+def _mma_targets(kind: str) -> frozenset[str]:
+    return _I8_TARGETS if kind == "i8" else targets.TCGEN05

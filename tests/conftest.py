@@ -1,0 +1,19 @@
+import importlib.util
+
+import pytest
+
+from cula_core.dsl.target import has_gpu
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu"):
+        if not has_gpu():
+            pytest.skip("needs a CUDA device")
+        if importlib.util.find_spec("torch") is None:
+            pytest.skip("needs torch: install the `torch` extra")
+
+
+@pytest.fixture(autouse=True)
+def no_inherited_settings(monkeypatch):
+    for name in ("CULA_BACKEND", "CULA_LOG", "CULA_ALLOW_UNTESTED"):
+        monkeypatch.delenv(name, raising=False)
