@@ -1,0 +1,42 @@
+"""GPU time for pytest-benchmark, by CUDA-graph replay."""
+
+from collections.abc import Callable, Sequence
+
+import torch
+
+REPLAYED_CALLS = 16
+"""The fewest calls in a graph, so that the launch of the graph itself is a small share."""
+
+
+class DeviceClock:
+    """A timer that each replay advances by the GPU time of one of the graph's calls."""
+
+    __name__ = "device_clock"
+
+    def __init__(self) -> None:
+        self._seconds = 0.0
+
+    def __call__(self) -> float:
+        return self._seconds
+
+    def replayer(self, calls: Sequence[Callable[[], object]]) -> Callable[[], None]:
+        """Capture ``calls`` into a graph, and return a function that replays it on this clock."""
+        calls[0]()
+        calls = [*calls] * max(1, REPLAYED_CALLS // len(calls))
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph):
+            for call in calls:
+                call()
+        flush = torch.empty(256 << 20, dtype=torch.uint8, device="cuda")
+        start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+
+        def replay() -> None:
+            # This empties L2, and keeps the GPU busy while the host submits the graph.
+            flush.zero_()
+            start.record()
+            graph.replay()
+            end.record()
+            end.synchronize()
+            self._seconds += start.elapsed_time(end) / 1e3 / len(calls)
+
+        return replay

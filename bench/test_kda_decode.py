@@ -1,0 +1,121 @@
+"""KDA decode at H = HV = 64, K = V = 128, beside fla-core and a plain copy of the states."""
+
+# ruff: noqa: E402
+
+from functools import partial
+
+import pytest
+
+torch = pytest.importorskip("torch")
+if not torch.cuda.is_available():
+    pytest.skip("needs a CUDA GPU", allow_module_level=True)
+
+from bench.device_clock import DeviceClock
+from cula_core.dsl.target import arch_of
+from cula_kernels import kda_decode
+from cula_kernels.kda.decode import DecodeKernel
+from cula_kernels.kda.decode_checks import checked_form
+from cula_kernels.kda.decode_launch import compile_launch
+
+pytestmark = pytest.mark.gpu
+
+HEADS, SIZE = 64, 128
+DEVICE_TARGETS_US = {1: 4.3, 16: 47, 256: 730}
+HOST_TARGET_US = 15
+GATE = {"use_qk_l2norm_in_kernel": True, "use_gate_in_kernel": True, "lower_bound": -5.0}
+CLOCK = DeviceClock()
+
+
+def tokens(batch):
+    x = {name: torch.randn(batch, 1, HEADS, SIZE, device="cuda").bfloat16() for name in "qkvg"}
+    return x | {
+        "beta": torch.rand(batch, 1, HEADS, device="cuda").bfloat16(),
+        "A_log": 0.1 * torch.randn(HEADS, device="cuda"),
+        "dt_bias": torch.randn(HEADS * SIZE, device="cuda"),
+    }
+
+
+def pools(batch):
+    """At least 256 MiB of states, taken in turn as a model's layers take theirs."""
+    count = max(2, (256 << 20) // (4 * batch * HEADS * SIZE * SIZE))
+    return [torch.randn(batch, HEADS, SIZE, SIZE, device="cuda") for _ in range(count)]
+
+
+def shuffled(batch):
+    return torch.randperm(batch, device="cuda").int()
+
+
+def cula(batch):
+    x = tokens(batch)
+    step = partial(kda_decode, **x, **GATE, indices=shuffled(batch), out=torch.empty_like(x["v"]))
+    return [partial(step, state=pool) for pool in pools(batch)]
+
+
+def cula_no_overlap(batch):
+    x, states, indices = tokens(batch), pools(batch), shuffled(batch)
+    form = checked_form(**x, **GATE, state=states[0], indices=indices)
+    arch = arch_of(*torch.cuda.get_device_capability())
+    launch = compile_launch(DecodeKernel(form, overlap=False), arch)
+    token = [x[name] for name in ("q", "k", "v", "g", "beta")]
+    rest = (x["A_log"], x["dt_bias"], torch.empty_like(x["v"]), SIZE**-0.5, GATE["lower_bound"])
+    return [partial(launch, *token, pool, indices, *rest) for pool in states]
+
+
+def fla_pool(batch):
+    x = tokens(batch)
+    step = partial(
+        pytest.importorskip("fla.ops.kda.fused_recurrent").fused_recurrent_kda_fwd,
+        **x,
+        **GATE,
+        ssm_state_indices=shuffled(batch),
+        state_v_first=True,
+        out=torch.empty_like(x["v"]),
+    )
+    return [partial(step, initial_state=pool) for pool in pools(batch)]
+
+
+def fla_public(batch):
+    """Each call returns a new state. All are kept, so that no two calls write the same memory."""
+    fla = pytest.importorskip("fla.ops.kda")
+    step = partial(fla.fused_recurrent_kda, **tokens(batch), **GATE, output_final_state=True)
+    kept = []
+    return [lambda pool=pool: kept.append(step(initial_state=pool)) for pool in pools(batch)]
+
+
+def copy(batch):
+    return [partial(torch.empty_like(pool).copy_, pool) for pool in pools(batch)]
+
+
+def hold_to_target(benchmark, target_us):
+    """Targets are set for the H100 SXM. On any other GPU the time is only reported."""
+    benchmark.extra_info["gpu"] = gpu = torch.cuda.get_device_name()
+    if "H100 80GB HBM3" in gpu and benchmark.enabled:
+        assert benchmark.stats["median"] * 1e6 <= target_us
+
+
+@pytest.mark.filterwarnings("default")  # fla and Triton warn on import
+@pytest.mark.benchmark(timer=CLOCK)
+@pytest.mark.parametrize("kernel", [cula, cula_no_overlap, fla_pool, fla_public, copy])
+@pytest.mark.parametrize("batch", DEVICE_TARGETS_US)
+def test_device_time(benchmark, batch, kernel):
+    benchmark.group = f"GPU time a call, batch {batch}"
+    benchmark.pedantic(CLOCK.replayer(kernel(batch)), rounds=50, warmup_rounds=5)
+    if kernel is cula:
+        hold_to_target(benchmark, DEVICE_TARGETS_US[batch])
+
+
+@pytest.mark.benchmark(group="host time an eager call")
+@pytest.mark.parametrize("output", ["given", "allocated"])
+def test_host_time(benchmark, output):
+    """At batch 1 the GPU keeps up with the host, so the launch queue never fills."""
+    x = tokens(1) | GATE | {"state": pools(1)[0], "indices": shuffled(1)}
+    if output == "given":
+        x["out"] = torch.empty_like(x["v"])
+    benchmark.pedantic(partial(kda_decode, **x), rounds=100, iterations=200, warmup_rounds=5)
+    hold_to_target(benchmark, HOST_TARGET_US)
+
+
+@pytest.mark.filterwarnings("default")
+@pytest.mark.benchmark(group="host time an eager call")
+def test_host_time_of_fla(benchmark):
+    benchmark.pedantic(fla_pool(1)[0], rounds=20, iterations=200, warmup_rounds=2)

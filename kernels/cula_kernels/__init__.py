@@ -1,0 +1,29 @@
+"""Linear-attention kernels written on ``cula_core.ops``.
+
+The functions here take torch tensors and load torch on first access. The device code under them
+needs neither torch nor a GPU, so it can be compiled and compared anywhere.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from cula_kernels.kda.decode_launch import kda_decode
+
+__all__ = ["kda_decode"]
+
+_HOMES = {"kda_decode": "cula_kernels.kda.decode_launch"}
+
+
+def __getattr__(name: str) -> object:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    try:
+        import_module("torch")
+        import_module("tvm_ffi")
+    except ModuleNotFoundError as error:
+        raise ImportError(
+            f"{__name__}.{name} needs {error.name}, which is not installed; install cula-core[torch]"
+        ) from error
+    globals()[name] = function = getattr(import_module(_HOMES[name]), name)
+    return function

@@ -1,0 +1,1 @@
+"""Device code for any recurrence that keeps a ``[V, K]`` state in registers."""

@@ -1,0 +1,96 @@
+"""The decode kernel compiles, with no GPU and no torch, to the code that it was written for."""
+
+import dataclasses
+import re
+import subprocess
+import sys
+
+import pytest
+from cutlass import Float16, Float32, Int64
+from cutlass.cute.runtime import make_fake_stream
+
+import cula_core
+from cula_kernels.kda.decode import DecodeKernel, example
+
+ARCHS = ["sm_80", "sm_90a", "sm_100a", "sm_120a"]
+FORMS = {
+    "example": {},
+    "unaligned": {"aligned": False, "g_dtype": Float32},
+    "small heads": {"key_size": 64, "value_size": 64, "heads": 3, "value_heads": 6, "gate": "bounded"},
+    "plain fp16": {
+        "dtype": Float16,
+        "g_dtype": Float32,
+        "beta_dtype": Float16,
+        "index_dtype": Int64,
+        "a_log_dtype": None,
+        "dt_bias_dtype": None,
+        "gate": "ready",
+        "l2norm": False,
+        "beta_sigmoid": False,
+    },
+}
+
+
+def compiled(name, arch, **options):
+    form = dataclasses.replace(example()[0].form, **FORMS[name])
+    kernel = DecodeKernel(form, **options)
+    return cula_core.compile(kernel, *form.fake_arguments(), make_fake_stream(), arch=arch)
+
+
+def global_accesses(ptx):
+    return re.findall(r"\b(?:ld|st)\.[\w.:]*global[\w.:]*", ptx)
+
+
+@pytest.mark.parametrize("name", FORMS)
+@pytest.mark.parametrize("arch", ARCHS)
+def test_compiles_without_spills(arch, name):
+    artifact = compiled(name, arch)
+    assert [kernel.stack for kernel in artifact.kernels] == [0]
+    assert ("griddepcontrol.wait" in artifact.ptx) == (arch != "sm_80")
+
+
+@pytest.mark.parametrize("backend", ["cute", "primitives", "asm"])
+def test_the_state_moves_in_128_bit_accesses(backend):
+    if backend == "primitives":
+        pytest.importorskip("cutlass.experimental.primitives", reason="needs CuTeDSL 4.7")
+    kernel, *arguments = example()
+    artifact = cula_core.compile(kernel, *arguments, arch="sm_90a", backend=backend)
+    runs = kernel.tiling.rows * kernel.form.key_size // (4 * kernel.tiling.lanes)
+    wide = [access[:2] for access in global_accesses(artifact.ptx) if re.search(r"v4\.\w32|v2\.\w64", access)]
+    assert wide.count("st") == runs
+    assert wide.count("ld") >= runs
+    assert {"ld_global", "st_global"} <= {each.op for each in artifact.decisions if each.backend == backend}
+
+
+@pytest.mark.parametrize("name", FORMS)
+def test_only_the_guess_is_read_before_the_previous_kernel_ends(name):
+    early, late = compiled(name, "sm_90a").ptx.split("griddepcontrol.wait")
+    assert set(global_accesses(early)) <= {"ld.relaxed.gpu.global.b32"}
+    assert global_accesses(late)
+    # ptxas may move a non-coherent load anywhere, above the wait too.
+    assert not any(".nc" in access for access in global_accesses(late))
+
+
+def test_overlap_can_be_left_out():
+    ptx = compiled("example", "sm_90a", overlap=False).ptx
+    assert "griddepcontrol" not in ptx
+    assert "prefetch" not in ptx
+
+
+def test_device_code_needs_neither_torch_nor_tvm_ffi():
+    script = """
+import sys
+sys.modules["torch"] = sys.modules["tvm_ffi"] = None
+import cula_core, cula_kernels
+from cula_kernels.kda.decode import example
+print(cula_core.compile(*example(), arch="sm_90a").arch)
+try:
+    cula_kernels.kda_decode
+except ImportError as error:
+    print(error)
+"""
+    result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=False)
+    assert result.stdout.splitlines() == [
+        "sm_90a",
+        "cula_kernels.kda_decode needs torch, which is not installed; install cula-core[torch]",
+    ], result.stderr
