@@ -1,4 +1,4 @@
-"""KDA decode at H = HV = 64, K = V = 128, beside fla-core and a plain copy of the states."""
+"""KDA decode at H = HV = 64, K = V = 128, beside fla-core and a bare pass over the states."""
 
 # ruff: noqa: E402
 
@@ -82,8 +82,9 @@ def fla_public(batch):
     return [lambda pool=pool: kept.append(step(initial_state=pool)) for pool in pools(batch)]
 
 
-def copy(batch):
-    return [partial(torch.empty_like(pool).copy_, pool) for pool in pools(batch)]
+def torch_negate(batch):
+    """The same traffic with no recurrence: every state is read and written in place."""
+    return [pool.neg_ for pool in pools(batch)]
 
 
 def hold_to_target(benchmark, target_us):
@@ -95,7 +96,7 @@ def hold_to_target(benchmark, target_us):
 
 @pytest.mark.filterwarnings("default")  # fla and Triton warn on import
 @pytest.mark.benchmark(timer=CLOCK)
-@pytest.mark.parametrize("kernel", [cula, cula_no_overlap, fla_pool, fla_public, copy])
+@pytest.mark.parametrize("kernel", [cula, cula_no_overlap, fla_pool, fla_public, torch_negate])
 @pytest.mark.parametrize("batch", DEVICE_TARGETS_US)
 def test_device_time(benchmark, batch, kernel):
     benchmark.group = f"GPU time a call, batch {batch}"
