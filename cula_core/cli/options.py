@@ -1,0 +1,65 @@
+"""The options that several commands share, and the setting in which a command does its work."""
+
+import ctypes
+import os
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, redirect_stdout
+from typing import Annotated
+
+import typer
+
+from cula_core.dsl.build import current_build
+
+Json = Annotated[bool, typer.Option("--json", help="Print JSON and nothing else on stdout.")]
+Arch = Annotated[
+    str | None,
+    typer.Option(
+        "--arch", metavar="ARCH", help="The target, such as sm_90a. Default: as `cula doctor` shows."
+    ),
+]
+Policy = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--backend",
+        metavar="POLICY",
+        help="A policy, as in CULA_BACKEND: `asm` prefers, `ex2=asm` forces, `-cute` bars.",
+    ),
+]
+CallWords = Annotated[
+    list[str] | None,
+    typer.Argument(
+        metavar="[ARGUMENT]...",
+        help="An op's modifiers (num=8) and operand types (Int64, Float32x4, pointer).",
+        show_default=False,
+    ),
+]
+
+
+@contextmanager
+def working(policy: list[str] | None = None) -> Iterator[None]:
+    """Load CuTeDSL and apply `policy`. What targets, plugins and the compiler print goes to stderr."""
+    with _stdout_to_stderr():
+        current_build()
+        from cula_core.dispatch import scope
+        from cula_core.dispatch.policy import parse
+
+        text = ",".join(policy or ())
+        parse(text, scope.current_scope().registry, "--backend")
+        with scope.use(text):
+            yield
+
+
+@contextmanager
+def _stdout_to_stderr() -> Iterator[None]:
+    stdout, descriptor = sys.stdout, os.dup(1)
+    stdout.flush()
+    os.dup2(2, 1)
+    try:
+        with redirect_stdout(sys.stderr):
+            yield
+    finally:
+        stdout.flush()
+        ctypes.CDLL(None).fflush(None)  # native code buffers its own output
+        os.dup2(descriptor, 1)
+        os.close(descriptor)
