@@ -11,7 +11,8 @@ from cula_core.errors import CulaError
 
 _LIBRARIES = ("<", str(Path(__file__).parents[1]), *map(sysconfig.get_path, ("stdlib", "purelib", "platlib")))
 _MAX_LINES, _MAX_WIDTH = 4, 300
-_IR = re.compile(r'%\w+ = |"\w+\.\w+"\(|\^bb\d|see current operation')
+# The IR and the numbered source lines that CuTeDSL's errors quote.
+_QUOTED = re.compile(r'^-->|^>?\s*\d*\s*\||%\w+ = |"\w+\.\w+"\(|\^bb\d|see current operation')
 
 
 def describe(error: BaseException) -> str:
@@ -20,7 +21,7 @@ def describe(error: BaseException) -> str:
         message = str(error)
     else:
         lines = [line.strip() for line in Text.from_ansi(str(error)).plain.splitlines()]
-        kept = [line[:_MAX_WIDTH] for line in lines if re.search(r"\w", line) and not _IR.search(line)]
+        kept = [line[:_MAX_WIDTH] for line in lines if re.search(r"\w", line) and not _QUOTED.search(line)]
         message = f"{type(error).__name__}: " + "\n".join(kept[:_MAX_LINES])
     frames = [f for f in traceback.extract_tb(error.__traceback__) if not f.filename.startswith(_LIBRARIES)]
     return message + (f" (at {Path(frames[-1].filename).name}:{frames[-1].lineno})" if frames else "")

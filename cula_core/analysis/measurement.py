@@ -20,13 +20,14 @@ class Measurement:
 
     `named` holds the backends that the policy prefers or forces, and `idle` those that served nothing,
     with the reason. `served` counts the traced calls by op and backend. `registers` and `stack` are those of
-    the kernel that uses most. After an `error` there are no figures.
+    the kernel that uses most. After an `error` there is only `calls`, the number of ops traced until then.
     """
 
     label: str
     policy: str
     named: list[str] = field(default_factory=list)
     error: str | None = None
+    calls: int = 0
     served: dict[str, dict[str, int]] = field(default_factory=dict)
     idle: dict[str, str] = field(default_factory=dict)
     registers: int | None = None
@@ -42,17 +43,18 @@ def measure(subject: "Subject", policy: str, options: str = "") -> Measurement:
     """Compile `subject` under `policy`. A compile that fails gives a measurement with an `error`."""
     from cula_core.analysis.artifact import compile
     from cula_core.dispatch.policy import parse
-    from cula_core.dispatch.scope import current_registry
+    from cula_core.dispatch.scope import current_registry, record
 
     layer = parse(policy, current_registry(), "the policy")
     named = list(dict.fromkeys([*layer.preferred, *(backend for _, backend in layer.forced)]))
     label = policy or "default"
     try:
-        artifact = compile(
-            subject.function, *subject.arguments, arch=subject.arch, backend=policy, options=options
-        )
+        with record() as traced:
+            artifact = compile(
+                subject.function, *subject.arguments, arch=subject.arch, backend=policy, options=options
+            )
     except (Exception, SystemExit) as error:
-        return Measurement(label, policy, named, error=describe(error))
+        return Measurement(label, policy, named, error=describe(error), calls=len(traced))
     served: dict[str, dict[str, int]] = {}
     for (op, backend), calls in Counter((d.op, str(d.backend)) for d in artifact.decisions).items():
         served.setdefault(op, {})[backend] = calls
@@ -63,6 +65,7 @@ def measure(subject: "Subject", policy: str, options: str = "") -> Measurement:
         label,
         policy,
         named,
+        calls=len(traced),
         served=served,
         idle={name: _why_idle(name, artifact.decisions) for name in named if name not in active},
         registers=artifact.registers,

@@ -24,7 +24,12 @@ def render(comparison: Comparison, *, whole_diffs: bool, keep_idle: bool) -> Non
         _verdict(shown)
     _remarks(comparison.measurements, shown)
     differences = [d for d in comparison.differences if any(d.label == m.label for m in shown)]
-    summarised = [_diff(difference, whole_diffs) for difference in differences]
+    if same := [d.label for d in differences if not d.ptx_diff]:
+        output.line()
+        output.paragraph(
+            f"PTX is the same under {_listed([differences[0].baseline, *same])}, register numbers aside."
+        )
+    summarised = [_diff(difference, whole_diffs) for difference in differences if difference.ptx_diff]
     if any(summarised):
         output.line()
         output.paragraph("Add --diff to see each PTX diff whole.", "dim")
@@ -80,6 +85,12 @@ def _remarks(measurements: list[Measurement], shown: list[Measurement]) -> None:
             where = [m.label for m in measurements if name in m.idle]
             under = "" if where == [name] else f" under {_listed(where)}"
             output.paragraph(f"{name} served nothing{under}: {reason}.", "yellow")
+    if not shown and not any(m.calls for m in measurements):
+        # CuTeDSL leaves a function that failed preprocessing half rewritten, so the later errors mislead.
+        output.line()
+        output.paragraph("Failed before any op was reached:", "bold red")
+        output.paragraph(measurements[0].error or "", indent=2)
+        return
     failures: dict[str, list[str]] = {}
     for measurement in measurements:
         if measurement.error:
@@ -94,9 +105,6 @@ def _diff(difference: Difference, whole: bool) -> bool:
     """Print one PTX diff, and say whether it was summarised."""
     output.line()
     title = f"PTX, {difference.baseline} -> {difference.label}"
-    if not difference.ptx_diff:
-        output.paragraph(f"{title}: the same, register numbers aside", "bold")
-        return False
     body = difference.ptx_diff[2:]
     signs = Counter(text[0] for text in body)
     output.paragraph(f"{title}: {output.count(signs['-'], 'line')} removed, {signs['+']} added", "bold")

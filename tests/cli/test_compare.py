@@ -41,6 +41,20 @@ def example():
     return launch, cutlass.Int64(0), cutlass.Float32(0)
 
 
+@cute.kernel
+def plain_kernel():
+    cute.arch.barrier()
+
+
+@cute.jit
+def plain_launch():
+    plain_kernel().launch(grid=(1, 1, 1), block=(64, 1, 1))
+
+
+def no_ops():
+    return (plain_launch,)
+
+
 def forgetful():
     pass
 
@@ -110,6 +124,7 @@ def test_identical_code_and_an_idle_backend(cula, backends):
     prose = cula("compare", "ex2", *policies("asm", "twin", "idle,asm")).prose
     assert "ex2 asm twin asm" in prose
     assert "SASS is identical under asm, twin and idle,asm." in prose
+    assert "PTX is the same under asm, twin and idle,asm" in prose
     assert "idle served nothing under idle,asm: it is on holiday." in prose
 
 
@@ -131,6 +146,19 @@ def test_a_long_diff_is_summarised_until_asked_for(cula, backends, kernel):
     assert "Add --diff" in short.prose
     assert "printed" not in short.prose
     assert cula(*arguments, "--diff").stdout.count("\n+tanh.approx.f32") == 20
+
+
+def test_a_kernel_with_no_op_is_said_to_have_none(cula, kernel):
+    prose = cula("compare", f"{kernel}:no_ops", *policies("cute", "asm")).prose
+    assert "calls no op of cula_core.ops, so every backend served nothing" in prose
+
+
+def test_a_kernel_that_cutedsl_rejects_shows_only_the_first_error(cula, kernel):
+    source = kernel.read_text(encoding="utf-8-sig")
+    kernel.write_text(source.replace('print("printed while tracing")', "if x > 0:\n        return"))
+    prose = cula("compare", f"{kernel}:example", status=1).prose
+    assert prose.count("Failed") == 1
+    assert "early exit" in prose.lower()
 
 
 def test_measurements_survive_json(cula, backends):
