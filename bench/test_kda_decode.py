@@ -109,10 +109,28 @@ def test_device_time(benchmark, batch, kernel):
 @pytest.mark.parametrize("output", ["given", "allocated"])
 def test_host_time(benchmark, output):
     """At batch 1 the GPU keeps up with the host, so the launch queue never fills."""
-    x = tokens(1) | GATE | {"state": pools(1)[0], "indices": shuffled(1)}
-    if output == "given":
-        x["out"] = torch.empty_like(x["v"])
-    benchmark.pedantic(partial(kda_decode, **x), rounds=100, iterations=200, warmup_rounds=5)
+    q, k, v, g, beta, a_log, dt_bias = tokens(1).values()
+    pool, indices = pools(1)[0], shuffled(1)
+    out = torch.empty_like(v) if output == "given" else None
+
+    def call():
+        kda_decode(
+            q,
+            k,
+            v,
+            g,
+            beta,
+            pool,
+            indices,
+            A_log=a_log,
+            dt_bias=dt_bias,
+            lower_bound=-5.0,
+            use_qk_l2norm_in_kernel=True,
+            use_gate_in_kernel=True,
+            out=out,
+        )
+
+    benchmark.pedantic(call, rounds=200, iterations=200, warmup_rounds=20)
     hold_to_target(benchmark, HOST_TARGET_US)
 
 

@@ -7,8 +7,8 @@ For each value head, with its state S of shape ``[V, K]``:
     o  = scale * S q
 
 The time goes into reading and writing S once, so S passes through registers and nowhere else.
-Sixteen lanes share four whole rows, and a block of 256 threads holds 64 rows.
-Blocks are numbered in the order of the state's memory: sequence, head, rows.
+K / 4 lanes share four whole rows, so a thread holds a 4 x 4 tile, and a block of 256 threads holds
+16 KiB: 32 rows at K = 128, 64 rows at K = 64. One shape serves every batch size.
 """
 
 from cuda.bindings.driver import CUstream
@@ -19,10 +19,8 @@ import cula_core
 from cula_kernels.kda.decode_form import DecodeForm
 from cula_kernels.kda.stages import Gate, Token, decay, delta_rule, l2norm, log_decay, read_out
 from cula_kernels.recurrent.functions import sigmoid
-from cula_kernels.recurrent.overlap import await_previous_kernel, prefetch_rows
-from cula_kernels.recurrent.tile import Tile, Tiling, issue_loads
-
-TILING = Tiling(lanes=16, rows=4, threads=256)
+from cula_kernels.recurrent.overlap import await_previous_kernel
+from cula_kernels.recurrent.tile import RUN, Tile, Tiling, issue_loads
 
 
 class DecodeKernel:
@@ -35,8 +33,7 @@ class DecodeKernel:
     def __init__(self, form: DecodeForm, *, overlap: bool = True) -> None:
         self.form = form
         self.overlap = overlap
-        self.tiling = TILING
-        self.head_blocks = form.value_size // self.tiling.block_rows
+        self.tiling = Tiling(lanes=form.key_size // RUN, rows=4, threads=256)
 
     def _overlaps(self) -> bool:
         return self.overlap and cula_core.supports("griddepcontrol")
@@ -59,7 +56,7 @@ class DecodeKernel:
         stream: CUstream,
     ) -> None:
         self.kda_decode(q, k, v, g, beta, pool, indices, a_log, dt_bias, out, scale, lower_bound).launch(
-            grid=(q.shape[0] * self.form.value_heads * self.head_blocks, 1, 1),
+            grid=(q.shape[0] * self.tiling.blocks_per_state(pool), 1, 1),
             block=(self.tiling.threads, 1, 1),
             stream=stream,
             min_blocks_per_mp=1,  # without it ptxas saves registers by delaying the loads of the state
@@ -82,20 +79,15 @@ class DecodeKernel:
         scale: Float32,
         lower_bound: Float32,
     ) -> None:
-        form = self.form
+        form, tiling = self.form, self.tiling
         block, _, _ = cute.arch.block_idx()
-        n = Int64(block // (self.head_blocks * form.value_heads))
-        head = block // self.head_blocks % form.value_heads
+        n, head, first_row = tiling.locate(block, pool)
         key_head = head // (form.value_heads // form.heads)
-        first_row = block % self.head_blocks * self.tiling.block_rows
-        tile = Tile(self.tiling, first_row, aligned=form.aligned)
+        tile = Tile(tiling, first_row, aligned=form.aligned)
         o = out[n, 0, head, None]
 
         if const_expr(self._overlaps()):
-            if const_expr(form.aligned):
-                index = indices.iterator + n * indices.stride[0]
-                prefetch_rows(pool, index, head, first_row, self.tiling.block_rows)
-            await_previous_kernel()
+            await_previous_kernel(tiling, pool, indices, prefetch=form.aligned)
 
         # The token's loads do not depend on the slot, so they are in flight while it arrives.
         slot = Int64(indices[n])

@@ -14,6 +14,8 @@ from cula_kernels.kda.decode_form import DecodeForm
 
 Launch = Callable[..., None]
 
+_CONTIGUOUS = torch.contiguous_format
+
 # Aligned kernels by the few facts that tell them apart. The rest of a call (every shape, dtype,
 # stride, alignment and device) is checked by the kernel's TVM-FFI entry, in C, before it launches.
 _shortcuts: dict[Hashable, Launch] = {}
@@ -70,6 +72,10 @@ def kda_decode(
         _, value_heads, value_size, _ = state.shape
         key = (
             cula_core.fingerprint(_arch(state.get_device())),
+            use_qk_l2norm_in_kernel,
+            use_gate_in_kernel,
+            use_beta_sigmoid_in_kernel,
+            lower_bound is None,
             heads,
             value_heads,
             key_size,
@@ -80,18 +86,13 @@ def kda_decode(
             indices.dtype,
             None if A_log is None else A_log.dtype,
             None if dt_bias is None else dt_bias.dtype,
-            lower_bound is None,
-            use_qk_l2norm_in_kernel,
-            use_gate_in_kernel,
-            use_beta_sigmoid_in_kernel,
         )
-        if key in _shortcuts and 0 < batch * value_heads <= MAX_STATES:
-            o = _new_output(v) if out is None else out
-            _shortcuts[key](
-                *(q, k, v, g, beta, state, indices, A_log, dt_bias, o),
-                key_size**-0.5 if scale is None else scale,
-                0.0 if lower_bound is None else lower_bound,
-            )
+        launch = _shortcuts.get(key)
+        if launch is not None and 0 < batch * value_heads <= MAX_STATES:
+            o = torch.empty_like(v, memory_format=_CONTIGUOUS) if out is None else out
+            factor = key_size**-0.5 if scale is None else scale
+            bound = 0.0 if lower_bound is None else lower_bound
+            launch(q, k, v, g, beta, state, indices, A_log, dt_bias, o, factor, bound)
             return o
     except Exception:
         # Nothing was launched. The checks below say why in the caller's terms, or find that the
@@ -109,7 +110,7 @@ def kda_decode(
         use_beta_sigmoid_in_kernel=use_beta_sigmoid_in_kernel,
         out=out,
     )
-    o = _new_output(v) if out is None else out
+    o = torch.empty_like(v, memory_format=_CONTIGUOUS) if out is None else out
     if len(q) > 0:
         arch = _arch(state.get_device())
         launch = _cached_launch(form, arch, cula_core.fingerprint(arch))
@@ -145,7 +146,3 @@ def _without_keywords(launch: Launch) -> Launch:
 @cache
 def _arch(device: int) -> str:
     return arch_of(*torch.cuda.get_device_capability(device))
-
-
-def _new_output(v: torch.Tensor) -> torch.Tensor:
-    return torch.empty_like(v, memory_format=torch.contiguous_format)

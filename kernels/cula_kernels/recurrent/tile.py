@@ -13,7 +13,7 @@ from functools import reduce
 from operator import add
 from typing import Final, Literal
 
-from cutlass import Boolean, Float16, Float32, Int32, cute, select_
+from cutlass import Boolean, Float16, Float32, Int32, Int64, cute, select_
 
 from cula_core import ops
 
@@ -41,6 +41,16 @@ class Tiling:
     @property
     def block_rows(self) -> int:
         return self.threads // self.lanes * self.rows
+
+    def blocks_per_state(self, pool: cute.Tensor) -> int:
+        """How many blocks share one slot of a ``[slots, HV, V, K]`` pool."""
+        return int(pool.shape[1] * pool.shape[2]) // self.block_rows
+
+    def locate(self, block: Int32, pool: cute.Tensor) -> tuple[Int64, Int32, Int32]:
+        """A block's sequence, head and first row. Blocks follow the order of the state's memory."""
+        per_state, size = self.blocks_per_state(pool), pool.shape[2]
+        row = block % per_state * self.block_rows
+        return Int64(block // per_state), row // size, row % size
 
 
 class Tile:
