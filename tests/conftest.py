@@ -5,9 +5,17 @@ import pytest
 from cula_core.dsl.target import has_gpu
 
 
+def pytest_addoption(parser):
+    parser.addoption(
+        "--compile-only", action="store_true", help="without a GPU, compile the ops' value tests"
+    )
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu"):
-        if not has_gpu():
+        if not has_gpu() and not (
+            item.config.getoption("--compile-only") and item.get_closest_marker("executes")
+        ):
             pytest.skip("needs a CUDA device")
         if importlib.util.find_spec("torch") is None:
             pytest.skip("needs torch: install the `torch` extra")

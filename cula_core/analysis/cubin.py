@@ -9,6 +9,7 @@ from elftools.elf.elffile import ELFFile
 
 _REGISTER_COUNT, _FRAME_SIZE = 0x2F, 0x11
 _SIZED_RECORD = 4
+_OPCODE_MASK, _NOP = 0xFFF, 0x918
 
 
 @dataclass(frozen=True)
@@ -19,6 +20,11 @@ class Kernel:
     registers: int
     stack: int
     code: bytes = field(repr=False)
+
+    @property
+    def instructions(self) -> int:
+        """The number of machine instructions, without the NOPs that pad the code."""
+        return sum(word & _OPCODE_MASK != _NOP for (word,) in struct.iter_unpack("<H14x", self.code))
 
 
 def kernels(cubin: bytes) -> tuple[Kernel, ...]:

@@ -7,7 +7,8 @@ from typing import Any
 import cutlass
 from cutlass import cute
 
-from cula_core.dsl import raw
+from cula_core.dsl import raw, trace
+from cula_core.dsl.inline import inline_ptx
 from cula_core.spec.op import Request
 
 # Result `i` is stored at `i * RESULT_STRIDE` bytes. The gaps keep the stores apart.
@@ -67,10 +68,12 @@ def launcher(probes: Sequence[Probe]) -> tuple[Any, ...]:
 
     @cute.kernel
     def probe(index: cutlass.Constexpr, out: cutlass.Int64, scalars: tuple) -> None:  # type: ignore[type-arg]
+        inline_ptx("", inout=(out, *scalars))  # 4.9 removes unused parameters, which would renumber the rest
         probes[index].body(probes[index].request, probes[index].operands(scalars), out)
 
     @cute.jit
     def launch(out: cutlass.Int64) -> None:
+        trace.compile_serially()
         for index in cutlass.range_constexpr(len(probes)):
             # A constant argument would be folded into the kernel.
             probe(index, out, _runtime_scalars(probes[index], out)).launch(grid=(1, 1, 1), block=(128, 1, 1))
@@ -79,4 +82,8 @@ def launcher(probes: Sequence[Probe]) -> tuple[Any, ...]:
 
 
 def _runtime_scalars(probe: Probe, seed: Any) -> tuple[Any, ...]:
-    return tuple(dtype(seed) for _, dtype in probe.parameters)
+    """Distinct values: 4.9 merges the parameters that a launch gives the same value."""
+    return tuple(
+        seed > i if dtype is cutlass.Boolean else dtype(seed + 1 + i)
+        for i, (_, dtype) in enumerate(probe.parameters)
+    )

@@ -28,10 +28,10 @@ def main(path: str) -> None:
 def survey(health: Health) -> Iterator[Finding]:
     """Fill in `health`. Before each step that could kill the process, yield its name and its repair."""
     with _setting(health):
-        log._configure(os.environ.get("CULA_LOG", ""))
+        log.configure(os.environ.get("CULA_LOG", ""))
     allow_untested = False
     with _setting(health):
-        allow_untested = build._allow_untested()
+        allow_untested = build.allow_untested()
     reinstall = installation.reinstall(installation.wheels(sys.path))
     yield Finding("Importing CuTeDSL", "Reinstall it:", reinstall)
     if not _check_build(health, allow_untested, reinstall):

@@ -19,7 +19,7 @@ _reported: set[tuple[int, Decision]] = set()
 def report(decision: Decision) -> None:
     """Log a decision that a trace acted on."""
     if (setting := os.environ.get("CULA_LOG", "")) != _setting:
-        _configure(setting)
+        configure(setting)
     if logger.isEnabledFor(logging.INFO) and (key := (logger.getEffectiveLevel(), decision)) not in _reported:
         _reported.add(key)
         logger.info("%s", decision.headline)
@@ -28,7 +28,7 @@ def report(decision: Decision) -> None:
                 logger.debug("  %s: %s", candidate.backend, candidate.reason)
 
 
-def _configure(setting: str) -> None:
+def configure(setting: str) -> None:
     global _setting
     name = setting.strip().lower()
     if name and name not in _LEVELS:

@@ -43,7 +43,8 @@ def parse(text: str, registry: Registry, source: str) -> Layer:
     if len(text) > MAX_LENGTH:
         raise ArgumentError(f"The policy in {source} is longer than the limit of {MAX_LENGTH} characters.")
     where = f" in {source}"
-    preferred, barred, forced = [], set(), {}
+    preferred, barred = [], set()
+    forced: dict[str, str] = {}
     for written in text.lstrip("\ufeff").split(","):
         if not (item := "".join(written.lower().split())):
             continue
@@ -66,7 +67,7 @@ def parse(text: str, registry: Registry, source: str) -> Layer:
         raise ArgumentError(f"{min(both)} is both preferred and barred{where}. Keep one.")
     # An exact name beats a pattern, a longer pattern a shorter one, and a later item an earlier one.
     ranked = sorted(
-        reversed(forced.items()), key=lambda item: ("*" in item[0], -len(item[0].replace("*", "")))
+        [*forced.items()][::-1], key=lambda item: ("*" in item[0], -len(item[0].replace("*", "")))
     )
     return Layer(tuple(dict.fromkeys(preferred)), tuple(ranked), frozenset(barred))
 

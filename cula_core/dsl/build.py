@@ -61,7 +61,7 @@ def current_build() -> Build:
     """The loaded build, once it has passed the release check."""
     build = identify()
     if not releases.is_supported(str(build.version)):
-        if not _allow_untested():
+        if not allow_untested():
             raise BuildError(f"{_untested(build.version)} Or set CULA_ALLOW_UNTESTED=1 to try this one.")
         warnings.warn(_untested(build.version), UntestedBuildWarning, stacklevel=2)
     return build
@@ -74,7 +74,7 @@ def _untested(version: object) -> str:
     )
 
 
-def _allow_untested() -> bool:
+def allow_untested() -> bool:
     text = os.environ.get("CULA_ALLOW_UNTESTED", "")
     try:
         return _SWITCH[text.strip().lower()]

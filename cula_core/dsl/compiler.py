@@ -28,7 +28,7 @@ def compile_to_binary(fn: Any, args: tuple[Any, ...], arch: str, options: str) -
         except CulaError:
             raise
         except Exception as error:
-            if type(error).__name__ not in _COMPILER_ERRORS:
+            if type(error).__name__ not in _COMPILER_ERRORS and "Verification failed" not in str(error):
                 raise
             raise CompileError(f"Compiling for {arch} failed: {_summary(str(error))}", str(error)) from None
         # Read the files: for sm_110a, `__ptx__` and `__cubin__` hold dead paths on some builds.
@@ -55,5 +55,6 @@ def _split(options: str) -> list[str]:
 def _summary(log: str) -> str:
     """The lines of a compiler log that name the cause, without the IR that it quotes."""
     lines = [line.strip() for line in re.sub(r"\x1b\[[\d;]*m", "", log).splitlines() if line.strip()]
+    lines = [line for line in lines if "see current operation" not in line]
     causes = [line for line in lines if re.search(r"\b(error|fatal)\b", line, re.IGNORECASE)] or lines
     return "\n  ".join(line[:300] for line in list(dict.fromkeys(causes))[:6])

@@ -13,6 +13,7 @@ from cula_core.dsl import mlir
 
 __all__ = [
     "address_space",
+    "attribute",
     "cute_pointer",
     "from_struct",
     "from_vector",
@@ -32,6 +33,11 @@ _CUTE_SPACES = {"global": "gmem", "shared": "smem", "shared::cluster": "dsmem"}
 def nvvm() -> Any:
     """The generated NVVM bindings. Their signatures differ between builds: probe before you call."""
     return mlir.nvvm
+
+
+def attribute(text: str) -> Any:
+    """An attribute, from MLIR's text for it."""
+    return mlir.ir.Attribute.parse(text)
 
 
 def reinterpret(value: Any, dtype: Any) -> Any:

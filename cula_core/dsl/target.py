@@ -3,6 +3,7 @@
 import os
 import re
 from functools import cache
+from importlib import import_module
 from typing import Any
 
 from cula_core.dsl import trace
@@ -10,18 +11,23 @@ from cula_core.dsl.build import current_build
 from cula_core.errors import BuildError, UnknownNameError
 
 
-def canonical(arch: str) -> str:
+def canonical(arch: str, where: str = "") -> str:
     """The one spelling of `arch`: `SM90a`, `90a` and `sm_90a` are the same, and `sm_101a` is `sm_110a`."""
     name = re.sub(r"^(sm)?[_-]?(?=\d)", "sm_", str(arch).strip().lower()).replace("sm_101", "sm_110")
     if name not in known_archs():
-        raise UnknownNameError("architecture", str(arch), known_archs(), f" for CuTeDSL {current_build()}")
+        raise UnknownNameError(
+            "architecture", str(arch), known_archs(), f"{where} for CuTeDSL {current_build()}"
+        )
     return name
 
 
 @cache
 def known_archs() -> frozenset[str]:
     """The architectures that this build can name."""
-    names = type(_dsl().get_arch_enum()).__members__
+    _dsl()
+    # The enum became public in 4.7, where its old home started to warn.
+    home = import_module("cutlass")
+    names = (home if hasattr(home, "Arch") else import_module("cutlass.base_dsl.arch")).Arch.__members__
     return frozenset(name.replace("sm_101", "sm_110") for name in names)
 
 
@@ -36,12 +42,12 @@ def target(arch: str | None = None) -> str:
         return canonical(arch)
     if trace.tracing():
         return str(_dsl().get_arch_enum().name).replace("sm_101", "sm_110")
-    return canonical(_dsl().envar.arch)
+    return _configured()
 
 
 def default_target() -> tuple[str, str]:
     """The target of a compile that names none, and where it comes from."""
-    arch = canonical(_dsl().envar.arch)
+    arch = _configured()
     if os.environ.get("CUTE_DSL_ARCH"):
         return arch, "CUTE_DSL_ARCH"
     return arch, "the detected GPU" if has_gpu() else "CuTeDSL's default when there is no GPU"
@@ -58,6 +64,10 @@ def has_gpu() -> bool:
     except RuntimeError:  # there is no libcuda
         return False
     return bool(status == driver.CUresult.CUDA_SUCCESS and count > 0)
+
+
+def _configured() -> str:
+    return canonical(_dsl().envar.arch, " in CUTE_DSL_ARCH")
 
 
 @cache

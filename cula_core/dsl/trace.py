@@ -47,6 +47,11 @@ def here() -> Any:
     return mlir.ir.Location.current
 
 
+def compile_serially() -> None:
+    """Keep this compile on one thread: 4.4.2 deadlocks when one of several kernels fails verification."""
+    mlir.ir.Context.current.enable_multithreading(False)
+
+
 def _insertion_point() -> Any:
     try:
         return mlir.ir.InsertionPoint.current

@@ -51,7 +51,8 @@ def tensormap_replace(
     """Replace one field of a tiled tensor map in global or shared memory.
 
     `ord` picks the dimension of a per-dimension field. The enumerated fields take PTX's number as `code`, and
-    no `value`. `rank` is given less one.
+    no `value`. `rank` is given less one. This is the bare instruction: a map that the driver encoded for a
+    large tensor may fetch up to 128 KiB past its address, so keep that much mapped after shrinking it.
     """
     require(
         (ord is not None) == (field in _PER_DIMENSION), f"`ord` goes with {', '.join(_PER_DIMENSION)} only"

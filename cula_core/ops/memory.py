@@ -17,7 +17,6 @@ from cula_core.spec import (
     mnemonic,
     operation,
     require,
-    scalar,
     targets,
     words,
 )
@@ -162,13 +161,16 @@ def atom(
     space = space_of(ptr, space)
     suffix, slot, available = _atomic_value(ptr, value, op, fmt, space)
     name = mnemonic("atom", sem, scope, space != "generic" and space, op, suffix)
+    operands = f"$result, [$ptr], {'$compare, ' if op == 'cas' else ''}$value;"
     return Form(
-        f"{name} $result, [$ptr], {'$compare, ' if op == 'cas' else ''}$value;",
+        f"{name} {operands}",
         {"ptr": address(space), "value": slot} | ({"compare": slot} if op == "cas" else {}),
         slot,
         targets=available & scope_targets(scope),
         effect="effectful",
         inferred={"space": space},
+        # The compiler narrows a generic address that it can prove global.
+        also=(f"{name}.global {operands}",) if space == "generic" else (),
     )
 
 

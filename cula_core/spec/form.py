@@ -22,7 +22,8 @@ class Form:
     is one of its members. Where PTX needs moves around the instruction, they go in `before` and `after`,
     along with the declarations of their registers. `tied` names an operand that the result overwrites.
     A `composite` form has no one instruction: any PTX that gives the same bits will do. `inferred` holds the
-    modifiers that the spec worked out from the operands; backends get those values.
+    modifiers that the spec worked out from the operands; backends get those values. `also` lists other
+    spellings of `ptx` that PTX defines to mean the same, which a backend may emit instead.
     """
 
     ptx: str
@@ -35,6 +36,7 @@ class Form:
     tied: str | None = field(default=None, kw_only=True)
     composite: bool = field(default=False, kw_only=True)
     inferred: Mapping[str, object] = field(default_factory=dict, kw_only=True)
+    also: tuple[str, ...] = field(default=(), kw_only=True)
 
     @property
     def instruction(self) -> str:

@@ -1,3 +1,15 @@
-from cula_core.plugin import Backend
+"""Ops through CuTe's public atoms, `cute.arch` and `cute.math`, wherever they express the whole form."""
 
-backend = Backend("cute", priority=400, api=1)
+from cula_backends.cute import (  # noqa: F401
+    arithmetic,
+    async_copy,
+    conversion,
+    memory,
+    synchronisation,
+    tensor_memory,
+    warp,
+    warp_matrix,
+)
+from cula_backends.cute._common import backend
+
+__all__ = ["backend"]

@@ -1,3 +1,15 @@
-from cula_core.plugin import Backend
+"""Ops through `cutlass.experimental.primitives`, which CuTeDSL has from 4.7 on."""
 
-backend = Backend("primitives", priority=300, api=1)
+from cula_backends.primitives import (  # noqa: F401
+    arithmetic,
+    async_copy,
+    conversion,
+    memory,
+    synchronisation,
+    tensor_memory,
+    warp,
+    warp_matrix,
+)
+from cula_backends.primitives._common import backend
+
+__all__ = ["backend"]

@@ -1,0 +1,10 @@
+"""Refusals for faults in NVVM itself, which every route but inline PTX shares."""
+
+from cula_core.plugin import Call
+
+
+def drops_ordered_load(call: Call) -> str | None:
+    """A relaxed or acquiring load is effectful, so each call must stay."""
+    if call.modifiers["sem"] in ("relaxed", "acquire"):
+        return "NVVM merges two relaxed or acquiring loads of one address when their results are unused"
+    return None

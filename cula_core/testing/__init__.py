@@ -1,0 +1,10 @@
+"""The conformance kit: it runs any backend against any op, with cases derived from the specs."""
+
+from cula_core.dsl.build import current_build
+
+current_build()
+
+# ruff: noqa: E402
+from cula_core.testing.kit import Result, conform
+
+__all__ = ["Result", "conform"]

@@ -1,0 +1,53 @@
+import ast
+import pickle
+from pathlib import Path
+
+import pytest
+
+import cula_core
+from cula_core import errors, ops
+from tests.support import python
+
+ROOT = Path(__file__).parent.parent
+
+
+def imports(folder):
+    for path in (ROOT / folder).rglob("*.py"):
+        for node in ast.walk(ast.parse(path.read_text())):
+            if isinstance(node, ast.Import):
+                yield from ((path, alias.name) for alias in node.names)
+            elif isinstance(node, ast.ImportFrom):
+                yield from ((path, f"{node.module}.{alias.name}") for alias in node.names)
+
+
+def test_importing_the_package_loads_neither_cutlass_nor_torch():
+    done = python(
+        "import sys, cula_core; cula_core.CulaError; print({'cutlass', 'torch'} & set(sys.modules))"
+    )
+    assert done.stdout.strip() == "set()", done.stderr
+
+
+def test_every_public_name_loads():
+    assert all(getattr(cula_core, name) is not None for name in cula_core.__all__)
+
+
+def test_the_core_imports_no_backend_and_no_kernel():
+    assert [
+        each for each in imports("cula_core") if each[1].startswith(("cula_backends", "cula_kernels"))
+    ] == []
+
+
+def test_backends_use_only_the_public_api():
+    used = {name for _, name in imports("backends/cula_backends") if name.startswith("cula_core")}
+    assert {name for name in used if not name.startswith("cula_core.plugin.")} == {"cula_core.inline_ptx"}
+
+
+def test_an_unknown_op_suggests_the_nearest():
+    assert not hasattr(ops, "tcgen05_load")
+    with pytest.raises(cula_core.CulaError, match="Did you mean 'tcgen05_ld'"):
+        ops.tcgen05_load  # noqa: B018
+
+
+def test_errors_cross_process_boundaries():
+    error = errors.UnknownNameError("backend", "asn", ["asm"])
+    assert str(pickle.loads(pickle.dumps(error))) == str(error)
