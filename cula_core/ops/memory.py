@@ -158,19 +158,19 @@ def atom(
     two or four adds as a vector. A pointer brings its own `space`, and an `Int32` address is in shared memory.
     """
     require((compare is not None) == (op == "cas"), '`compare` goes with op="cas", and only it')
-    space = space_of(ptr, space)
-    suffix, slot, available = _atomic_value(ptr, value, op, fmt, space)
-    name = mnemonic("atom", sem, scope, space != "generic" and space, op, suffix)
+    where = space_of(ptr, space)
+    suffix, slot, available = _atomic_value(ptr, value, op, fmt, where)
+    name = mnemonic("atom", sem, scope, where != "generic" and where, op, suffix)
     operands = f"$result, [$ptr], {'$compare, ' if op == 'cas' else ''}$value;"
     return Form(
         f"{name} {operands}",
-        {"ptr": address(space), "value": slot} | ({"compare": slot} if op == "cas" else {}),
+        {"ptr": address(where), "value": slot} | ({"compare": slot} if op == "cas" else {}),
         slot,
         targets=available & scope_targets(scope),
         effect="effectful",
-        inferred={"space": space},
+        inferred={"space": where},
         # The compiler narrows a generic address that it can prove global.
-        also=(f"{name}.global {operands}",) if space == "generic" else (),
+        also=(f"{name}.global {operands}",) if where == "generic" else (),
     )
 
 

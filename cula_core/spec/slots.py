@@ -119,4 +119,4 @@ def packed_kinds(kinds: tuple[Any, ...]) -> tuple[Any, ...]:
     count, rest = divmod(len(kinds) * kinds[0].width, 32)
     if rest:
         raise ArgumentError(f"must fill whole 32-bit registers, which {spell(kinds)} does not")
-    return (cutlass.Int32,) * count
+    return (cutlass.Int32,) * int(count)
