@@ -1,5 +1,6 @@
 """Loads, stores and atomics. The caller guarantees each access's natural alignment."""
 
+import struct
 from typing import Any, Literal
 
 from cutlass import BFloat16, Float16, Float32, Float64, Int32, Int64, Uint32, Uint64
@@ -17,17 +18,20 @@ from cula_core.spec import (
     mnemonic,
     operation,
     require,
+    scalar,
     targets,
     words,
 )
 from cula_core.spec.operands import PointerKind, spell
 from cula_core.spec.slots import packed_kinds
 
-__all__ = ["atom", "ld_global", "st_global"]
+__all__ = ["atom", "createpolicy", "ld_global", "ld_shared", "prefetch", "red", "st_global", "st_shared"]
 
 Eviction = Literal[
     "L1::evict_normal", "L1::evict_unchanged", "L1::evict_first", "L1::evict_last", "L1::no_allocate"
 ]
+L2Eviction = Literal["L2::evict_normal", "L2::evict_first", "L2::evict_last"]
+SharedSpace = Literal["shared", "shared::cluster"]
 AtomicSpace = Literal["global", "shared", "shared::cluster", "generic"]
 
 _BITWISE = {Int32: "b32", Uint32: "b32", Int64: "b64", Uint64: "b64"}
@@ -48,6 +52,7 @@ _ATOMIC_TYPES = {
     Sample(Int64, num=4, eviction="L1::no_allocate"),
     Sample(Int64, num=8, dtype=Float32),
     Sample(Int64, num=8, eviction="L1::evict_last"),
+    Sample(Int64, num=8, nc=True, eviction="L1::no_allocate", l2_eviction="L2::evict_first"),
     Sample(Int64, num=4, cop="cg", prefetch="L2::128B"),
     Sample(Int64, cop="cs"),
     Sample(Int64, num=4, nc=True),
@@ -67,16 +72,20 @@ def ld_global(
     nc: bool = False,
     cop: Literal["ca", "cg", "cs", "lu", "cv"] | None = None,
     eviction: Eviction | None = None,
+    l2_eviction: L2Eviction | None = None,
     prefetch: Literal["L2::64B", "L2::128B", "L2::256B"] | None = None,
     cache_policy: Operand | None = None,
 ) -> Form:
-    """Load `num` 32-bit registers from global memory, as a tuple. `nc` promises that the data is read-only."""
+    """Load `num` 32-bit registers from global memory, as a tuple. `nc` promises that the data is read-only.
+
+    Eight registers, 256 bits, need sm_100 or later, and only they take an `l2_eviction` priority.
+    `cache_policy` comes from `createpolicy`.
+    """
     require(not nc or (sem == "weak" and cop not in ("lu", "cv")), "`nc` excludes `sem`, and cop lu or cv")
-    _check_caching(sem, cop, eviction, cache_policy)
+    _check_caching(num, sem, cop, eviction, l2_eviction, cache_policy)
     hint, policy, slots = cache_hint(cache_policy)
-    name = mnemonic(
-        "ld", _ordering(sem, scope), "global", cop, nc and "nc", eviction, hint, prefetch, _words(num)
-    )
+    caching = mnemonic(cop, nc and "nc", eviction, l2_eviction, hint, prefetch)
+    name = mnemonic("ld", _ordering(sem, scope), "global", caching, _words(num))
     return Form(
         f"{name} {'$result' if num > 1 else '$result[0]'}, [$ptr]{policy};",
         {"ptr": address("global"), **slots},
@@ -92,6 +101,7 @@ def ld_global(
     Sample(Int64, (Int32,) * 2, cop="cs"),
     Sample(Int64, (Int32,) * 8),
     Sample(Int64, (Float32,) * 8, eviction="L1::no_allocate"),
+    Sample(Int64, (Int32,) * 8, l2_eviction="L2::evict_last"),
     Sample(Int64, (Int32,) * 4, eviction="L1::evict_first"),
     Sample(Int64, (Int32,) * 4, cop="wt", cache_policy=Int64),
     Sample(Int64, (Int32,), sem="release", scope="sys"),
@@ -106,18 +116,83 @@ def st_global(
     scope: Scope = "gpu",
     cop: Literal["wb", "cg", "cs", "wt"] | None = None,
     eviction: Eviction | None = None,
+    l2_eviction: L2Eviction | None = None,
     cache_policy: Operand | None = None,
 ) -> Form:
-    """Store 1, 2, 4 or 8 registers to global memory in one access. Eight, 256 bits, needs sm_100 or later."""
+    """Store 1, 2, 4 or 8 registers to global memory in one access.
+
+    Eight registers, 256 bits, need sm_100 or later, and only they take an `l2_eviction` priority.
+    `cache_policy` comes from `createpolicy`.
+    """
     num = len(packed_kinds(values))
     require(num in (1, 2, 4, 8), f"it stores 1, 2, 4 or 8 registers, not {num}; split the group")
-    _check_caching(sem, cop, eviction, cache_policy)
+    _check_caching(num, sem, cop, eviction, l2_eviction, cache_policy)
     hint, policy, slots = cache_hint(cache_policy)
-    name = mnemonic("st", _ordering(sem, scope), "global", cop, eviction, hint, _words(num))
+    name = mnemonic("st", _ordering(sem, scope), "global", cop, eviction, l2_eviction, hint, _words(num))
     return Form(
         f"{name} [$ptr], {'$values' if num > 1 else '$values[0]'}{policy};",
         {"ptr": address("global"), "values": words(num), **slots},
         targets=targets.SM100_UP if num == 8 else scope_targets(scope),
+        effect="memory" if sem == "weak" else "effectful",
+    )
+
+
+@operation(
+    Sample(Int32),
+    Sample(Int32, num=4, dtype=Float32),
+    Sample(Int32, num=2, space="shared::cluster"),
+    Sample(Int32, num=2, sem="volatile"),
+    Sample(Int32, sem="acquire", scope="cta"),
+)
+def ld_shared(
+    ptr: Operand,
+    *,
+    num: Literal[1, 2, 4] = 1,
+    dtype: type = Int32,
+    sem: Literal["weak", "relaxed", "acquire", "volatile"] = "weak",
+    scope: Scope = "gpu",
+    space: SharedSpace = "shared",
+) -> Form:
+    """Load `num` 32-bit registers from shared memory, as a tuple.
+
+    With `space="shared::cluster"`, `ptr` may be another block's address, from `mapa`.
+    """
+    name = mnemonic("ld", _ordering(sem, scope), space, _words(num))
+    return Form(
+        f"{name} {'$result' if num > 1 else '$result[0]'}, [$ptr];",
+        {"ptr": address(space)},
+        group(register_dtype(dtype), num),
+        targets=scope_targets(scope) & _space_targets(space),
+        effect="memory" if sem == "weak" else "effectful",
+    )
+
+
+@operation(
+    Sample(Int32, (Float32,) * 4),
+    Sample(Int32, (Int32,)),
+    Sample(Int32, (Int32,) * 2, space="shared::cluster"),
+    Sample(Int32, (Int32,) * 2, sem="volatile"),
+    Sample(Int32, (Int32,), sem="release", scope="cluster"),
+)
+def st_shared(
+    ptr: Operand,
+    values: Registers,
+    *,
+    sem: Literal["weak", "relaxed", "release", "volatile"] = "weak",
+    scope: Scope = "gpu",
+    space: SharedSpace = "shared",
+) -> Form:
+    """Store 1, 2 or 4 registers to shared memory in one access.
+
+    With `space="shared::cluster"`, `ptr` may be another block's address, from `mapa`.
+    """
+    num = len(packed_kinds(values))
+    require(num in (1, 2, 4), f"it stores 1, 2 or 4 registers, not {num}; split the group")
+    name = mnemonic("st", _ordering(sem, scope), space, _words(num))
+    return Form(
+        f"{name} [$ptr], {'$values' if num > 1 else '$values[0]'};",
+        {"ptr": address(space), "values": words(num)},
+        targets=scope_targets(scope) & _space_targets(space),
         effect="memory" if sem == "weak" else "effectful",
     )
 
@@ -174,6 +249,92 @@ def atom(
     )
 
 
+@operation(
+    Sample(Int64, Float32),
+    Sample(Int64, Int32, sem="release", scope="sys"),
+    Sample(Int32, Uint32, op="max", scope="cta"),
+    Sample(Int64, Int64, op="min", cache_policy=Int64),
+    Sample(Int64, Uint32, op="inc", space="generic"),
+    Sample(Int32, Int32, op="xor", scope="cluster", space="shared::cluster"),
+    Sample(Int64, Float16),
+    Sample(Int64, Int32, fmt="bf16x2"),
+    Sample(Int64, (Float32,) * 4),
+    Sample(Int64, (Int32,) * 2, fmt="f16x2"),
+)
+def red(
+    ptr: Operand,
+    value: Operand,
+    *,
+    op: Literal["add", "min", "max", "inc", "dec", "and", "or", "xor"] = "add",
+    sem: Literal["relaxed", "release"] = "relaxed",
+    scope: Scope = "gpu",
+    fmt: Literal["f16x2", "bf16x2"] | None = None,
+    space: AtomicSpace = "global",
+    cache_policy: Operand | None = None,
+) -> Form:
+    """Apply `op` to memory atomically, without waiting for the old value.
+
+    Types, vectors and spaces are those of `atom`. `cache_policy` comes from `createpolicy`.
+    """
+    where = space_of(ptr, space)
+    require(cache_policy is None or "shared" not in where, "`cache_policy` applies only to global memory")
+    suffix, slot, available = _atomic_value(ptr, value, op, fmt, where)
+    hint, policy, slots = cache_hint(cache_policy)
+    name = mnemonic("red", sem, scope, where != "generic" and where, op, hint, suffix)
+    operands = f"[$ptr], $value{policy};"
+    return Form(
+        f"{name} {operands}",
+        {"ptr": address(where), "value": slot, **slots},
+        targets=available & scope_targets(scope),
+        effect="effectful",
+        inferred={"space": where},
+        also=(f"{name}.global {operands}",) if where == "generic" else (),
+    )
+
+
+@operation(
+    Sample(Int64),
+    Sample(Int64, kind="L1"),
+    Sample(Int64, kind="L2::evict_last"),
+    Sample(Int64, kind="tensormap"),
+)
+def prefetch(
+    ptr: Operand, *, kind: Literal["L1", "L2", "L2::evict_normal", "L2::evict_last", "tensormap"] = "L2"
+) -> Form:
+    """Bring the line of global memory at `ptr` into a cache, or the tensor map there into the TMA unit's."""
+    space = "generic" if kind == "tensormap" else "global"
+    return Form(
+        f"{mnemonic('prefetch', space == 'global' and space, kind)} [$ptr];",
+        {"ptr": address(space)},
+        targets=targets.SM90_UP if kind == "tensormap" else targets.ALL,
+        effect="effectful",
+    )
+
+
+@operation(
+    Sample("L2::evict_first"),
+    Sample("L2::evict_last", fraction=0.25, secondary="L2::evict_first"),
+)
+def createpolicy(
+    priority: Literal["L2::evict_first", "L2::evict_normal", "L2::evict_last", "L2::evict_unchanged"],
+    *,
+    fraction: float | int = 1.0,
+    secondary: Literal["L2::evict_first", "L2::evict_unchanged"] = "L2::evict_unchanged",
+) -> Form:
+    """Make the `Int64` that loads, stores and copies take as `cache_policy`.
+
+    A `fraction` of the accesses get the eviction `priority`, and the rest get `secondary`.
+    """
+    require(0 < fraction <= 1, f"`fraction` must be above 0 and at most 1, not {fraction}")
+    name = mnemonic("createpolicy.fractional", priority, secondary != "L2::evict_unchanged" and secondary)
+    return Form(
+        f"{name}.b64 $result, 0f{struct.pack('>f', fraction).hex().upper()};",
+        result=scalar(Int64),
+        targets=targets.ALL,
+        effect="pure",
+    )
+
+
 def _atomic_value(ptr: Any, value: Any, op: str, fmt: Any, space: str) -> tuple[str, Slot, frozenset[str]]:
     """The type modifiers of an atomic, the slot of its value and the targets that have it."""
     count = len(value) if isinstance(value, tuple) else None
@@ -192,9 +353,9 @@ def _atomic_value(ptr: Any, value: Any, op: str, fmt: Any, space: str) -> tuple[
         not count or (op == "add" and space in ("global", "generic") and (fmt or name == "f32")),
         "a vector must add Float32, f16x2 or bf16x2 to global memory",
     )
-    newer = count or "bf16" in name or space == "shared::cluster"
+    newer = count or "bf16" in name
     suffix = mnemonic("f16" in name and "noftz", f"v{count}" if count else None, name)
-    return suffix, slot, targets.SM90_UP if newer else targets.ALL
+    return suffix, slot, targets.SM90_UP if newer else _space_targets(space)
 
 
 def _ordering(sem: str, scope: str) -> str | None:
@@ -204,9 +365,18 @@ def _ordering(sem: str, scope: str) -> str | None:
     return f"{sem}.{scope}"
 
 
-def _check_caching(sem: str, cop: Any, eviction: Any, cache_policy: Any) -> None:
-    require(not cop or (sem == "weak" and not eviction), "`cop` excludes `sem` and `eviction`")
-    require(sem != "volatile" or not (eviction or cache_policy), "a volatile access takes no cache hints")
+def _space_targets(space: str) -> frozenset[str]:
+    return targets.SM90_UP if space == "shared::cluster" else targets.ALL
+
+
+def _check_caching(num: int, sem: str, cop: Any, eviction: Any, l2_eviction: Any, cache_policy: Any) -> None:
+    priority = eviction or l2_eviction
+    require(not cop or (sem == "weak" and not priority), "`cop` excludes `sem` and eviction priorities")
+    require(sem != "volatile" or not (priority or cache_policy), "a volatile access takes no cache hints")
+    require(
+        num == 8 or not l2_eviction,
+        f"`l2_eviction` needs 8 registers, not {num}; pass a `cache_policy` from ops.createpolicy instead",
+    )
 
 
 def _words(num: int) -> str:
