@@ -48,14 +48,18 @@ def call(request: Request, operands: dict[str, Any]) -> tuple[Any, ...]:
 
 def store(results: Sequence[Any], out: Any) -> None:
     """Store `results` from the address `out` on."""
-    for i, value in enumerate(results):
-        value = cutlass.Int32(value) if isinstance(value, cutlass.Boolean) else value
-        cell(out + i * RESULT_STRIDE, "global", type(value))[0] = value
+    values = [cutlass.Int32(value) if isinstance(value, cutlass.Boolean) else value for value in results]
+    if values:
+        stored = cells(out, "global", type(values[0]), len(values))
+        for i, value in enumerate(values):
+            stored[i] = value
 
 
-def cell(address: Any, space: str, dtype: Any) -> Any:
-    """A tensor of the one element at `address`."""
-    return cute.make_tensor(raw.cute_pointer(address, space, dtype, dtype.width // 8), cute.make_layout(1))
+def cells(address: Any, space: str, dtype: Any, count: int) -> Any:
+    """A tensor of `count` elements from `address` on, `RESULT_STRIDE` bytes apart."""
+    size = dtype.width // 8
+    layout = cute.make_layout(count, stride=RESULT_STRIDE // size)
+    return cute.make_tensor(raw.cute_pointer(address, space, dtype, size), layout)
 
 
 def once(request: Request, operands: dict[str, Any], out: Any) -> None:

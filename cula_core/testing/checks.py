@@ -56,7 +56,8 @@ def _showing_effects(request: Request, operands: dict[str, Any], out: Any) -> No
     first = probe.call(request, operands)
     shared = any((slot.space or "").startswith("shared") for slot in form.operands.values())
     space, marker = ("shared", cutlass.Int32(out) + _MARKER) if shared else ("global", out + _MARKER)
-    probe.cell(marker, space, cutlass.Int32)[0] = probe.cell(marker + 16, space, cutlass.Int32)[0]
+    cells = probe.cells(marker, space, cutlass.Int32, 2)
+    cells[0] = cells[1]
     second = probe.call(request, operands)
     if form.effect == "memory":
         probe.store((*first, *second), out)
@@ -112,7 +113,7 @@ def _observe(form: Form, body: str, values: Values) -> tuple[list[Event], dict[i
             stores[offset // probe.RESULT_STRIDE] = bits
         elif offset == _MARKER:
             before_marker = len(events)
-        elif offset != _MARKER + 16:
+        elif offset != _MARKER + probe.RESULT_STRIDE:
             events.append(event)
     return events, stores, before_marker
 

@@ -1,5 +1,6 @@
 """Run compiles in a child process: the compiler can abort or hang, and that must cost only one case."""
 
+import gc
 import multiprocessing
 import os
 import signal
@@ -27,7 +28,7 @@ class Child:
     def call(self, function: Callable[..., T], *args: Any) -> T:
         """`function(*args)`, run in the child."""
         if self._pool is None:
-            self._pool = ProcessPoolExecutor(1, multiprocessing.get_context("fork"), _silence)
+            self._pool = ProcessPoolExecutor(1, multiprocessing.get_context("fork"), _start)
         try:
             with warnings.catch_warnings():
                 # Python 3.12 warns of any fork once NumPy has started its idle threads.
@@ -53,7 +54,8 @@ def _with_deadline(function: Callable[..., T], *args: Any) -> T:
         signal.alarm(0)
 
 
-def _silence() -> None:
+def _start() -> None:
+    gc.freeze()  # collections would otherwise walk all of CuTeDSL, again and again
     sink = os.open(os.devnull, os.O_WRONLY)
     os.dup2(sink, 1)
     os.dup2(sink, 2)
