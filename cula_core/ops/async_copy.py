@@ -2,12 +2,49 @@
 
 from typing import Literal
 
-from cutlass import Int32, Int64
+from cutlass import BFloat16, Float16, Float32, Float64, Int16, Int32, Int64, Uint32, Uint64
 
-from cula_core.ops._common import space_of
-from cula_core.spec import Form, Operand, Sample, address, mnemonic, operation, require, scalar, targets
+from cula_core.ops._async_copy_rules import (
+    Destination,
+    Reduction,
+    bulk_size,
+    coordinates,
+    load_options,
+    reduction_type,
+    require_global,
+    state_space,
+)
+from cula_core.ops._common import cache_hint, space_of
+from cula_core.spec import (
+    Form,
+    Operand,
+    Registers,
+    Sample,
+    address,
+    mnemonic,
+    operation,
+    require,
+    scalar,
+    targets,
+    words,
+)
+from cula_core.spec.slots import packed_kinds
 
-__all__ = ["tensormap_replace"]
+__all__ = [
+    "cp_async",
+    "cp_async_bulk",
+    "cp_async_bulk_commit_group",
+    "cp_async_bulk_wait_group",
+    "cp_async_commit_group",
+    "cp_async_mbarrier_arrive",
+    "cp_async_wait_group",
+    "cp_reduce_async_bulk",
+    "mapa",
+    "st_async",
+    "tensormap_replace",
+    "tma_load",
+    "tma_store",
+]
 
 TensorMapField = Literal[
     "global_address", "rank", "box_dim", "global_dim", "global_stride", "element_stride",
@@ -23,6 +60,292 @@ _CODES = {
     "swizzle_atomicity": (4, 0),
     "fill_mode": (2, 2),
 }
+_COMPLETE_TX = "mbarrier::complete_tx::bytes"
+
+
+@operation(
+    Sample(Int32, Int64, cop="cg"),
+    Sample(Int32, Int64, size=4),
+    Sample(Int32, Int64, size=8, src_size=Int32),
+    Sample(Int32, Int64, cop="cg", src_size=Int32, prefetch="L2::128B", cache_policy=Int64),
+)
+def cp_async(
+    dst: Operand,
+    src: Operand,
+    *,
+    size: Literal[4, 8, 16] = 16,
+    cop: Literal["ca", "cg"] = "ca",
+    src_size: Operand | None = None,
+    prefetch: Literal["L2::64B", "L2::128B", "L2::256B"] | None = None,
+    cache_policy: Operand | None = None,
+) -> Form:
+    """Start copying `size` bytes from global memory at `src` to shared memory at `dst`.
+
+    Both addresses are aligned to `size`. With `src_size`, only that many bytes are read and the rest are
+    written as zeros. `cop="cg"` bypasses L1. Finish with `cp_async_commit_group` and `cp_async_wait_group`, or
+    with `cp_async_mbarrier_arrive`.
+    """
+    require(cop == "ca" or size == 16, f'cop="cg" copies 16 bytes only; use cop="ca" for {size}')
+    hint, policy, operands = cache_hint(cache_policy)
+    operands |= {"dst": address("shared"), "src": address("global")}
+    start = f"{mnemonic('cp.async', cop, 'shared.global', hint, prefetch)} [$dst], [$src], {size}"
+    if src_size is None:
+        also = (f"{start}, {size}{policy};",)
+        return Form(f"{start}{policy};", operands, targets=targets.ALL, effect="effectful", also=also)
+    operands["src_size"] = scalar(Int32, range(size + 1))
+    return Form(f"{start}, $src_size{policy};", operands, targets=targets.ALL, effect="effectful")
+
+
+@operation(Sample())
+def cp_async_commit_group() -> Form:
+    """Close this thread's uncommitted `cp_async` copies into one group."""
+    return Form("cp.async.commit_group;", targets=targets.ALL, effect="effectful")
+
+
+@operation(Sample(0), Sample(2))
+def cp_async_wait_group(pending: int = 0) -> Form:
+    """Wait until at most the newest `pending` of this thread's `cp_async` groups are unfinished.
+
+    Other threads may read the data only after a barrier that follows the wait.
+    """
+    require(pending >= 0, f"`pending` counts groups, so it cannot be {pending}")
+    return Form(f"cp.async.wait_group {pending};", targets=targets.ALL, effect="effectful")
+
+
+@operation(Sample(Int32), Sample(Int32, noinc=True))
+def cp_async_mbarrier_arrive(mbar: Operand, *, noinc: bool = False) -> Form:
+    """Arrive on an mbarrier once all of this thread's earlier `cp_async` copies have finished.
+
+    With `noinc`, the arrival is one of those that the barrier was initialised to count. Without it, the
+    pending count first rises by one, so the arrival only holds the phase open.
+    """
+    return Form(
+        f"{mnemonic('cp.async.mbarrier.arrive', noinc and 'noinc', 'shared.b64')} [$mbar];",
+        {"mbar": address("shared")},
+        targets=targets.ALL,
+        effect="effectful",
+    )
+
+
+@operation(
+    Sample(Int32, Int64, Int32, Int32),
+    Sample(Int32, Int64, Int32, Int32, multicast=Int16, cache_policy=Int64),
+    Sample(Int32, Int64, Int32, Int32, space="shared", cache_policy=Int64),
+    Sample(Int32, Int32, Int32, Int32),
+    Sample(Int64, Int32, Int32),
+    Sample(Int64, Int32, Int32, cache_policy=Int64),
+)
+def cp_async_bulk(
+    dst: Operand,
+    src: Operand,
+    size: Operand,
+    mbar: Operand | None = None,
+    *,
+    multicast: Operand | None = None,
+    cache_policy: Operand | None = None,
+    space: Destination = "shared::cluster",
+) -> Form:
+    """Start copying `size` contiguous bytes; the size and both addresses are multiples of 16.
+
+    The operands give the direction. An `Int32` is a shared address and an `Int64` a global one.
+
+    - Global to shared: the bytes are counted off on `mbar`, which lies in the same block as `dst`. `multicast`
+      is a 16-bit mask of the cluster's blocks, each of which gets the data and the count at the same offsets.
+      `space="shared"` promises that `dst` is in this block, which is cheaper on sm_120 and sm_121.
+    - Shared to another block's shared memory: `dst` and `mbar` come from `mapa`.
+    - Shared to global: no `mbar`. Finish with `cp_async_bulk_commit_group` and `cp_async_bulk_wait_group`.
+
+    Ordinary stores to `src` need `fence_proxy("async")` before the copy.
+    """
+    operands = {"size": bulk_size()}
+    if mbar is None:
+        require_global(dst)
+        require(space == "shared::cluster", "`space` goes with a copy from global to shared memory only")
+        hint, rest, slots = cache_hint(cache_policy)
+        name = mnemonic("cp.async.bulk.global.shared::cta.bulk_group", hint)
+        operands |= {"dst": address("global"), "src": address("shared"), **slots}
+    elif space_of(src, "global").startswith("shared"):
+        require(space == "shared::cluster", "`space` goes with a copy from global to shared memory only")
+        name, rest = f"cp.async.bulk.shared::cluster.shared::cta.{_COMPLETE_TX}", ", [$mbar]"
+        operands |= {"dst": address(space), "src": address("shared"), "mbar": address(space)}
+    else:
+        options, rest, slots = load_options(space, multicast, cache_policy)
+        name = mnemonic("cp.async.bulk", state_space(space), "global", _COMPLETE_TX, options)
+        operands |= {"src": address("global"), **slots}
+    return Form(f"{name} [$dst], [$src], $size{rest};", operands, targets=targets.SM90_UP, effect="effectful")
+
+
+@operation(
+    Sample(Int64, Int32, Int32, dtype=Float32),
+    Sample(Int64, Int32, Int32, dtype=BFloat16, cache_policy=Int64),
+    Sample(Int64, Int32, Int32, dtype=Float16, op="max"),
+    Sample(Int64, Int32, Int32, dtype=Float64),
+    Sample(Int64, Int32, Int32, dtype=Uint64, op="xor"),
+    Sample(Int64, Int32, Int32, dtype=Int64, op="min"),
+    Sample(Int32, Int32, Int32, Int32, dtype=Uint32, op="inc"),
+)
+def cp_reduce_async_bulk(
+    dst: Operand,
+    src: Operand,
+    size: Operand,
+    mbar: Operand | None = None,
+    *,
+    dtype: type,
+    op: Reduction = "add",
+    cache_policy: Operand | None = None,
+) -> Form:
+    """Start combining `size` bytes of shared memory at `src` into `dst`, atomically for each element.
+
+    The size and both addresses are multiples of 16. Without `mbar`, `dst` is global: finish with
+    `cp_async_bulk_commit_group` and `cp_async_bulk_wait_group`. With it, `dst` and `mbar` are in another
+    block's shared memory and come from `mapa`.
+
+    Global memory takes every op on 32- and 64-bit integers, `add` on 16-, 32- and 64-bit floats, and `min` and
+    `max` on 16-bit floats. Shared memory takes every op on 32-bit integers and `add` on 64-bit ones. `inc` and
+    `dec` are for `Uint32` only.
+    """
+    operands = {"src": address("shared"), "size": bulk_size()}
+    if mbar is None:
+        require_global(dst)
+        hint, rest, slots = cache_hint(cache_policy)
+        route = mnemonic("global.shared::cta.bulk_group", hint)
+        operands |= {"dst": address("global"), **slots}
+    else:
+        route, rest = f"shared::cluster.shared::cta.{_COMPLETE_TX}", ", [$mbar]"
+        operands |= {"dst": address("shared::cluster"), "mbar": address("shared::cluster")}
+    name = mnemonic("cp.reduce.async.bulk", route, op, reduction_type(op, dtype, to_global=mbar is None))
+    return Form(f"{name} [$dst], [$src], $size{rest};", operands, targets=targets.SM90_UP, effect="effectful")
+
+
+@operation(Sample())
+def cp_async_bulk_commit_group() -> Form:
+    """Close this thread's uncommitted bulk and tensor copies to global memory into one group."""
+    return Form("cp.async.bulk.commit_group;", targets=targets.SM90_UP, effect="effectful")
+
+
+@operation(Sample(0), Sample(1, read=True))
+def cp_async_bulk_wait_group(pending: int = 0, *, read: bool = False) -> Form:
+    """Wait until at most the newest `pending` of this thread's bulk groups are unfinished.
+
+    With `read`, wait only until their sources have been read, which is enough to reuse the shared memory.
+    """
+    require(pending >= 0, f"`pending` counts groups, so it cannot be {pending}")
+    name = mnemonic("cp.async.bulk.wait_group", read and "read")
+    return Form(f"{name} {pending};", targets=targets.SM90_UP, effect="effectful")
+
+
+@operation(
+    Sample(Int32, Int64, (Int32,) * 2, Int32),
+    Sample(Int32, Int64, (Int32,), Int32, space="shared"),
+    Sample(Int32, Int64, (Int32,) * 3, Int32, space="shared", cache_policy=Int64),
+    Sample(Int32, Int64, (Int32,) * 5, Int32, multicast=Int16, cache_policy=Int64),
+    Sample(Int32, Int64, (Int32,) * 4, Int32, multicast=Int16, cta_group=2),
+)
+def tma_load(
+    dst: Operand,
+    tensor_map: Operand,
+    coords: Registers,
+    mbar: Operand,
+    *,
+    multicast: Operand | None = None,
+    cache_policy: Operand | None = None,
+    cta_group: Literal[1, 2] = 1,
+    space: Destination = "shared::cluster",
+) -> Form:
+    """Start copying one box of a tensor into shared memory: `cp.async.bulk.tensor` in tile mode.
+
+    `tensor_map` is the generic address of a 128-byte map, such as `cuTensorMapEncodeTiled` makes. `coords` are
+    the box's first element, innermost dimension first, one for each of the map's 1 to 5 dimensions. Elements
+    outside the tensor get the map's fill value. `dst` is aligned to 128 bytes.
+
+    The whole box's bytes are counted off on `mbar`, which lies in the same block as `dst`; with `cta_group=2`
+    it may lie in that block's peer. `multicast` is a 16-bit mask of the cluster's blocks, each of which gets
+    the box at the same offset. `space="shared"` promises that `dst` is in this block, which is cheaper on
+    sm_120 and sm_121.
+    """
+    options, rest, operands = load_options(space, multicast, cache_policy, cta_group)
+    operands |= {"tensor_map": address("generic"), "coords": coordinates(coords)}
+    name = mnemonic(
+        f"cp.async.bulk.tensor.{len(coords)}d", state_space(space), "global.tile", _COMPLETE_TX, options
+    )
+    return Form(
+        f"{name} [$dst], [$tensor_map, $coords]{rest};",
+        operands,
+        targets=targets.TCGEN05 if cta_group == 2 else targets.SM90_UP,
+        effect="effectful",
+    )
+
+
+@operation(
+    Sample(Int64, (Int32,) * 2, Int32),
+    Sample(Int64, (Int32,) * 5, Int32, cache_policy=Int64),
+    Sample(Int64, (Int32,), Int32, op="add"),
+    Sample(Int64, (Int32,) * 3, Int32, op="max", cache_policy=Int64),
+)
+def tma_store(
+    tensor_map: Operand,
+    coords: Registers,
+    src: Operand,
+    *,
+    op: Reduction | None = None,
+    cache_policy: Operand | None = None,
+) -> Form:
+    """Start copying shared memory into one box of a tensor: `cp.async.bulk.tensor` in tile mode.
+
+    `tensor_map` and `coords` are as in `tma_load`, but no coordinate may be negative. Elements past the
+    tensor's end are dropped. With `op`, this is `cp.reduce.async.bulk.tensor`, which combines each element
+    atomically, in the map's element type.
+
+    `src` is aligned to 128 bytes, and ordinary stores to it need `fence_proxy("async")` before the copy. Finish
+    with `cp_async_bulk_commit_group` and `cp_async_bulk_wait_group`.
+    """
+    hint, policy, operands = cache_hint(cache_policy)
+    operands |= {"tensor_map": address("generic"), "coords": coordinates(coords), "src": address("shared")}
+    name = mnemonic(
+        "cp",
+        op and "reduce",
+        f"async.bulk.tensor.{len(coords)}d.global.shared::cta",
+        op,
+        "tile.bulk_group",
+        hint,
+    )
+    return Form(
+        f"{name} [$tensor_map, $coords], [$src]{policy};",
+        operands,
+        targets=targets.SM90_UP,
+        effect="effectful",
+    )
+
+
+@operation(
+    Sample(Int32, (Int32,), Int32), Sample(Int32, (Float32,) * 2, Int32), Sample(Int32, (Int32,) * 4, Int32)
+)
+def st_async(ptr: Operand, values: Registers, mbar: Operand) -> Form:
+    """Start storing 1, 2 or 4 registers to a block's shared memory, and count their bytes off on `mbar`.
+
+    `ptr` and `mbar` lie in the same block of the cluster, and come from `mapa`.
+    """
+    count = len(packed_kinds(values))
+    require(count in (1, 2, 4), f"`values` must hold 1, 2 or 4 registers, not {count}")
+    name = mnemonic("st.async.shared::cluster", _COMPLETE_TX, count > 1 and f"v{count}", "b32")
+    return Form(
+        f"{name} [$ptr], {'$values' if count > 1 else '$values[0]'}, [$mbar];",
+        {"ptr": address("shared::cluster"), "values": words(count), "mbar": address("shared::cluster")},
+        targets=targets.SM90_UP,
+        effect="effectful",
+    )
+
+
+@operation(Sample(Int32, Int32))
+def mapa(ptr: Operand, rank: Operand) -> Form:
+    """The `shared::cluster` address, an `Int32`, of the shared location `ptr` in the cluster's block `rank`."""
+    return Form(
+        "mapa.shared::cluster.u32 $result, $ptr, $rank;",
+        {"ptr": address("shared::cluster"), "rank": scalar(Int32, range(16))},
+        scalar(Int32),
+        targets=targets.SM90_UP,
+        effect="pure",
+    )
 
 
 @operation(
@@ -68,8 +391,8 @@ def tensormap_replace(
     else:
         require(code is None and value is not None, f"{field} takes a `value` and no `code`")
         operands["value"] = scalar(dtype, range(5) if field == "rank" else None)
-    state_space = {"global": "global", "shared": "shared::cta", "generic": None}.get(where, where)
-    name = mnemonic("tensormap.replace.tile", field, state_space, f"b1024.b{dtype.width}")
+    require(where != "shared::cluster", "a map in shared memory must be in this block")
+    name = mnemonic("tensormap.replace.tile", field, state_space(where), f"b1024.b{dtype.width}")
     return Form(
         f"{name} [$ptr], {'' if ord is None else f'{ord}, '}{'$value' if code is None else code};",
         operands,

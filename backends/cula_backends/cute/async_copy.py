@@ -1,5 +1,96 @@
-"""Asynchronous copies through CuTe."""
+"""Asynchronous copies through `cute.arch` and the `cpasync` atoms."""
 
-from cula_backends.cute._common import backend
+from typing import Any
 
+from cutlass import Int8, Int32, Int64, cute
+from cutlass.cute.nvgpu import cpasync
+
+from cula_backends.cute._common import backend, fragment, lacks, needs
+from cula_core.plugin import Call, here, raw, targets
+
+backend.declines("cp_async_bulk", because="CuTe's bulk atoms take their size from a static layout")
+backend.declines("cp_reduce_async_bulk", because="CuTe reduces in bulk only through a tensor map")
+backend.declines(
+    "tma_load", because="CuTe's TMA atoms need the layouts that their own tensor map was made from"
+)
+backend.declines(
+    "tma_store", because="CuTe's TMA atoms need the layouts that their own tensor map was made from"
+)
 backend.declines("tensormap_replace", because="CuTe's update_tma_descriptor rewrites several fields at once")
+
+
+def _beyond_the_atom(call: Call) -> str | None:
+    if call.modifiers["prefetch"] or "cache_policy" in call.types:
+        return "CuTe's cp.async takes no L2 hints"
+    return lacks(cute.arch, "cp_async_shared_global") if "src_size" in call.types else None
+
+
+@backend.implements(refuse=_beyond_the_atom)
+def cp_async(
+    dst: Any, src: Any, *, size: int, cop: str, src_size: Any, prefetch: Any, cache_policy: Any
+) -> None:
+    source, destination = (
+        raw.cute_pointer(src, "global", Int32, size),
+        raw.cute_pointer(dst, "shared", Int32, size),
+    )
+    if src_size is not None:
+        cute.arch.cp_async_shared_global(destination, source, size, cop, cp_size=src_size, loc=here())
+        return
+    modes = getattr(cute.nvgpu, "LoadCacheMode", None) or cpasync.LoadCacheMode
+    _copy(cpasync.CopyG2SOp(modes.GLOBAL if cop == "cg" else modes.ALWAYS), source, destination, size // 4)
+
+
+@backend.implements()
+def cp_async_commit_group() -> None:
+    cute.arch.cp_async_commit_group(loc=here())
+
+
+@backend.implements()
+def cp_async_wait_group(pending: int) -> None:
+    cute.arch.cp_async_wait_group(pending, loc=here())
+
+
+def _not_noinc_on_hopper(call: Call) -> str | None:
+    if call.modifiers["noinc"] and call.arch in targets.SM90_UP:
+        return None
+    return "cute.arch has only the noinc form, and only from sm_90 on"
+
+
+@backend.implements(refuse=_not_noinc_on_hopper)
+def cp_async_mbarrier_arrive(mbar: Any, *, noinc: bool) -> None:
+    cute.arch.cp_async_mbarrier_arrive_noinc(raw.cute_pointer(mbar, "shared", Int64, 8), loc=here())
+
+
+@backend.implements()
+def cp_async_bulk_commit_group() -> None:
+    cute.arch.cp_async_bulk_commit_group(loc=here())
+
+
+@backend.implements()
+def cp_async_bulk_wait_group(pending: int, *, read: bool) -> None:
+    cute.arch.cp_async_bulk_wait_group(pending, read=read or None, loc=here())
+
+
+@backend.implements(refuse=needs(cpasync, "CopyDsmemStoreOp"))
+def st_async(ptr: Any, values: tuple[Any, ...], mbar: Any) -> None:
+    _copy(
+        cpasync.CopyDsmemStoreOp(),
+        fragment(values, Int32).iterator,
+        raw.cute_pointer(ptr, "shared::cluster", Int32, 4 * len(values)),
+        len(values),
+        mbar_ptr=raw.cute_pointer(mbar, "shared::cluster", Int64, 8),
+    )
+
+
+@backend.implements(refuse=needs(cute.arch, "map_dsmem_ptr"))
+def mapa(ptr: Any, rank: Any) -> Any:
+    return Int32(cute.arch.map_dsmem_ptr(raw.cute_pointer(ptr, "shared", Int8, 1), rank, loc=here()).toint())
+
+
+def _copy(operation: Any, source: Any, destination: Any, count: int, **fields: Any) -> None:
+    """One call of an atom that moves `count` words between two pointers."""
+    atom = cute.make_copy_atom(operation, Int32, num_bits_per_copy=32 * count)
+    nested = cute.make_layout(((count, 1),))
+    cute.copy_atom_call(
+        atom, cute.make_tensor(source, nested), cute.make_tensor(destination, nested), **fields, loc=here()
+    )
