@@ -1,5 +1,6 @@
 """What one operand or result of a form must be, and the normal form in which backends get it."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -28,7 +29,7 @@ class Slot:
     count: int | None = None
     space: str | None = None
     untyped: bool = False
-    allowed: range | None = None
+    allowed: Sequence[int] | None = None
 
     def check(self, kind: Any) -> None:
         """Raise unless an operand of this kind fits."""
@@ -74,10 +75,7 @@ class Slot:
             return self.dtype(value.toint())
         if type(value) in scalars.CONSTANT_TYPES:
             if self.allowed is not None and value not in self.allowed:
-                step = f", a multiple of {self.allowed.step}" if self.allowed.step > 1 else ""
-                raise ArgumentError(
-                    f"must be from {self.allowed[0]} to {self.allowed[-1]}{step}, not {value}"
-                )
+                raise ArgumentError(f"must be {_spell_allowed(self.allowed)}, not {value}")
             value = scalars.constant(
                 value, cutlass.Float32 if self.untyped and type(value) is float else self.dtype
             )
@@ -92,7 +90,7 @@ class Slot:
         return f"one {one}" if self.count is None else f"{one} x {self.count}"
 
 
-def scalar(dtype: Any, allowed: range | None = None) -> Slot:
+def scalar(dtype: Any, allowed: Sequence[int] | None = None) -> Slot:
     """One value. An integer may have either signedness; a constant must lie in `allowed`."""
     return Slot(dtype, allowed=allowed)
 
@@ -120,3 +118,11 @@ def packed_kinds(kinds: tuple[Any, ...]) -> tuple[Any, ...]:
     if rest:
         raise ArgumentError(f"must fill whole 32-bit registers, which {spell(kinds)} does not")
     return (cutlass.Int32,) * int(count)
+
+
+def _spell_allowed(allowed: Sequence[int]) -> str:
+    if not isinstance(allowed, range):
+        return f"one of {', '.join(map(str, allowed))}"
+    return f"from {allowed[0]} to {allowed[-1]}" + (
+        f", a multiple of {allowed.step}" if allowed.step > 1 else ""
+    )

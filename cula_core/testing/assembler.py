@@ -29,7 +29,11 @@ def target_faults(ops: Iterable[str], archs: Iterable[str], *, every_sample: boo
                     if index in settled:
                         continue
                     if (assembles := child.call(_assembles, op.name, [index], arch)) != (index in listed):
-                        verdict = "is not listed, but assembles" if assembles else "is listed, but does not assemble"
+                        verdict = (
+                            "is not listed, but assembles"
+                            if assembles
+                            else "is listed, but does not assemble"
+                        )
                         yield f"{op.name}: {arch} {verdict} {form.instruction}"
 
 

@@ -71,22 +71,25 @@ def _call_fault(form: Form, body: str, values: Values, parameters: Values, may_f
     wanted, results = expectations[0]
     if may_fold and wanted and not events and stores.keys() == results.keys():
         return None
+    problems = []
+    if lost := _lost(values, events, wanted):
+        problems.append(f"the instruction does not get {', '.join(lost)}")
     if sorted(event.opcode for event in events) != sorted(event.opcode for event in wanted):
         shown = [", ".join(event.opcode for event in each) or "no instruction" for each in (events, wanted)]
-        return f"the PTX has {shown[0]} where the form is {shown[1]}"
-    for got, expected in zip(sorted(events), sorted(wanted), strict=True):
-        if got != expected:
-            return f"{_misplaced(values, got, expected)}: the PTX has {got} where the form is {expected}"
-    return "the results are not those of the instruction, in its order"
+        problems.append(f"the PTX has {shown[0]} where the form is {shown[1]}")
+    elif pairs := [pair for pair in zip(sorted(events), sorted(wanted), strict=True) if pair[0] != pair[1]]:
+        problems.append("the operands differ: the PTX has {} where the form is {}".format(*pairs[0]))
+    return "; ".join(problems) or "the results are not those of the instruction, in its order"
 
 
-def _misplaced(values: Values, got: Event, expected: Event) -> str:
-    lost = [
-        f"`{name}`"
-        for name, each in values.items()
-        if any(bits in expected.inputs and bits not in got.inputs for bits in each)
-    ]
-    return f"the instruction does not get {' and '.join(lost)}" if lost else "the operands differ"
+def _lost(values: Values, events: list[Event], wanted: list[Event]) -> list[str]:
+    """The operands that the form's instruction is given, and the kernel's is not."""
+    roots = {event.opcode.partition(".")[0] for event in wanted}
+    found = [event for event in events if event.opcode.lstrip("@").partition(".")[0] in roots]
+    missing = {bits for event in wanted for bits in event.inputs} - {
+        bits for event in found for bits in event.inputs
+    }
+    return [f"`{name}`" for name, each in values.items() if found and missing.intersection(each)]
 
 
 def _effect_fault(form: Form, body: str) -> str | None:

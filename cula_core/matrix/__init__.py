@@ -1,0 +1,1 @@
+"""Run things on other CuTeDSL builds, each in an environment of its own."""
