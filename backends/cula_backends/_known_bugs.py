@@ -8,3 +8,10 @@ def drops_ordered_load(call: Call) -> str | None:
     if call.modifiers["sem"] in ("relaxed", "acquire"):
         return "NVVM merges two relaxed or acquiring loads of one address when their results are unused"
     return None
+
+
+def loses_cache_policy(call: Call) -> str | None:
+    """The load or store compiles, with a register that nothing has written in the policy's place."""
+    if "cache_policy" in call.types and call.build.before("4.6"):
+        return "before 4.6, NVVM passes loads and stores a wrong cache policy"
+    return None

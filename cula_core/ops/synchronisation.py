@@ -239,12 +239,15 @@ def elect_sync(*, mask: Operand | None = None) -> Form:
 
     The same mask always elects the same thread.
     """
+    members = "0xffffffff" if mask is None else "$mask"
     return Form(
-        f"elect.sync _|$result, {'0xffffffff' if mask is None else '$mask'};",
+        f"elect.sync leader|$result, {members};",
         {} if mask is None else {"mask": scalar(Int32)},
         scalar(Boolean),
         targets=targets.SM90_UP,
         effect="effectful",
+        before=".reg .b32 leader;",
+        also=(f"elect.sync _|$result, {members};",),
     )
 
 

@@ -5,7 +5,7 @@ from typing import Any
 import cutlass
 from cutlass import Int32
 
-from cula_backends._known_bugs import drops_ordered_load
+from cula_backends._known_bugs import drops_ordered_load, loses_cache_policy
 from cula_backends.nvvm._common import backend, build, member, takes
 from cula_core.plugin import Call, raw
 
@@ -14,9 +14,7 @@ def _faulty(call: Call) -> str | None:
     count = call.modifiers.get("num") or len(call.types["values"])
     if count == 8 and call.build.before("4.6"):
         return "before 4.6, load_ext and store_ext fail verification with eight elements"
-    if "cache_policy" in call.types and call.build.before("4.6"):
-        return "before 4.6, load_ext and store_ext pass the instruction a wrong cache policy"
-    return None
+    return loses_cache_policy(call)
 
 
 @backend.implements(refuse=lambda call: drops_ordered_load(call) or _faulty(call))
