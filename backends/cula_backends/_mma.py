@@ -14,6 +14,11 @@ def extents(shape: str) -> tuple[int, ...]:
     return tuple(map(int, re.findall(r"\d+", shape)))
 
 
+def shape_attribute(shape: str) -> Any:
+    """NVVM's attribute for a shape such as `m16n8k16`."""
+    return raw.attribute("#nvvm.shape<m = {}, n = {}, k = {}>".format(*extents(shape)))
+
+
 def mma_sync(build: Callable[..., Any], a: Any, b: Any, c: Any, atype: str, ctype: str) -> tuple[Any, ...]:
     """Call `build(result_type, a, b, c)` with f16 words as two-element vectors, and return the result's registers."""
     members = [Float32] * 4 if ctype == "f32" else [raw.vector_type(Float16, 2)] * 2

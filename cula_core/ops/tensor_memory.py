@@ -6,7 +6,7 @@ A tensor-memory address is an `Int32`, a matrix descriptor an `Int64` and an ins
 
 from typing import Any, Literal
 
-from cutlass import Boolean, Float32, Int32, Int64
+from cutlass import Boolean, Float32, Int16, Int32, Int64
 
 from cula_core.ops._common import register_dtype
 from cula_core.spec import (
@@ -27,11 +27,16 @@ from cula_core.spec import (
 from cula_core.spec.slots import packed_kinds
 
 __all__ = [
+    "tcgen05_alloc",
+    "tcgen05_commit",
     "tcgen05_cp",
+    "tcgen05_dealloc",
     "tcgen05_fence",
     "tcgen05_ld",
     "tcgen05_mma",
+    "tcgen05_mma_block_scale",
     "tcgen05_mma_ws",
+    "tcgen05_relinquish",
     "tcgen05_st",
     "tcgen05_wait",
 ]
@@ -40,6 +45,7 @@ Shape = Literal["32x32b", "16x64b", "16x128b", "16x256b", "16x32bx2"]
 CtaGroup = Literal[1, 2]
 Kind = Literal["f16", "tf32", "f8f6f4", "i8"]
 Source = Literal["smem", "tmem"]
+CollectorA = Literal["a::fill", "a::use", "a::lastuse", "a::discard"]
 CollectorB = Literal[
     "b0::fill", "b0::use", "b0::lastuse", "b0::discard",
     "b1::fill", "b1::use", "b1::lastuse", "b1::discard",
@@ -53,6 +59,45 @@ _MULTICASTS = {"64x128b": ("warpx2::02_13", "warpx2::01_23"), "32x128b": ("warpx
 _I8_TARGETS = frozenset({"sm_100a", "sm_110a"})
 _MMA = (Int32, Int64, Int64, Int32, Boolean)
 _MMA_FROM_TMEM = (Int32, Int32, Int64, Int32, Boolean)
+_SCALED = (Int32, Int64, Int64, Int32, Int32, Int32, Boolean)
+_SCALED_FROM_TMEM = (Int32, Int32, Int64, Int32, Int32, Int32, Boolean)
+_COLUMNS = scalar(Int32, (32, 64, 128, 256, 512))
+
+
+@operation(Sample(Int32, Int32), Sample(Int32, Int32, cta_group=2))
+def tcgen05_alloc(ptr: Operand, columns: Operand, *, cta_group: CtaGroup = 1) -> Form:
+    """Allocate tensor memory, and write its address to the word of shared memory at `ptr`.
+
+    `columns` is a power of two from 32 to 512. One whole warp calls this, or one in each CTA of a pair, and
+    blocks until the columns are free. The kernel must `tcgen05_dealloc` them before it exits.
+    """
+    return Form(
+        f"tcgen05.alloc.cta_group::{cta_group}.sync.aligned.shared::cta.b32 [$ptr], $columns;",
+        {"ptr": address("shared"), "columns": _COLUMNS},
+        targets=targets.TCGEN05,
+        effect="effectful",
+    )
+
+
+@operation(Sample(Int32, Int32), Sample(Int32, Int32, cta_group=2))
+def tcgen05_dealloc(taddr: Operand, columns: Operand, *, cta_group: CtaGroup = 1) -> Form:
+    """Free the columns that `tcgen05_alloc` gave. One whole warp calls this, or one in each CTA of a pair."""
+    return Form(
+        f"tcgen05.dealloc.cta_group::{cta_group}.sync.aligned.b32 $taddr, $columns;",
+        {"taddr": address("tmem"), "columns": _COLUMNS},
+        targets=targets.TCGEN05,
+        effect="effectful",
+    )
+
+
+@operation(Sample(), Sample(cta_group=2))
+def tcgen05_relinquish(*, cta_group: CtaGroup = 1) -> Form:
+    """Promise that this CTA will allocate no more tensor memory. One whole warp calls this."""
+    return Form(
+        f"tcgen05.relinquish_alloc_permit.cta_group::{cta_group}.sync.aligned;",
+        targets=targets.TCGEN05,
+        effect="effectful",
+    )
 
 
 @operation(
@@ -164,6 +209,23 @@ def tcgen05_wait(kind: Literal["ld", "st"]) -> Form:
     return Form(f"tcgen05.wait::{kind}.sync.aligned;", targets=targets.TCGEN05, effect="effectful")
 
 
+@operation(Sample(Int32), Sample(Int32, cta_group=2, multicast=Int16))
+def tcgen05_commit(mbar: Operand, *, cta_group: CtaGroup = 1, multicast: Operand | None = None) -> Form:
+    """Arrive once on an mbarrier when this thread's earlier MMAs and `tcgen05_cp` copies are complete.
+
+    `multicast` is a 16-bit mask of the cluster's CTAs, each of which gets the arrival at the same offset.
+    """
+    operands, mask = {"mbar": address("shared::cluster")}, ""
+    if multicast is not None:
+        operands["multicast"], mask = scalar(Int16), ", $multicast"
+    name = mnemonic(
+        f"tcgen05.commit.cta_group::{cta_group}.mbarrier::arrive::one.shared::cluster",
+        mask and "multicast::cluster",
+        "b64",
+    )
+    return Form(f"{name} [$mbar]{mask};", operands, targets=targets.TCGEN05, effect="effectful")
+
+
 @operation(
     Sample(*_MMA, kind="tf32", disable_output_lane=(Int32,) * 4),
     Sample(*_MMA_FROM_TMEM, kind="tf32", a_from="tmem", disable_output_lane=(Int32,) * 4),
@@ -185,7 +247,7 @@ def tcgen05_mma(
     a_from: Source = "smem",
     cta_group: CtaGroup = 1,
     disable_output_lane: Registers | None = None,
-    collector: Literal["a::fill", "a::use", "a::lastuse", "a::discard"] | None = None,
+    collector: CollectorA | None = None,
 ) -> Form:
     """Start `D = A B`, plus `D` if `accumulate`, with D in tensor memory.
 
@@ -230,6 +292,49 @@ def tcgen05_mma_ws(
     name = mnemonic(f"tcgen05.mma.ws.cta_group::1.kind::{kind}", collector and f"collector::{collector}")
     return Form(
         f"{name} {matrices}, $accumulate{mask};", operands, targets=_mma_targets(kind), effect="effectful"
+    )
+
+
+@operation(
+    Sample(*_SCALED, kind="mxf4nvf4", block=16),
+    Sample(*_SCALED_FROM_TMEM, kind="mxf4nvf4", block=32, a_from="tmem", collector="a::use"),
+    Sample(*_SCALED, kind="mxf4", cta_group=2, collector="a::fill"),
+    Sample(*_SCALED_FROM_TMEM, kind="mxf8f6f4", a_from="tmem"),
+)
+def tcgen05_mma_block_scale(
+    d: Operand,
+    a: Operand,
+    b: Operand,
+    idesc: Operand,
+    scale_a: Operand,
+    scale_b: Operand,
+    accumulate: Operand,
+    *,
+    kind: Literal["mxf8f6f4", "mxf4", "mxf4nvf4"],
+    block: Literal[16, 32] | None = None,
+    a_from: Source = "smem",
+    cta_group: CtaGroup = 1,
+    collector: CollectorA | None = None,
+) -> Form:
+    """Start an MMA in which each `block` elements along K share a scale factor.
+
+    `scale_a` and `scale_b` are the factors' addresses in tensor memory, and `idesc` comes from
+    `tcgen05_block_scale_descriptor`. `block` is 32, except that mxf4nvf4 must choose: NVFP4 has 16.
+    """
+    require(block or kind != "mxf4nvf4", "mxf4nvf4 needs block=16 (as in NVFP4) or block=32")
+    require(block != 16 or kind == "mxf4nvf4", f"{kind} scales blocks of 32; only mxf4nvf4 has block=16")
+    operands, matrices = _mma_operands(a_from)
+    operands |= {"scale_a": address("tmem"), "scale_b": address("tmem")}
+    name = mnemonic(
+        f"tcgen05.mma.cta_group::{cta_group}.kind::{kind}.block_scale.block{block or 32}",
+        collector and f"collector::{collector}",
+    )
+    return Form(
+        f"{name} {matrices}, [$scale_a], [$scale_b], $accumulate;",
+        operands,
+        targets=targets.TCGEN05,
+        effect="effectful",
+        inferred={"block": block or 32},
     )
 
 

@@ -4,9 +4,24 @@ from typing import Literal
 
 from cutlass import Float32, Int32
 
-from cula_core.spec import Form, Operand, Registers, Sample, group, operation, require, scalar, targets, words
+from cula_core.ops._common import register_dtype
+from cula_core.spec import (
+    Form,
+    Operand,
+    Registers,
+    Sample,
+    address,
+    group,
+    mnemonic,
+    operation,
+    require,
+    scalar,
+    targets,
+    words,
+)
+from cula_core.spec.slots import packed_kinds
 
-__all__ = ["mma_sync", "movmatrix"]
+__all__ = ["ldmatrix", "mma_sync", "mma_sync_block_scale", "movmatrix", "stmatrix"]
 
 InputType = Literal["tf32", "f16", "bf16", "e4m3", "e5m2"]
 
@@ -58,6 +73,117 @@ def mma_sync(
         group(Float32, 4) if ctype == "f32" else group(Int32, 2),
         targets=targets.SM89_UP if bits == 8 else targets.ALL,
         effect="pure",
+    )
+
+
+@operation(
+    Sample(*_WIDE, _F32, Int32, Int32, kind="mxf4nvf4"),
+    Sample(*_WIDE, _F32, Int32, Int32, kind="mxf4"),
+    Sample(*_WIDE, _F32, Int32, Int32, kind="mxf4nvf4", stype="ue8m0"),
+    Sample(*_WIDE, _F32, Int32, Int32, kind="mxf4", byte_id_a=2, thread_id_a=1, thread_id_b=3),
+)
+def mma_sync_block_scale(
+    a: Registers,
+    b: Registers,
+    c: Registers,
+    scale_a: Operand,
+    scale_b: Operand,
+    *,
+    kind: Literal["mxf4nvf4", "mxf4"],
+    shape: Literal["m16n8k64"] = "m16n8k64",
+    stype: Literal["ue4m3", "ue8m0"] | None = None,
+    byte_id_a: Literal[0, 2] = 0,
+    thread_id_a: Literal[0, 1] = 0,
+    byte_id_b: Literal[0, 2] = 0,
+    thread_id_b: Literal[0, 1, 2, 3] = 0,
+) -> Form:
+    """Return `A B + C` for e2m1 matrices in which blocks of elements along K share a scale factor.
+
+    mxf4nvf4 defaults to NVFP4: a ue4m3 factor for each 16 elements, so four to a row of A or column of B.
+    mxf4 is MXFP4: a ue8m0 factor for each 32, so two. A is four words, B two, and C four `Float32`.
+
+    `scale_a` and `scale_b` are words of factors, the first block's in the lowest byte, or in byte `byte_id_*`
+    for ue8m0. Of the four threads from `4 * i` on, threads `2 * thread_id_a` and the next give the factors of
+    rows `i` and `i + 8`, and thread `thread_id_b` gives those of column `i`.
+    """
+    stype = stype or ("ue4m3" if kind == "mxf4nvf4" else "ue8m0")
+    require(kind == "mxf4nvf4" or stype == "ue8m0", "mxf4 has ue8m0 scale factors; ue4m3 goes with mxf4nvf4")
+    require(
+        stype == "ue8m0" or byte_id_a == byte_id_b == 0,
+        "four ue4m3 scale factors fill their word, so `byte_id_a` and `byte_id_b` must be 0",
+    )
+    factors = 4 if stype == "ue4m3" else 2
+    name = f"mma.sync.aligned.{shape}.row.col.kind::{kind}.block_scale.scale_vec::{factors}X"
+    scales = f"$scale_a, {{{byte_id_a}, {thread_id_a}}}, $scale_b, {{{byte_id_b}, {thread_id_b}}}"
+    return Form(
+        f"{name}.f32.e2m1.e2m1.f32.{stype} $result, $a, $b, $c, {scales};",
+        {"a": words(4), "b": words(2), "c": group(Float32, 4), "scale_a": words(), "scale_b": words()},
+        group(Float32, 4),
+        targets=targets.SM120_SPECIFIC,
+        effect="pure",
+        inferred={"stype": stype},
+    )
+
+
+@operation(
+    Sample(Int32, num=4),
+    Sample(Int32, num=1, dtype=Float32),
+    Sample(Int32, num=2, trans=True),
+    Sample(Int32, num=1, shape="m16n16", trans=True),
+    Sample(Int32, num=2, shape="m16n16", trans=True, src_format="b6x16_p32"),
+    Sample(Int32, num=4, shape="m8n16", src_format="b4x16_p64"),
+)
+def ldmatrix(
+    ptr: Operand,
+    *,
+    num: Literal[1, 2, 4],
+    trans: bool = False,
+    shape: Literal["m8n8", "m16n16", "m8n16"] = "m8n8",
+    src_format: Literal["b6x16_p32", "b4x16_p64"] | None = None,
+    dtype: type = Int32,
+) -> Form:
+    """Load `num` matrices from shared memory as MMA fragments: one register for each, or two for m16n16.
+
+    Each thread gives the address of one 16-byte row: threads 0 to 7 those of the first m8n8 matrix, and so on.
+    Thread `t` gets word `t % 4` of row `t // 4`, of the transposed matrix with `trans`. m8n8 has 16-bit
+    elements. The other shapes have 8-bit elements, which `src_format` widens from 6 or 4 bits.
+    """
+    require(shape != "m8n8" or not src_format, "`src_format` goes with m8n16 or m16n16, not m8n8")
+    require(shape != "m8n16" or (src_format and not trans), "m8n16 needs a `src_format` and cannot transpose")
+    require(shape != "m16n16" or (trans and num < 4), "m16n16 needs trans=True, and num=1 or num=2")
+    element = "b16" if shape == "m8n8" else f"b8x16.{src_format}" if src_format else "b8"
+    name = mnemonic("ldmatrix.sync.aligned", shape, f"x{num}", trans and "trans", "shared", element)
+    return Form(
+        f"{name} $result, [$ptr];",
+        {"ptr": address("shared")},
+        group(register_dtype(dtype), 2 * num if shape == "m16n16" else num),
+        targets=targets.ALL if shape == "m8n8" else targets.BLACKWELL_SPECIFIC,
+        effect="memory",
+    )
+
+
+@operation(
+    Sample(Int32, (Int32,) * 4),
+    Sample(Int32, (Int32,), trans=True),
+    Sample(Int32, (Int32,) * 2, shape="m16n8", trans=True),
+)
+def stmatrix(
+    ptr: Operand, values: Registers, *, trans: bool = False, shape: Literal["m8n8", "m16n8"] = "m8n8"
+) -> Form:
+    """Store 1, 2 or 4 matrices to shared memory, one from each register: the inverse of `ldmatrix`.
+
+    Each thread gives the address of one 16-byte row. m8n8 has 16-bit elements, and m16n8 has 8-bit ones.
+    """
+    count = len(packed_kinds(values))
+    require(count in (1, 2, 4), f"it stores 1, 2 or 4 registers, not {count}")
+    require(shape == "m8n8" or trans, "m16n8 needs trans=True")
+    element = "b16" if shape == "m8n8" else "b8"
+    name = mnemonic("stmatrix.sync.aligned", shape, f"x{count}", trans and "trans", "shared", element)
+    return Form(
+        f"{name} [$ptr], $values;",
+        {"ptr": address("shared"), "values": words(count)},
+        targets=targets.SM90_UP if shape == "m8n8" else targets.BLACKWELL_SPECIFIC,
+        effect="memory",
     )
 
 

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from cutlass import Int32, cute
+from cutlass import Int16, Int32, Int64, cute
 from cutlass.cute.nvgpu import tcgen05
 
 from cula_backends.cute._common import backend, fragment, registers
@@ -13,7 +13,10 @@ _SHAPES = {"32x32b": (32, 1, 1), "16x64b": (16, 1, 2), "16x128b": (16, 2, 4), "1
 _LANE_STRIDE = 1 << 16
 
 backend.declines(
-    "tcgen05_cp", "tcgen05_mma", because="CuTe's atom builds its own descriptors and elects a thread itself"
+    "tcgen05_cp",
+    "tcgen05_mma",
+    "tcgen05_mma_block_scale",
+    because="CuTe's atom builds its own descriptors and elects a thread itself",
 )
 backend.declines("tcgen05_fence", "tcgen05_mma_ws", because="CuTe has no public call for this instruction")
 
@@ -24,20 +27,51 @@ def _fixed_split(call: Call) -> str | None:
     return None
 
 
+@backend.implements()
+def tcgen05_alloc(ptr: Any, columns: Any, *, cta_group: int) -> None:
+    destination = raw.cute_pointer(ptr, "shared", Int32, 4)
+    cute.arch.alloc_tmem(columns, destination, is_two_cta=cta_group == 2, loc=here())
+
+
+@backend.implements()
+def tcgen05_dealloc(taddr: Any, columns: Any, *, cta_group: int) -> None:
+    allocation = raw.cute_pointer(taddr, "tmem", Int32, 4)
+    cute.arch.dealloc_tmem(allocation, columns, is_two_cta=cta_group == 2, loc=here())
+
+
+@backend.implements()
+def tcgen05_relinquish(*, cta_group: int) -> None:
+    cute.arch.relinquish_tmem_alloc_permit(is_two_cta=cta_group == 2, loc=here())
+
+
+@backend.implements()
+def tcgen05_commit(mbar: Any, *, cta_group: int, multicast: Any) -> None:
+    group = tcgen05.CtaGroup.TWO if cta_group == 2 else tcgen05.CtaGroup.ONE
+    tcgen05.commit(raw.cute_pointer(mbar, "shared", Int64, 8), multicast, group, loc=here())
+
+
 @backend.implements(refuse=_fixed_split)
-def tcgen05_ld(taddr: Any, *, num: int, shape: str, dtype: Any) -> tuple[Any, ...]:
-    atom = cute.make_copy_atom(getattr(tcgen05, f"Ld{shape}Op")(tcgen05.Repetition(num)), Int32)
-    destination = cute.make_rmem_tensor(((num * _SHAPES[shape][1], 1),), Int32)
-    cute.copy_atom_call(atom, _tile(taddr, shape, num), destination, loc=here())
+def tcgen05_ld(taddr: Any, *, num: int, shape: str, dtype: Any, pack: bool) -> tuple[Any, ...]:
+    packing = tcgen05.Pack.PACK_16b_IN_32b if pack else tcgen05.Pack.NONE
+    op = getattr(tcgen05, f"Ld{shape}Op")(tcgen05.Repetition(num), packing)
+    element = Int16 if pack else Int32
+    destination = cute.make_rmem_tensor(((num * _SHAPES[shape][1] * 32 // element.width, 1),), element)
+    source = _tile(taddr, shape, num, element)
+    cute.copy_atom_call(cute.make_copy_atom(op, element), source, destination, loc=here())
     return registers(destination, dtype)
 
 
 @backend.implements(refuse=_fixed_split)
-def tcgen05_st(taddr: Any, values: tuple[Any, ...], *, shape: str) -> None:
+def tcgen05_st(taddr: Any, values: tuple[Any, ...], *, shape: str, unpack: bool) -> None:
     num = len(values) // _SHAPES[shape][1]
-    atom = cute.make_copy_atom(getattr(tcgen05, f"St{shape}Op")(tcgen05.Repetition(num)), Int32)
-    source = cute.make_tensor(fragment(values, Int32).iterator, cute.make_layout(((len(values), 1),)))
-    cute.copy_atom_call(atom, source, _tile(taddr, shape, num), loc=here())
+    packing = tcgen05.Unpack.UNPACK_32b_IN_16b if unpack else tcgen05.Unpack.NONE
+    op = getattr(tcgen05, f"St{shape}Op")(tcgen05.Repetition(num), packing)
+    element = Int16 if unpack else Int32
+    flat = fragment(values, element)
+    source = cute.make_tensor(flat.iterator, cute.make_layout(((cute.size(flat), 1),)))
+    cute.copy_atom_call(
+        cute.make_copy_atom(op, element), source, _tile(taddr, shape, num, element), loc=here()
+    )
 
 
 @backend.implements()
@@ -46,8 +80,14 @@ def tcgen05_wait(kind: str) -> None:
     wait(loc=here())
 
 
-def _tile(taddr: Any, shape: str, num: int) -> Any:
-    """The tensor memory that one access covers. With a flat layout the compiler aborts, so it is nested."""
+def _tile(taddr: Any, shape: str, num: int, element: Any) -> Any:
+    """The tensor memory that one access covers: one element to a column, even if it fills only half.
+
+    With a flat layout the compiler aborts, so it is nested.
+    """
     lanes, _, columns = _SHAPES[shape]
-    layout = cute.make_layout((((num * columns, lanes), 1),), stride=(((1, _LANE_STRIDE), 0),))
-    return cute.make_tensor(raw.cute_pointer(taddr, "tmem", Int32, 4), layout)
+    step = 32 // element.width
+    layout = cute.make_layout(
+        (((num * columns * step, lanes), 1),), stride=(((step, step * _LANE_STRIDE), 0),)
+    )
+    return cute.make_tensor(raw.cute_pointer(taddr, "tmem", element, 4), layout)

@@ -5,7 +5,7 @@ from typing import Any
 
 from cula_backends import _mma
 from cula_backends.nvvm._common import backend, build, member
-from cula_core.plugin import Call, raw
+from cula_core.plugin import Call
 
 backend.declines("movmatrix", because="there is no binding for it before 4.7")
 
@@ -25,7 +25,7 @@ def _mma_sync(shape: str, atype: str, btype: str, result_type: Any, a: Any, b: A
     return build(
         "mma_sync",
         res=result_type,
-        shape=raw.attribute("#nvvm.shape<m = {}, n = {}, k = {}>".format(*_mma.extents(shape))),
+        shape=_mma.shape_attribute(shape),
         layout_a=member("MMALayout", "row"),
         layout_b=member("MMALayout", "col"),
         operand_a=a,

@@ -9,6 +9,28 @@ from cula_core.plugin import Call, here, raw
 
 
 @backend.implements()
+def tcgen05_alloc(ptr: Any, columns: Any, *, cta_group: int) -> None:
+    prims.tcgen05_alloc(raw.pointer(ptr, "shared"), columns, group=_group(cta_group), loc=here())
+
+
+@backend.implements()
+def tcgen05_dealloc(taddr: Any, columns: Any, *, cta_group: int) -> None:
+    prims.tcgen05_dealloc(_pointer(taddr), columns, group=_group(cta_group), loc=here())
+
+
+@backend.implements()
+def tcgen05_relinquish(*, cta_group: int) -> None:
+    prims.tcgen05_relinquish_alloc_permit(group=_group(cta_group), loc=here())
+
+
+@backend.implements()
+def tcgen05_commit(mbar: Any, *, cta_group: int, multicast: Any) -> None:
+    prims.tcgen05_commit(
+        raw.pointer(mbar, "shared"), multicast_mask=multicast, group=_group(cta_group), loc=here()
+    )
+
+
+@backend.implements()
 def tcgen05_ld(
     taddr: Any, *, num: int, shape: str, dtype: Any, pack: bool, half_split_offset: Any
 ) -> tuple[Any, ...]:
@@ -109,6 +131,36 @@ def tcgen05_mma_ws(
         collector_b_buffer=member("Tcgen05MMACollectorBBuffer", buffer),
         collector_op=member("Tcgen05MMACollectorOp", usage),
         col_b_zero_mask=zero_column_mask,
+        loc=here(),
+    )
+
+
+@backend.implements()
+def tcgen05_mma_block_scale(
+    d: Any,
+    a: Any,
+    b: Any,
+    idesc: Any,
+    scale_a: Any,
+    scale_b: Any,
+    accumulate: Any,
+    *,
+    kind: str,
+    block: int,
+    a_from: str,
+    cta_group: int,
+    collector: Any,
+) -> None:
+    prims.tcgen05_mma_block_scale(
+        member("Tcgen05MMAKind", kind),
+        _group(cta_group),
+        *_matrices(d, a, b, a_from),
+        idesc,
+        accumulate,
+        _pointer(scale_a),
+        _pointer(scale_b),
+        scale_vec_size=member("Tcgen05MMABlockScale", block, "block"),
+        collector_op=member("Tcgen05MMACollectorOp", collector and collector.removeprefix("a::")),
         loc=here(),
     )
 
