@@ -231,6 +231,7 @@ def atom(
 
     The type is that of `value`, or the pointer's for a constant; with `fmt` it is a packed word. A tuple of
     two or four adds as a vector. A pointer brings its own `space`, and an `Int32` address is in shared memory.
+    CuTe's pointers can lose their signedness, so give an unsigned `min` or `max` a `Uint32` or `Uint64` value.
     """
     require((compare is not None) == (op == "cas"), '`compare` goes with op="cas", and only it')
     where = space_of(ptr, space)
@@ -345,6 +346,8 @@ def _atomic_value(ptr: Any, value: Any, op: str, fmt: Any, space: str) -> tuple[
         name, slot = fmt, words(count)
     else:
         pointee = ptr.dtype if isinstance(ptr, PointerKind) else None
+        if op in ("inc", "dec") and pointee in (None, Int32):
+            pointee = Uint32
         dtype = pointee if pointee and kind in (int, float) else dtype_of(kind)
         types = _ATOMIC_TYPES[op]
         require(dtype in types, f"{op} takes {', '.join(map(spell, types))}, not {spell(dtype)}")
