@@ -1,23 +1,93 @@
 """Arithmetic through `cute.math` and `cute.arch`."""
 
 import inspect
+from collections.abc import Iterable
 from typing import Any
 
-from cutlass import Float32, cute
+from cutlass import Float32, Int32, cute
 
-from cula_backends.cute._common import backend, lacks
-from cula_core.plugin import Call, here
+from cula_backends.cute._common import backend, lacks, needs
+from cula_core.plugin import Call, here, raw
 
 _MATH = {"ex2": "exp2", "lg2": "log2", "rcp": "rcp", "rsqrt": "rsqrt", "tanh": "tanh"}
 
+backend.declines(
+    "packed_min", "packed_max", because="cute.math compares and selects halves in several instructions"
+)
+backend.declines("prmt", because="cute.arch.prmt is marked as having side effects, so an unused one stays")
 
-def _only_f32x2(call: Call) -> str | None:
-    return None if call.modifiers["fmt"] == "f32x2" else "cute.arch has packed arithmetic only for f32x2"
+
+def _given(**modifiers: Any) -> dict[str, Any]:
+    """The modifiers that are set: the others are missing from some builds' signatures."""
+    return {name: value for name, value in modifiers.items() if value}
 
 
-@backend.implements(refuse=_only_f32x2)
-def packed_add(a: Any, b: Any, *, fmt: str, rnd: str, ftz: bool) -> tuple[Any, ...]:
-    return tuple(cute.arch.add_packed_f32x2(a, b, rnd=rnd, ftz=ftz or None, loc=here()))
+def _lacks_keywords(module: Any, name: str, keywords: Iterable[str]) -> str | None:
+    if reason := lacks(module, name):
+        return reason
+    parameters = inspect.signature(getattr(module, name)).parameters
+    missing = [keyword for keyword in keywords if keyword not in parameters]
+    return (
+        f"this build's {module.__name__.removeprefix('cutlass.')}.{name} has no `{missing[0]}`"
+        if missing
+        else None
+    )
+
+
+def _packed_name(op: str, fmt: str) -> str:
+    return f"{op.removeprefix('packed_')}_packed_{fmt}"
+
+
+def _no_packed(call: Call) -> str | None:
+    return lacks(cute.arch, _packed_name(call.op, call.modifiers["fmt"]))
+
+
+def _packed(op: str, operands: tuple[Any, ...], fmt: str, **modifiers: Any) -> Any:
+    result = getattr(cute.arch, _packed_name(op, fmt))(*operands, **_given(**modifiers), loc=here())
+    return tuple(result) if fmt == "f32x2" else raw.reinterpret(result, Int32)
+
+
+def _packed_binary(op: str) -> None:
+    @backend.implements(op, refuse=_no_packed)
+    def binary(a: Any, b: Any, *, fmt: str, rnd: str, ftz: bool) -> Any:
+        return _packed(op, (a, b), fmt, rnd=rnd, ftz=ftz)
+
+
+for _op in ("packed_add", "packed_sub", "packed_mul"):
+    _packed_binary(_op)
+
+
+@backend.implements(refuse=_no_packed)
+def packed_fma(a: Any, b: Any, c: Any, *, fmt: str, rnd: str, ftz: bool, relu: bool) -> Any:
+    return _packed("packed_fma", (a, b, c), fmt, rnd=rnd, ftz=ftz, relu=relu)
+
+
+def _extremum_keywords(ftz: bool, nan: bool, abs: bool, xorsign_abs: bool) -> dict[str, Any]:
+    """With two operands, CuTe's `abs` is PTX's `xorsign.abs`."""
+    return _given(ftz=ftz, nan=nan, abs=abs or xorsign_abs)
+
+
+def _no_extremum(call: Call) -> str | None:
+    keywords = [*_extremum_keywords(**call.modifiers), *(["c"] if "c" in call.types else [])]
+    return _lacks_keywords(cute.arch, call.op, keywords)
+
+
+def _extremum(name: str) -> None:
+    @backend.implements(f"f{name}", refuse=_no_extremum)
+    def extremum(a: Any, b: Any, c: Any, *, ftz: bool, nan: bool, abs: bool, xorsign_abs: bool) -> Any:
+        operands = (a, b) if c is None else (a, b, c)
+        return getattr(cute.arch, f"f{name}")(
+            *operands, **_extremum_keywords(ftz, nan, abs, xorsign_abs), loc=here()
+        )
+
+
+for _name in ("min", "max"):
+    _extremum(_name)
+
+
+@backend.implements(refuse=needs(cute.arch, "lop3"))
+def lop3(a: Any, b: Any, c: Any, *, lut: int) -> Any:
+    return cute.arch.lop3(a, b, c, lut, loc=here())
 
 
 def _no_approx(call: Call) -> str | None:
@@ -26,7 +96,8 @@ def _no_approx(call: Call) -> str | None:
         return reason
     if "approx" not in inspect.signature(getattr(cute.math, name)).parameters:
         return (
-            f"this build's cute.math.{name} has only `fastmath`, which leaves the instruction to the compiler"
+            f"this build's cute.math.{name} has only `fastmath`, under which the compiler chooses the instruction "
+            "and folds constants without flushing them"
         )
     return None
 
@@ -37,8 +108,15 @@ def _approximate(op: str) -> None:
         return Float32(getattr(cute.math, _MATH[op])(x, approx=True, ftz=ftz, loc=here()))
 
 
-for _op in ("ex2", "lg2", "rcp", "rsqrt"):
+for _op in ("ex2", "lg2", "rsqrt"):
     _approximate(_op)
+
+
+@backend.implements(refuse=lambda call: None if call.modifiers["ftz"] else _no_approx(call))
+def rcp(x: Any, *, ftz: bool) -> Any:
+    if ftz:
+        return cute.arch.rcp_approx(x, loc=here())
+    return Float32(cute.math.rcp(x, approx=True, loc=here()))
 
 
 @backend.implements(refuse=_no_approx)

@@ -2,12 +2,19 @@
 
 from typing import Any
 
-from cutlass import BFloat16, Float16, Float32, Int32, cute
+import cutlass
+from cutlass import Float16, Float32, Int32, Uint16, cute
 
 from cula_backends.cute._common import backend, fragment, needs, registers
 from cula_core.plugin import Call, here, raw
 
-_HALVES = {"f16x2": Float16, "bf16x2": BFloat16}
+_ELEMENTS = {
+    "f16x2": Float16,
+    "bf16x2": cutlass.BFloat16,
+    "e4m3x2": cutlass.Float8E4M3FN,
+    "e5m2x2": cutlass.Float8E5M2,
+    "ue8m0x2": cutlass.Float8E8M0FNU,
+}
 
 
 @backend.implements()
@@ -20,21 +27,45 @@ def cvt_tf32(x: Any) -> Any:
     return Int32(cute.arch.cvt_f32_tf32(x, loc=here()))
 
 
-@backend.implements()
-def pack(lo: Any, hi: Any, *, fmt: str) -> Any:
-    halves = cute.make_rmem_tensor(2, _HALVES[fmt])
-    halves.store(fragment((lo, hi), Float32).load().to(_HALVES[fmt], loc=here()))
-    return registers(halves, Int32)[0]
+def _whole_words_only(call: Call) -> str | None:
+    fmt = call.modifiers["fmt"]
+    if fmt == "e2m1x2":
+        return "CuTe converts 4-bit tensors a whole word at a time"
+    if _ELEMENTS[fmt].width == 8 and call.build.before("4.6"):
+        return "before 4.6, CuTe converts 8-bit tensors only a whole word at a time"
+    return None
 
 
-def _slow_bf16(call: Call) -> str | None:
-    return (
-        "widening bf16 through CuTe takes one instruction more than asm"
-        if call.modifiers["fmt"] == "bf16x2"
-        else None
-    )
+def _no_narrowing(call: Call) -> str | None:
+    fmt = call.modifiers["fmt"]
+    rnd, satfinite = "rp" if fmt == "ue8m0x2" else "rn", fmt not in ("f16x2", "bf16x2")
+    if (call.modifiers["rnd"], bool(call.modifiers["satfinite"])) != (rnd, satfinite):
+        return f"CuTe narrows to {fmt} only with rnd={rnd!r} and satfinite={satfinite}"
+    return _whole_words_only(call)
 
 
-@backend.implements(refuse=_slow_bf16)
-def unpack(word: Any, *, fmt: str) -> tuple[Any, ...]:
-    return tuple(half.to(Float32, loc=here()) for half in raw.repack((word,), _HALVES[fmt]))
+@backend.implements(refuse=_no_narrowing)
+def pack(lo: Any, hi: Any, *, fmt: str, rnd: str, satfinite: bool | None) -> Any:
+    dtype = _ELEMENTS[fmt]
+    pair = cute.make_rmem_tensor(2, dtype)
+    pair.store(fragment((lo, hi), Float32).load().to(dtype, loc=here()))
+    if dtype.width == 16:
+        return registers(pair, Int32)[0]
+    return Int32(raw.reinterpret(cute.recast_tensor(pair, Uint16)[0], Uint16))
+
+
+def _no_widening(call: Call) -> str | None:
+    if call.modifiers["fmt"] in ("bf16x2", "ue8m0x2") and call.modifiers["to"] == "f32":
+        return "widening bf16 through CuTe takes one instruction more than asm"
+    return _whole_words_only(call)
+
+
+@backend.implements(refuse=_no_widening)
+def unpack(word: Any, *, fmt: str, to: str) -> Any:
+    if fmt == "f16x2":
+        return tuple(half.to(Float32, loc=here()) for half in raw.repack((word,), Float16))
+    pair = cute.make_tensor(fragment((word,), _ELEMENTS[fmt]).iterator, cute.make_layout(2))
+    dtype = _ELEMENTS.get(to, Float32)
+    wide = cute.make_rmem_tensor(2, dtype)
+    wide.store(pair.load().to(dtype, loc=here()))
+    return registers(wide, Float32) if to == "f32" else registers(wide, Int32)[0]

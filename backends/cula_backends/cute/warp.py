@@ -1,15 +1,62 @@
-"""Warp exchanges through `cute.arch`."""
+"""Warp exchanges and special registers through `cute.arch`."""
 
 from typing import Any
 
-from cutlass import cute
+from cutlass import Float32, Int32, Int64, cute
 
-from cula_backends.cute._common import backend
-from cula_core.plugin import here
+from cula_backends.cute._common import backend, lacks, needs
+from cula_core.plugin import Call, here, raw
+
+# The special registers that `cute.arch` reads under another name.
+_READERS = {
+    "laneid": "lane_idx",
+    "cluster_ctarank": "block_idx_in_cluster",
+    "cluster_nctarank": "cluster_size",
+}
 
 
 @backend.implements()
 def shfl(value: Any, lane: Any, *, mode: str, width: int, membermask: Any) -> Any:
     shuffle = getattr(cute.arch, "shuffle_sync" if mode == "idx" else f"shuffle_sync_{mode}")
     clamp = (32 - width) << 8 | (0 if mode == "up" else 31)
-    return shuffle(value, lane, -1 if membermask is None else membermask, mask_and_clamp=clamp, loc=here())
+    return shuffle(value, lane, _members(membermask), mask_and_clamp=clamp, loc=here())
+
+
+def _constant_mask_only(call: Call) -> str | None:
+    if call.types["value"] is Float32 and "membermask" in call.types:
+        return "for a Float32, cute.arch.warp_redux_sync takes only a constant mask"
+    return None
+
+
+@backend.implements(refuse=_constant_mask_only)
+def redux(value: Any, *, op: str, abs: bool, nan: bool, membermask: Any) -> Any:
+    return cute.arch.warp_redux_sync(
+        value, op, _members(membermask), abs=abs or None, nan=nan or None, loc=here()
+    )
+
+
+@backend.implements()
+def vote(predicate: Any, *, mode: str, membermask: Any) -> Any:
+    return getattr(cute.arch, f"vote_{mode}_sync")(predicate, _members(membermask), loc=here())
+
+
+def _no_reader(call: Call) -> str | None:
+    name = call.modifiers["name"]
+    if name in ("warpid", "smid"):
+        return f"NVVM treats %{name} as a constant, and merges its reads"
+    return lacks(cute.arch, _READERS.get(name, name))
+
+
+@backend.implements(refuse=_no_reader)
+def special_register(name: str) -> Any:
+    value = getattr(cute.arch, _READERS.get(name, name))(loc=here())
+    return raw.reinterpret(value, Int64 if value.width == 64 else Int32)
+
+
+@backend.implements(refuse=needs(cute.arch, "nanosleep"))
+def nanosleep(nanoseconds: Any) -> None:
+    cute.arch.nanosleep(sleep_time=nanoseconds, loc=here())
+
+
+def _members(membermask: Any) -> Any:
+    return -1 if membermask is None else membermask
