@@ -62,6 +62,9 @@ class Op(Generic[P]):
         }
         self.groups = frozenset(name for name in marks if Registers in marks[name])
         self.operands = tuple(name for name in marks if marks[name] & {Operand, Registers})
+        self._defaults = {name: parameter.default for name, parameter in self.signature.parameters.items()}
+        self._choices = {name: choices(self.hints.get(name)) for name in self._defaults}
+        self._shapes: set[tuple[object, ...]] = set()
         self._forms: dict[Request, Form] = {}
 
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> Any:
@@ -76,24 +79,20 @@ class Op(Generic[P]):
         self, args: tuple[Any, ...], kwargs: Mapping[str, Any], kind: Callable[[Any], Any] = kind_of
     ) -> tuple[Request, dict[str, Any]]:
         """The static side of a call, and its arguments by name. Emits nothing."""
-        try:
-            bound = self.signature.bind(*args, **kwargs)
-        except TypeError as error:
-            raise ArgumentError(f"ops.{self.name}: {error}. It takes {self.usage}.") from None
-        bound.apply_defaults()
+        arguments = self._bind(args, kwargs)
         values = []
-        for name, value in bound.arguments.items():
+        for name, value in arguments.items():
             try:
                 if name in self.operands:
                     value = kind(value)
                     if name in self.groups and value is not None and not isinstance(value, tuple):
                         value = (value,)
-                else:
-                    _check_modifier(value, self.hints.get(name, Any))
+                elif value is not self._defaults[name]:
+                    _check_modifier(value, self.hints.get(name, Any), self._choices[name])
             except ArgumentError as error:
                 raise ArgumentError(f"ops.{self.name}: `{name}`: {error}.") from None
             values.append(value)
-        return Request(self, tuple(values)), bound.arguments
+        return Request(self, tuple(values)), arguments
 
     def request(self, sample: Sample) -> Request:
         """The request that a sample stands for."""
@@ -115,6 +114,16 @@ class Op(Generic[P]):
             default = "" if parameter.default is parameter.empty else f"={spell(parameter.default)}"
             parts.append(parameter.name + default)
         return f"({', '.join(parts)})"
+
+    def _bind(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> dict[str, Any]:
+        """The arguments by name. `Signature.bind` is slow, so it checks each shape of call only once."""
+        if (shape := (len(args), *kwargs)) not in self._shapes:
+            try:
+                self.signature.bind(*args, **kwargs)
+            except TypeError as error:
+                raise ArgumentError(f"ops.{self.name}: {error}. It takes {self.usage}.") from None
+            self._shapes.add(shape)
+        return {**self._defaults, **dict(zip(self._defaults, args, strict=False)), **kwargs}
 
     def _checked_form(self, arguments: dict[str, Any]) -> Form:
         subject = ""
@@ -162,15 +171,13 @@ def choices(hint: Any) -> tuple[Any, ...] | None:
     return tuple(value for member in members for value in member or ())
 
 
-def _check_modifier(value: Any, hint: Any) -> None:
+def _check_modifier(value: Any, hint: Any, allowed: tuple[Any, ...] | None) -> None:
     if value is not None and not isinstance(value, (str, int, float, type)):
         raise ArgumentError(
             f"a modifier is part of the instruction, so it must be a Python constant, not {type(value).__name__}"
         )
-    if hint not in _ALLOWED:
-        _ALLOWED[hint] = choices(hint)
-    if (allowed := _ALLOWED[hint]) is not None:
-        if not any(type(value) is type(choice) and value == choice for choice in allowed):
+    if allowed is not None:
+        if value not in allowed or type(value) is not type(allowed[allowed.index(value)]):
             raise ArgumentError(f"{spell(value)} is not one of {', '.join(map(spell, allowed))}")
     elif hint is type:
         require(
@@ -179,6 +186,3 @@ def _check_modifier(value: Any, hint: Any) -> None:
     elif hint is not Any:
         expected = get_args(hint) or (hint,)
         require(type(value) in expected, f"{spell(value)} is not of type {spell(expected[0])}")
-
-
-_ALLOWED: dict[Any, tuple[Any, ...] | None] = {}

@@ -29,7 +29,9 @@ class PointerKind:
 def kind_of(value: Any) -> Any:
     """The kind of a value in a trace. Emits nothing."""
     kind = type(value)
-    if isinstance(value, cutlass.Numeric) or kind in scalars.CONSTANT_TYPES:
+    if value is None:
+        return None
+    if kind in scalars.CONSTANT_TYPES or isinstance(value, cutlass.Numeric):
         return kind
     if isinstance(value, (tuple, list, range)):
         return tuple(map(kind_of, value))
@@ -37,7 +39,7 @@ def kind_of(value: Any) -> Any:
         return PointerKind(value.memspace.name, value.dtype)
     if scalars.is_group(value):
         return (value.element_type,) * scalars.group_size(value)
-    return None if value is None else type(scalars.numeric(value))
+    return type(scalars.numeric(value))
 
 
 def declared_kind(declared: Any) -> Any:

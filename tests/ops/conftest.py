@@ -15,6 +15,7 @@ from cutlass import cute
 import cula_core
 from cula_core.dispatch.scope import current_registry
 from cula_core.dsl import raw
+from cula_core.dsl.build import current_build
 from cula_core.dsl.target import has_gpu, target
 from cula_core.errors import UnsupportedError
 
@@ -90,5 +91,5 @@ def device(request):
     ops = request.node.get_closest_marker("executes").args
     device = Device(request.param, ops)
     yield device
-    request.node.user_properties += [("executed", f"{op} {device.backend}") for op in device.ran]
+    request.node.user_properties += [("executed", f"{op} {current_build()} {device.backend}") for op in device.ran]
     assert not device.ran or device.ran == device.ops, "the test never calls some of the ops that it names"
