@@ -18,12 +18,13 @@ _HOMES = {"kda_decode": "cula_kernels.kda.decode_launch"}
 def __getattr__(name: str) -> object:
     if name not in _HOMES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    try:
-        import_module("torch")
-        import_module("tvm_ffi")
-    except ModuleNotFoundError as error:
-        raise ImportError(
-            f"{__name__}.{name} needs {error.name}, which is not installed; install cula-core[torch]"
-        ) from error
+    for needed in ("torch", "tvm_ffi"):
+        try:
+            import_module(needed)
+        # CuTeDSL 4.6.3 puts a torch.py of its own on sys.path, so a missing torch is a plain ImportError.
+        except ImportError as error:
+            raise ImportError(
+                f"{__name__}.{name} needs {needed}, which cannot be imported; install cula-core[torch]"
+            ) from error
     globals()[name] = function = getattr(import_module(_HOMES[name]), name)
     return function

@@ -8,7 +8,7 @@ import pytest
 
 import cula_core
 
-torch = pytest.importorskip("torch")
+torch = pytest.importorskip("torch", exc_type=ImportError)
 
 from cula_kernels import kda_decode
 from tests.kernels.kda_cases import (
