@@ -2,10 +2,11 @@
 
 from typing import Any
 
+import cutlass
 from cutlass import Int8, Int32, Int64, cute
 from cutlass.cute.nvgpu import cpasync
 
-from cula_backends.cute._common import backend, fragment, lacks, needs
+from cula_backends.cute._common import backend, fragment, lacks
 from cula_core.plugin import Call, here, raw, targets
 
 backend.declines("cp_async_bulk", because="CuTe's bulk atoms take their size from a static layout")
@@ -71,20 +72,35 @@ def cp_async_bulk_wait_group(pending: int, *, read: bool) -> None:
     cute.arch.cp_async_bulk_wait_group(pending, read=read or None, loc=here())
 
 
-@backend.implements(refuse=needs(cpasync, "CopyDsmemStoreOp"))
+def _no_store_atom(call: Call) -> str | None:
+    if call.build.before("4.5"):
+        return "before 4.5, making a CopyDsmemStoreOp raises NameError"
+    return lacks(cpasync, "CopyDsmemStoreOp")
+
+
+@backend.implements(refuse=_no_store_atom)
 def st_async(ptr: Any, values: tuple[Any, ...], mbar: Any) -> None:
+    # The atom takes pointers into the cluster window as smem until the DSL gives them a space of their own.
+    space = "shared::cluster" if hasattr(cutlass, "AddressSpace") else "shared"
     _copy(
         cpasync.CopyDsmemStoreOp(),
         fragment(values, Int32).iterator,
-        raw.cute_pointer(ptr, "shared::cluster", Int32, 4 * len(values)),
+        raw.cute_pointer(ptr, space, Int32, 4 * len(values)),
         len(values),
-        mbar_ptr=raw.cute_pointer(mbar, "shared::cluster", Int64, 8),
+        mbar_ptr=raw.cute_pointer(mbar, space, Int64, 8),
     )
 
 
-@backend.implements(refuse=needs(cute.arch, "map_dsmem_ptr"))
+def _no_mapa(call: Call) -> str | None:
+    return lacks(cute.arch, "mapa") and lacks(cute.arch, "map_dsmem_ptr")
+
+
+@backend.implements(refuse=_no_mapa)
 def mapa(ptr: Any, rank: Any) -> Any:
-    return Int32(cute.arch.map_dsmem_ptr(raw.cute_pointer(ptr, "shared", Int8, 1), rank, loc=here()).toint())
+    local = raw.cute_pointer(ptr, "shared", Int8, 1)
+    if hasattr(cute.arch, "map_dsmem_ptr"):
+        return Int32(cute.arch.map_dsmem_ptr(local, rank, loc=here()).toint())
+    return Int32(raw.cute_pointer(cute.arch.mapa(local, rank, loc=here()), "shared", Int8, 1).toint())
 
 
 def _copy(operation: Any, source: Any, destination: Any, count: int, **fields: Any) -> None:
