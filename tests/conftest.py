@@ -1,5 +1,3 @@
-import importlib.util
-
 import pytest
 
 from cula_core.dsl.target import has_gpu
@@ -17,8 +15,7 @@ def pytest_runtest_setup(item):
             item.config.getoption("--compile-only") and item.get_closest_marker("executes")
         ):
             pytest.skip("needs a CUDA device")
-        if importlib.util.find_spec("torch") is None:
-            pytest.skip("needs torch: install the `torch` extra")
+        pytest.importorskip("torch", reason="needs torch: install the `torch` extra", exc_type=ImportError)
 
 
 @pytest.fixture(autouse=True)
