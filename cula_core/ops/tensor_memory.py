@@ -140,6 +140,7 @@ def tcgen05_ld(
     Sample(Int32, (Int32,)),
     Sample(Int32, (Float32,) * 64),
     Sample(Int32, (Int32,) * 2, unpack=True),
+    Sample(Int32, (Int32,), unpack=True),
     Sample(Int32, (Int32,) * 2, shape="16x64b"),
     Sample(Int32, (Int32,) * 4, shape="16x128b"),
     Sample(Int32, (Float32,) * 4, shape="16x256b"),

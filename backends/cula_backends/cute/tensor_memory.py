@@ -61,7 +61,13 @@ def tcgen05_ld(taddr: Any, *, num: int, shape: str, dtype: Any, pack: bool) -> t
     return registers(destination, dtype)
 
 
-@backend.implements(refuse=_fixed_split)
+def _no_store_atom(call: Call) -> str | None:
+    if call.modifiers["unpack"] and len(call.types["values"]) == 1:
+        return "CuTe's unpacking atom does not compile for a single register"
+    return _fixed_split(call)
+
+
+@backend.implements(refuse=_no_store_atom)
 def tcgen05_st(taddr: Any, values: tuple[Any, ...], *, shape: str, unpack: bool) -> None:
     num = len(values) // _SHAPES[shape][1]
     packing = tcgen05.Unpack.UNPACK_32b_IN_16b if unpack else tcgen05.Unpack.NONE

@@ -61,8 +61,8 @@ def ldmatrix(ptr: Any, *, num: int, trans: bool, shape: str, src_format: Any, dt
 
 
 def _generic_address(call: Call) -> str | None:
-    if call.build.before("4.5") and call.build.flavour == "cu12":
-        return "in the cu12 flavour of 4.4, CuTe's atom drops `.shared` and stores through a generic address"
+    if call.build.before("4.6") and call.build.flavour == "cu12":
+        return "before 4.6, the cu12 flavour of CuTe's atom stores through a generic address"
     return None
 
 
