@@ -66,9 +66,9 @@ def parse(text: str, registry: Registry, source: str) -> Layer:
     if both := barred.intersection(preferred):
         raise ArgumentError(f"{min(both)} is both preferred and barred{where}. Keep one.")
     # An exact name beats a pattern, a longer pattern a shorter one, and a later item an earlier one.
-    ranked = sorted(
-        [*forced.items()][::-1], key=lambda item: ("*" in item[0], -len(item[0].replace("*", "")))
-    )
+    ranked = sorted(forced.items(), key=lambda item: ("*" not in item[0], len(item[0].replace("*", ""))))[
+        ::-1
+    ]
     return Layer(tuple(dict.fromkeys(preferred)), tuple(ranked), frozenset(barred))
 
 

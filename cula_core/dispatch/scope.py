@@ -1,5 +1,6 @@
 """What is in force in this context: the policy, the registry and the recordings."""
 
+import ctypes
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -14,6 +15,10 @@ from cula_core.dispatch.decision import Decision
 from cula_core.dispatch.registry import Registry, installed
 
 T = TypeVar("T")
+
+# `os.environ.get` takes six times as long for an unset variable, which shows in the host time of a launch.
+_getenv = ctypes.PyDLL(None).getenv
+_getenv.restype = ctypes.c_char_p
 
 _settings: ContextVar[tuple[str, ...]] = ContextVar("cula_settings", default=())
 _registry: ContextVar[Registry | None] = ContextVar("cula_registry", default=None)
@@ -30,7 +35,7 @@ class Scope:
 
 def current_scope() -> Scope:
     """The scope in force. Kernel launches call this through `fingerprint`, so it must stay quick."""
-    return _scope(_registry.get(), _settings.get(), os.environ.get("CULA_BACKEND", ""))
+    return _scope(_registry.get(), _settings.get(), _getenv(b"CULA_BACKEND"))
 
 
 def current_registry() -> Registry:
@@ -62,10 +67,10 @@ def registered(backend: Backend) -> Iterator[None]:
 
 
 @lru_cache(maxsize=256)
-def _scope(extended: Registry | None, settings: tuple[str, ...], variable: str) -> Scope:
+def _scope(extended: Registry | None, settings: tuple[str, ...], variable: bytes | None) -> Scope:
     registry = extended or installed()
     layers = [policy.parse(text, registry, "use()") for text in settings]
-    return Scope(registry, (*layers, policy.parse(variable, registry, "CULA_BACKEND")))
+    return Scope(registry, (*layers, policy.parse(os.fsdecode(variable or b""), registry, "CULA_BACKEND")))
 
 
 @contextmanager

@@ -24,7 +24,7 @@ def __getattr__(name: str) -> object:
         # CuTeDSL 4.6.3 puts a torch.py of its own on sys.path, so a missing torch is a plain ImportError.
         except ImportError as error:
             raise ImportError(
-                f"{__name__}.{name} needs {needed}, which cannot be imported; install cula-core[torch]"
+                f"{__name__}.{name} needs {needed}, which cannot be imported; install cula-core's `torch` extra"
             ) from error
     globals()[name] = function = getattr(import_module(_HOMES[name]), name)
     return function

@@ -92,5 +92,5 @@ except ImportError as error:
     result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=False)
     assert result.stdout.splitlines() == [
         "sm_90a",
-        "cula_kernels.kda_decode needs torch, which cannot be imported; install cula-core[torch]",
+        "cula_kernels.kda_decode needs torch, which cannot be imported; install cula-core's `torch` extra",
     ], result.stderr

@@ -7,8 +7,8 @@ For each value head, with its state S of shape ``[V, K]``:
     o  = scale * S q
 
 The time goes into reading and writing S once, so S passes through registers and nowhere else.
-K / 4 lanes share four whole rows, so a thread holds a 4 x 4 tile, and a block of 256 threads holds
-16 KiB: 32 rows at K = 128, 64 rows at K = 64. One shape serves every batch size.
+K / 4 lanes share K / 16 whole rows, and a block of 256 threads holds 64 rows. One shape serves
+every batch size.
 """
 
 from cuda.bindings.driver import CUstream
@@ -33,7 +33,7 @@ class DecodeKernel:
     def __init__(self, form: DecodeForm, *, overlap: bool = True) -> None:
         self.form = form
         self.overlap = overlap
-        self.tiling = Tiling(lanes=form.key_size // RUN, rows=4, threads=256)
+        self.tiling = Tiling(lanes=form.key_size // RUN, rows=form.key_size // 16, threads=256)
 
     def _overlaps(self) -> bool:
         return self.overlap and cula_core.supports("griddepcontrol")

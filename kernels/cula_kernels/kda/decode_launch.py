@@ -14,10 +14,8 @@ from cula_kernels.kda.decode_form import DecodeForm
 
 Launch = Callable[..., None]
 
-_CONTIGUOUS = torch.contiguous_format
-
-# Aligned kernels by the few facts that tell them apart. The rest of a call (every shape, dtype,
-# stride, alignment and device) is checked by the kernel's TVM-FFI entry, in C, before it launches.
+# The latest aligned kernel for the few facts that tell one model's calls from another's. The rest of a call
+# (every shape, dtype, stride, alignment and device) is checked by the kernel's TVM-FFI entry, in C, before it launches.
 _shortcuts: dict[Hashable, Launch] = {}
 
 
@@ -67,6 +65,7 @@ def kda_decode(
     """
     if not use_gate_in_kernel:
         A_log = dt_bias = lower_bound = None
+    key = None
     try:
         batch, _, heads, key_size = q.shape
         _, value_heads, value_size, _ = state.shape
@@ -81,23 +80,20 @@ def kda_decode(
             key_size,
             value_size,
             q.dtype,
-            g.dtype,
-            beta.dtype,
-            indices.dtype,
-            None if A_log is None else A_log.dtype,
-            None if dt_bias is None else dt_bias.dtype,
+            A_log is None,
+            dt_bias is None,
         )
         launch = _shortcuts.get(key)
         if launch is not None and 0 < batch * value_heads <= MAX_STATES:
-            o = torch.empty_like(v, memory_format=_CONTIGUOUS) if out is None else out
+            o = _new_output(v) if out is None else out
             factor = key_size**-0.5 if scale is None else scale
             bound = 0.0 if lower_bound is None else lower_bound
             launch(q, k, v, g, beta, state, indices, A_log, dt_bias, o, factor, bound)
             return o
     except Exception:
         # Nothing was launched. The checks below say why in the caller's terms, or find that the
-        # call needs the unaligned kernel. Any other failure happens again there, and is raised.
-        key = None
+        # call needs another kernel. Any other failure happens again there, and is raised.
+        pass
 
     form = checked_form(
         *(q, k, v, g, beta, state, indices),
@@ -110,7 +106,7 @@ def kda_decode(
         use_beta_sigmoid_in_kernel=use_beta_sigmoid_in_kernel,
         out=out,
     )
-    o = torch.empty_like(v, memory_format=_CONTIGUOUS) if out is None else out
+    o = _new_output(v) if out is None else out
     if len(q) > 0:
         arch = _arch(state.get_device())
         launch = _cached_launch(form, arch, cula_core.fingerprint(arch))
@@ -135,6 +131,15 @@ def compile_launch(kernel: DecodeKernel, arch: str) -> Launch:
 @cache
 def _cached_launch(form: DecodeForm, arch: str, _fingerprint: str) -> Launch:
     return compile_launch(DecodeKernel(form), arch)
+
+
+def _new_output(v: torch.Tensor) -> torch.Tensor:
+    """A contiguous tensor like ``v``. torch parses a keyword slowly, so it is given only where it matters."""
+    return (
+        torch.empty_like(v)
+        if v.is_contiguous()
+        else torch.empty_like(v, memory_format=torch.contiguous_format)
+    )
 
 
 def _without_keywords(launch: Launch) -> Launch:

@@ -5,7 +5,7 @@ from cutlass import Int32, Int64, const_expr, cute
 from cula_core import inline_ptx, ops
 from cula_kernels.recurrent.tile import Tiling
 
-_WAVE = 512
+_WAVE = 256
 """About how many blocks an H100 holds at once."""
 
 
