@@ -38,14 +38,15 @@ def _whole_words_only(call: Call) -> str | None:
 
 def _no_narrowing(call: Call) -> str | None:
     fmt = call.modifiers["fmt"]
-    rnd, satfinite = "rp" if fmt == "ue8m0x2" else "rn", fmt not in ("f16x2", "bf16x2")
-    if (call.modifiers["rnd"], bool(call.modifiers["satfinite"])) != (rnd, satfinite):
-        return f"CuTe narrows to {fmt} only with rnd={rnd!r} and satfinite={satfinite}"
+    if fmt == "ue8m0x2":
+        return "CuTe has no say in whether ue8m0x2 saturates: some builds do and others do not"
+    if call.modifiers["satfinite"] and fmt in ("f16x2", "bf16x2"):
+        return f"CuTe narrows to {fmt} only without `satfinite`"
     return _whole_words_only(call)
 
 
 @backend.implements(refuse=_no_narrowing)
-def pack(lo: Any, hi: Any, *, fmt: str, rnd: str, satfinite: bool | None) -> Any:
+def pack(lo: Any, hi: Any, *, fmt: str, satfinite: bool | None) -> Any:
     dtype = _ELEMENTS[fmt]
     pair = cute.make_rmem_tensor(2, dtype)
     pair.store(fragment((lo, hi), Float32).load().to(dtype, loc=here()))

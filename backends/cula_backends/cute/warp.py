@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from cutlass import Float32, Int32, Int64, cute
+from cutlass import Float32, Int32, Int64, Uint32, cute
 
 from cula_backends.cute._common import backend, lacks, needs
 from cula_core.plugin import Call, here, raw
@@ -30,12 +30,20 @@ def _constant_mask_only(call: Call) -> str | None:
 
 @backend.implements(refuse=_constant_mask_only)
 def redux(value: Any, *, op: str, abs: bool, nan: bool, membermask: Any) -> Any:
+    # Some builds compare a Uint32 as signed unless the kind says otherwise.
+    kind = f"u{op}" if type(value) is Uint32 and op in ("min", "max") else op
     return cute.arch.warp_redux_sync(
-        value, op, _members(membermask), abs=abs or None, nan=nan or None, loc=here()
+        value, kind, _members(membermask), abs=abs or None, nan=nan or None, loc=here()
     )
 
 
-@backend.implements()
+def _drops_masked_vote(call: Call) -> str | None:
+    if call.build.before("4.6") and "membermask" in call.types and call.modifiers["mode"] != "ballot":
+        return "before 4.6, cute.arch can silently drop a vote whose mask is not a constant"
+    return None
+
+
+@backend.implements(refuse=_drops_masked_vote)
 def vote(predicate: Any, *, mode: str, membermask: Any) -> Any:
     return getattr(cute.arch, f"vote_{mode}_sync")(predicate, _members(membermask), loc=here())
 
@@ -44,6 +52,8 @@ def _no_reader(call: Call) -> str | None:
     name = call.modifiers["name"]
     if name in ("warpid", "smid"):
         return f"NVVM treats %{name} as a constant, and merges its reads"
+    if name == "dynamic_smem_size" and call.build.before("4.6"):
+        return "before 4.6, an unused read of %dynamic_smem_size through cute.arch stays in the kernel"
     return lacks(cute.arch, _READERS.get(name, name))
 
 
