@@ -1,6 +1,6 @@
 """Refusals for faults in NVVM itself, which every route but inline PTX shares."""
 
-from cula_core.plugin import Call
+from cula_core.plugin import Call, targets
 
 
 def drops_ordered_load(call: Call) -> str | None:
@@ -15,3 +15,8 @@ def loses_cache_policy(call: Call) -> str | None:
     if "cache_policy" in call.types and call.build.before("4.6"):
         return "before 4.6, NVVM passes loads and stores a wrong cache policy"
     return None
+
+
+def rejects_prefetch(call: Call) -> str | None:
+    """PTX has `prefetch` on every target, but NVVM reports an unsupported operation."""
+    return None if call.arch in targets.SM90_UP else "NVVM compiles prefetch only for sm_90 and later"

@@ -4,7 +4,7 @@ from typing import Any
 
 from cutlass import Int32, cute
 
-from cula_backends._known_bugs import drops_ordered_load, loses_cache_policy
+from cula_backends._known_bugs import drops_ordered_load, loses_cache_policy, rejects_prefetch
 from cula_backends._reduction import reduction_operand, reduction_type
 from cula_backends.cute._common import backend, fragment, lacks, registers
 from cula_core.plugin import Call, here, raw
@@ -137,7 +137,7 @@ def red(ptr: Any, value: Any, *, op: str, sem: str, scope: str, fmt: Any, space:
 def _no_prefetch(call: Call) -> str | None:
     if "::" in call.modifiers["kind"]:
         return "cute.arch.prefetch takes an eviction priority only as an NVVM enum, which is not public"
-    return lacks(cute.arch, "prefetch")
+    return lacks(cute.arch, "prefetch") or rejects_prefetch(call)
 
 
 @backend.implements(refuse=_no_prefetch)

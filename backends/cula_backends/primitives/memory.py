@@ -4,7 +4,7 @@ from typing import Any
 
 from cutlass import Float, Int32
 
-from cula_backends._known_bugs import drops_ordered_load
+from cula_backends._known_bugs import drops_ordered_load, rejects_prefetch
 from cula_backends._reduction import reduction_operand, reduction_type
 from cula_backends.primitives._common import backend, member, prims, vector
 from cula_core.plugin import Call, here, raw
@@ -104,7 +104,7 @@ def red(
     )
 
 
-@backend.implements()
+@backend.implements(refuse=rejects_prefetch)
 def prefetch(ptr: Any, *, kind: str) -> None:
     if kind == "tensormap":
         prims.prefetch_tensormap(raw.pointer(ptr, "generic"), loc=here())
