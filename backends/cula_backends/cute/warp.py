@@ -38,8 +38,9 @@ def redux(value: Any, *, op: str, abs: bool, nan: bool, membermask: Any) -> Any:
 
 
 def _drops_masked_vote(call: Call) -> str | None:
-    if call.build.before("4.6") and "membermask" in call.types and call.modifiers["mode"] != "ballot":
-        return "before 4.6, cute.arch can silently drop a vote whose mask is not a constant"
+    affected = call.build.before("4.6") and call.build.flavour == "cu12"
+    if affected and "membermask" in call.types and call.modifiers["mode"] != "ballot":
+        return "on cu12 builds before 4.6, cute.arch silently drops a vote whose mask is not a constant"
     return None
 
 

@@ -14,8 +14,9 @@ def bitcast(x: Any, dtype: Any) -> Any:
 
 
 def _unknown_intrinsic(call: Call) -> str | None:
-    if call.build.before("4.6") and (call.modifiers["rnd"] != "rna" or call.modifiers["satfinite"]):
-        return "before 4.6, NVVM lowers only the plain `rna` conversion"
+    affected = call.build.before("4.6") and call.build.flavour == "cu12"
+    if affected and (call.modifiers["rnd"] != "rna" or call.modifiers["satfinite"]):
+        return "on cu12 builds before 4.6, NVVM lowers only the plain `rna` conversion"
     return None
 
 
