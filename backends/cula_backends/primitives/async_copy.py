@@ -47,8 +47,8 @@ def cp_async_mbarrier_arrive(mbar: Any, *, noinc: bool) -> None:
 
 
 def _widens_destination(call: Call) -> str | None:
-    if call.modifiers["space"] == "shared" and call.build.before("4.8"):
-        return "in 4.7, Primitives' bulk copy turns every shared destination into shared::cluster"
+    if call.modifiers["space"] == "shared" and call.build.before("4.9"):
+        return "before 4.9, Primitives' bulk copy turns every shared destination into shared::cluster"
     return None
 
 
