@@ -173,7 +173,7 @@ def test_matrix_descriptor_equals_that_of_primitives():
 
     def body(taddr):
         for name in names.values():
-            theirs = build(0x2A80, 16, 1024, 5, modes[f"SWIZZLE_{name}"])
+            theirs = build(0x2A80, 16, 1024, base_offset=5, layout=modes[f"SWIZZLE_{name}"])
             ops.tcgen05_cp(taddr, Int64(theirs.ir_value()), shape="128x256b")
 
     theirs = [descriptor for _, descriptor in inputs_of("tcgen05.128x256b", body)]
