@@ -37,6 +37,8 @@ class Slot:
             if not self._accepts(kind):
                 raise ArgumentError(f"must be {self}, not {spell(kind)}")
             return
+        if not isinstance(kind, tuple):
+            raise ArgumentError(f"must be a group of {self}, not {spell(kind)}")
         kinds = packed_kinds(kind) if self.untyped else kind
         if len(kinds) != self.count:
             raise ArgumentError(f"must hold {self.count} registers for this form, not {len(kinds)}")

@@ -101,6 +101,7 @@ def test_reg_fence_hides_a_value_from_the_optimiser():
         (lambda p, w: ops.st_global(p, (1 << 32,)), "does not fit Int32"),
         (lambda p, w: ops.st_global(p, None), "`values` cannot be None"),
         (lambda p, w: ops.st_global(cute.make_tensor(p, cute.make_layout(4)), (w,)), "not a register group"),
+        (lambda p, w: ops.packed_add(w, w, fmt="f32x2"), "must be a group of Float32 x 2, not Int32"),
         (lambda p, w: ops.ex2(w), "must be one Float32, not Int32"),
         (lambda p, w: ops.ex2(1.0, ftz=1), "1 is not one of False, True"),
         (lambda p, w: ops.shfl(w, 32), "must be from 0 to 31, not 32"),
