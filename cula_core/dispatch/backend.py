@@ -62,6 +62,7 @@ class Backend:
             raise TypeError("write @backend.implements(), with the parentheses")
 
         def register(function: F) -> F:
+            _require_function(function, op or "an op")
             self.implementations.append(Implementation(op or function.__name__, function, refuse))
             return function
 
@@ -71,6 +72,7 @@ class Backend:
         """Register `function(call, operands)` for every op that has no implementation of its own."""
 
         def register(function: F) -> F:
+            _require_function(function, "the remaining ops")
             self.general = Implementation("*", function, refuse)
             return function
 
@@ -82,9 +84,16 @@ class Backend:
 
     def declares(self, *samples: Sample) -> Callable[[Callable[P, Form]], Op[P]]:
         """Add a new op to `cula_core.ops`. The function is its spec."""
+        if not all(isinstance(sample, Sample) for sample in samples):
+            raise TypeError("write @backend.declares(Sample(...)), with one Sample for each form to test")
 
         def register(spec: Callable[P, Form]) -> Op[P]:
             self.declared.append(op := Op(spec, samples))
             return op
 
         return register
+
+
+def _require_function(function: object, what: str) -> None:
+    if not callable(function):
+        raise TypeError(f"the implementation of {what} is a {type(function).__name__}, not a function")

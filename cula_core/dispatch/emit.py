@@ -3,10 +3,10 @@
 from collections.abc import Mapping
 from typing import Any
 
-from cula_core.dispatch import log, resolver, scope
+from cula_core.dispatch import contract, log, resolver, scope
 from cula_core.dsl.inline import inside_op
 from cula_core.dsl.target import target
-from cula_core.errors import ArgumentError, PluginError
+from cula_core.errors import ArgumentError, CulaError, PluginError
 from cula_core.spec.op import Request
 from cula_core.spec.operands import kind_of, spell
 
@@ -29,6 +29,13 @@ def emit(request: Request, arguments: Mapping[str, Any]) -> Any:
     token = inside_op.set(True)
     try:
         result = resolution.route.emit(resolution.call, operands)
+    except CulaError:
+        raise
+    except Exception as error:
+        raise PluginError(
+            f"The backend {decision.backend!r} failed in {decision.call} with {contract.describe(error)}. "
+            f"Repair it, or bar it with CULA_BACKEND=-{decision.backend}."
+        ) from error
     finally:
         inside_op.reset(token)
     if form.result is None:

@@ -2,6 +2,7 @@
 
 import hashlib
 import sys
+from contextlib import suppress
 from functools import cache, lru_cache
 from pathlib import Path
 
@@ -10,6 +11,9 @@ from cula_core.dispatch.registry import Origin
 from cula_core.dispatch.scope import Scope, current_scope
 from cula_core.dsl.build import current_build
 from cula_core.dsl.target import target
+
+# A larger file, such as a library of compiled kernels, counts by its size.
+_MAX_READ = 1 << 20
 
 
 def fingerprint(arch: str | None = None) -> str:
@@ -23,7 +27,7 @@ def fingerprint(arch: str | None = None) -> str:
 @lru_cache(maxsize=1024)
 def _fingerprint(arch: str, scope: Scope) -> str:
     build, registry = current_build(), scope.registry
-    parts = [str(build), str(build.cuda), target(arch), _source_digest("cula_core")]
+    parts = [str(build), str(build.cuda), target(arch), _source_digest("cula_core"), registry.salt]
     parts += [text for layer in scope.layers if (text := str(layer))]
     parts += [_backend_digest(backend, registry.origins[name]) for name, backend in registry.backends.items()]
     return hashlib.sha256("\0".join(parts).encode()).hexdigest()[:32]
@@ -31,24 +35,33 @@ def _fingerprint(arch: str, scope: Scope) -> str:
 
 def _backend_digest(backend: Backend, origin: Origin) -> str:
     implementations = [*backend.implementations, *filter(None, [backend.general])]
-    modules = {origin.module, *(getattr(each.function, "__module__", "") for each in implementations)}
+    functions = [backend.refuse, *(op.spec for op in backend.declared)]
+    functions += [function for each in implementations for function in (each.function, each.refuse)]
+    modules = {origin.module, *(getattr(function, "__module__", "") for function in functions)}
     packages = sorted({module.partition(".")[0] for module in modules if module})
-    return f"{backend.name} {backend.priority} {origin.version} {' '.join(map(_source_digest, packages))}"
+    served = [each.op for each in implementations if each.function]
+    settings = (backend.name, backend.priority, backend.emulates, origin.version, served)
+    return " ".join([repr(settings), *map(_source_digest, packages)])
 
 
 @cache
 def _source_digest(package: str) -> str:
-    """A digest of the Python files of a top-level package or module."""
+    """A digest of the files of a top-level package or module, data included: PTX may be kept in any."""
     module = sys.modules.get(package)
     files = {
         path.relative_to(root).as_posix(): path
         for root in getattr(module, "__path__", ())
-        for path in Path(root).rglob("*.py")
+        for path in Path(root).rglob("*")
+        if not any(part.startswith((".", "__pycache__")) for part in path.relative_to(root).parts)
     }
     if not files and (file := getattr(module, "__file__", None)):
         files = {package: Path(file)}
     digest = hashlib.sha256()
     for name, path in sorted(files.items()):
-        if path.is_file():
-            digest.update(name.encode() + b"\0" + path.read_bytes())
+        with suppress(OSError):  # what cannot be read here, the backend cannot read either
+            if path.is_file():
+                size = path.stat().st_size
+                digest.update(
+                    f"{name!a} {size}\0".encode() + (path.read_bytes() if size <= _MAX_READ else b"")
+                )
     return digest.hexdigest()

@@ -3,6 +3,7 @@
 import logging
 import os
 import sys
+from contextlib import suppress
 
 from cula_core.dispatch.decision import Decision
 from cula_core.errors import ArgumentError
@@ -26,6 +27,14 @@ def report(decision: Decision) -> None:
         for candidate in decision.candidates:
             if candidate.backend != decision.backend:
                 logger.debug("  %s: %s", candidate.backend, candidate.reason)
+
+
+def warn(message: str) -> None:
+    """Tell of a faulty plugin. `warnings.warn` would let it stop a program that runs under `-W error`."""
+    if (setting := os.environ.get("CULA_LOG", "")) != _setting:
+        with suppress(ArgumentError):  # the first op that is traced raises it
+            configure(setting)
+    logger.warning("%s", message)
 
 
 def configure(setting: str) -> None:

@@ -50,10 +50,13 @@ def parse(text: str, registry: Registry, source: str) -> Layer:
             continue
         if not (match := _ITEM.fullmatch(item)):
             raise ArgumentError(f"Cannot read {written.strip()!r}{where}. {_GRAMMAR}")
-        name = registry.backend(match["backend"] or match["forced"], where).name
+        name = match["backend"] or match["forced"]
+        # A plugin that did not load refuses every call, so naming it costs only the ops forced to it.
+        if name not in registry.unloaded:
+            registry.backend(name, where)
         if match["pattern"]:
             pattern = re.sub(r"\*+", "*", match["pattern"].removeprefix("ops.").replace(".", "_"))
-            if not any(fnmatchcase(op, pattern) for op in registry.ops):
+            if name not in registry.unloaded and not any(fnmatchcase(op, pattern) for op in registry.ops):
                 raise UnknownNameError("op", pattern, registry.ops, where)
             if forced.setdefault(pattern, name) != name:
                 raise ArgumentError(

@@ -2,8 +2,9 @@
 
 from dataclasses import dataclass
 from functools import lru_cache
+from types import MappingProxyType
 
-from cula_core.dispatch import policy
+from cula_core.dispatch import contract, log, policy
 from cula_core.dispatch.backend import Backend, Call
 from cula_core.dispatch.decision import Candidate, Decision
 from cula_core.dispatch.route import Route
@@ -14,6 +15,8 @@ from cula_core.spec import targets
 from cula_core.spec.op import Request
 
 PREDICATE_RAISED = "its predicate raised"
+
+_warned_of: set[str] = set()
 
 
 @dataclass(frozen=True)
@@ -39,12 +42,17 @@ def resolve(request: Request, arch: str, scope: Scope) -> Resolution:
     plan = policy.plan(scope.layers, call.op)
     backends, routes = scope.registry.backends, scope.registry.routes(request.op)
     refusals = {name: _refusal(backend, routes.get(name), call, plan) for name, backend in backends.items()}
+    unloaded = {
+        name: f"it did not load from {failure.origin.distribution}: {failure.reason}"
+        for name, failure in scope.registry.unloaded.items()
+    }
+    refusals.update(unloaded)
     rest = [plan.forced] if plan.forced else [name for name in backends if name not in plan.barred]
     chosen = next((name for name in (*plan.preferred, *rest) if refusals[name] is None), None)
     candidates = tuple(
         Candidate(name, backend.priority, refusals[name] is None, refusals[name] or _fate(name, chosen, plan))
         for name, backend in backends.items()
-    )
+    ) + tuple(Candidate(name, 0, False, reason) for name, reason in unloaded.items())
     reason, advice = (_why(chosen, plan, refusals), "") if chosen else _why_not(call, plan, candidates)
     forced = plan.forced is not None and chosen in (plan.forced, None)
     decision = Decision(
@@ -62,7 +70,8 @@ def _call(request: Request, arch: str) -> Call:
         name: slot.dtype if slot.count is None else (slot.dtype,) * slot.count
         for name, slot in form.operands.items()
     }
-    return Call(op.name, arch, current_build(), modifiers, types, form)
+    # Every backend gets this one object, so none may change it for the others.
+    return Call(op.name, arch, current_build(), MappingProxyType(modifiers), MappingProxyType(types), form)
 
 
 def _refusal(backend: Backend, route: Route | None, call: Call, plan: policy.Plan) -> str | None:
@@ -75,8 +84,14 @@ def _refusal(backend: Backend, route: Route | None, call: Call, plan: policy.Pla
         return f"it does not implement {call.op}"
     try:
         return route.refusal(call)
-    except Exception as error:
-        return f"{PREDICATE_RAISED} {type(error).__name__}: {error}"
+    except KeyboardInterrupt:
+        raise
+    except BaseException as error:
+        reason = f"{PREDICATE_RAISED} {contract.describe(error)}"
+        if backend.name not in _warned_of:
+            _warned_of.add(backend.name)
+            log.warn(f"The backend {backend.name!r} is passed over for {call.op} on {call.arch}: {reason}.")
+        return reason
 
 
 def _fate(name: str, chosen: str | None, plan: policy.Plan) -> str:

@@ -66,6 +66,13 @@ def registered(backend: Backend) -> Iterator[None]:
         yield
 
 
+@contextmanager
+def fresh_fingerprint() -> Iterator[None]:
+    """Make every cache that is keyed on `fingerprint` miss, so that its kernels are traced inside."""
+    with _holding(_registry, current_registry().salted()):
+        yield
+
+
 @lru_cache(maxsize=256)
 def _scope(extended: Registry | None, settings: tuple[str, ...], variable: bytes | None) -> Scope:
     registry = extended or installed()
