@@ -1,0 +1,23 @@
+"""Whether a backend has anything to offer on this build."""
+
+from collections import Counter
+from collections.abc import Sequence
+
+from cula_core.dispatch import policy, resolver
+from cula_core.dispatch.scope import Scope, current_registry
+
+
+def why_idle(backend: str, archs: Sequence[str]) -> str | None:
+    """None if `backend` accepts some op's sample on one of `archs`, and else its commonest refusal."""
+    registry = current_registry()
+    scope = Scope(registry, (policy.Layer(preferred=(backend,)),))
+    refusals: Counter[str] = Counter()
+    for op in registry.ops.values():
+        if backend in registry.routes(op):
+            for request in map(op.request, op.samples):
+                for arch in op.form(request).targets.intersection(archs):
+                    decision = resolver.resolve(request, arch, scope).decision
+                    if decision.backend == backend:
+                        return None
+                    refusals.update(each.reason for each in decision.candidates if each.backend == backend)
+    return refusals.most_common(1)[0][0] if refusals else "it implements no op of these targets"
