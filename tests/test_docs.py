@@ -1,0 +1,56 @@
+"""Each page's Python blocks, joined into one file and run. `<!-- not run -->` leaves the next block out."""
+
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import cula_core.plugin
+import cula_core.testing
+
+ROOT = Path(__file__).parent.parent
+BLOCK = re.compile(
+    r"^(?P<marker> *<!-- not run -->\s*?\n)?(?P<indent> *)```(?:python|py)\b.*\n(?P<code>(?s:.*?))^(?P=indent)```",
+    re.MULTILINE,
+)
+
+
+def program(page):
+    """The blocks that run, each on the lines that it has in the page, so that a traceback points there."""
+    source = ""
+    for block in BLOCK.finditer(page):
+        if not block["marker"]:
+            source += "\n" * (page.count("\n", 0, block.start("code")) - source.count("\n"))
+            source += re.sub(f"(?m)^{block['indent']}", "", block["code"])
+    return source
+
+
+PROGRAMS = {path.name: program(path.read_text()) for path in sorted(ROOT.glob("docs/*.md"))}
+
+
+@pytest.mark.parametrize("page", [name for name, source in PROGRAMS.items() if source])
+def test_the_examples_run(page, tmp_path):
+    # CuTeDSL reads a kernel's source, so it has to be in a file.
+    script = tmp_path / f"{page.replace('.', '_')}.py"
+    script.write_text(PROGRAMS[page])
+    done = subprocess.run([sys.executable, script], cwd=tmp_path, capture_output=True, text=True, timeout=300)
+    assert done.returncode == 0, done.stderr
+
+
+def test_only_unmarked_python_blocks_run_and_they_keep_their_lines():
+    page = "```python\na\n```\n<!-- not run -->\n```python\nb\n```\n```sh\nc\n```\n  ```python\n  d\n  ```\n"
+    assert program(page) == "\na\n" + "\n" * 9 + "d\n"
+
+
+@pytest.mark.parametrize("file", ["pyproject.toml", "cula_example.py", "tests/test_kernel.py"])
+def test_the_plugin_guide_shows_the_example_as_it_is(file):
+    assert (ROOT / "examples/cula-example" / file).read_text() in (ROOT / "docs/plugins.md").read_text()
+
+
+@pytest.mark.parametrize("module", [cula_core.plugin, cula_core.plugin.raw, cula_core.testing])
+def test_the_plugin_guide_names_the_whole_api(module):
+    prose = re.sub(r"(?s)```.*?```", "", (ROOT / "docs/plugins.md").read_text())
+    named = set(re.findall(r"\w+", " ".join(re.findall(r"`([^`]+)`", prose))))
+    assert set(module.__all__) <= named
