@@ -1,23 +1,27 @@
 """Compare measurements. This works on plain data, wherever it was measured."""
 
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from difflib import unified_diff
 
 from cula_core.analysis import ptx
+from cula_core.analysis.diff import unified
 from cula_core.analysis.measurement import Measurement
 
 
 @dataclass(frozen=True)
 class Difference:
-    """How one compile differs from the baseline. `ptx_opcodes` holds changes in count, the largest first."""
+    """How one compile differs from the baseline. The dictionaries hold changes in count, the largest first."""
 
     baseline: str
     label: str
     sass_identical: bool
     changed_ops: list[str]
+    synchronisation: dict[str, int]
     ptx_opcodes: dict[str, int]
+    sass_opcodes: dict[str, int]
     ptx_diff: list[str]
+    sass_diff: list[str]
 
 
 @dataclass(frozen=True)
@@ -40,14 +44,26 @@ def compare_measurements(measurements: Sequence[Measurement]) -> Comparison:
 
 
 def _difference(old: Measurement, new: Measurement) -> Difference:
-    changes = ptx.opcodes(new.ptx)
-    changes.subtract(ptx.opcodes(old.ptx))
-    ranked = sorted(changes.items(), key=lambda change: (-abs(change[1]), change[1], change[0]))
     return Difference(
         old.label,
         new.label,
         old.sass_digest == new.sass_digest,
-        [op for op in old.served | new.served if old.served.get(op) != new.served.get(op)],
-        {opcode: change for opcode, change in ranked if change},
-        list(unified_diff(old.ptx, new.ptx, old.label, new.label, n=1, lineterm="")),
+        [op for op in old.served | new.served if _backends_differ(old.served.get(op), new.served.get(op))],
+        _changes(old.synchronisation, new.synchronisation),
+        _changes(ptx.opcodes(old.ptx), ptx.opcodes(new.ptx)),
+        _changes(old.sass_opcodes, new.sass_opcodes),
+        unified(old.ptx, new.ptx, old.label, new.label),
+        unified(old.sass, new.sass, old.label, new.label),
     )
+
+
+def _backends_differ(old: dict[str, int] | None, new: dict[str, int] | None) -> bool:
+    """More calls to an op's only backend are no change of backend."""
+    return old != new and not (old and new and len(old | new) == 1)
+
+
+def _changes(old: Mapping[str, int], new: Mapping[str, int]) -> dict[str, int]:
+    changes = Counter(new)
+    changes.subtract(old)
+    ranked = sorted(changes.items(), key=lambda change: (-abs(change[1]), change[1], change[0]))
+    return {name: change for name, change in ranked if change}

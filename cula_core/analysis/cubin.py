@@ -10,16 +10,21 @@ from elftools.elf.elffile import ELFFile
 _REGISTER_COUNT, _FRAME_SIZE = 0x2F, 0x11
 _SIZED_RECORD = 4
 _OPCODE_MASK, _NOP = 0xFFF, 0x918
+_RESERVED_SHARED = 1024
 
 
 @dataclass(frozen=True)
 class Kernel:
-    """One kernel of a cubin. Spills live in its `stack` bytes; `code` is its machine code."""
+    """One kernel of a cubin. Spills live in its `stack` bytes; `code` is its machine code.
+
+    `shared` counts its static shared memory. The launch, not the cubin, sets the dynamic part.
+    """
 
     name: str
     registers: int
     stack: int
     code: bytes = field(repr=False)
+    shared: int = 0
 
     @property
     def instructions(self) -> int:
@@ -36,10 +41,18 @@ def kernels(cubin: bytes) -> tuple[Kernel, ...]:
         for attribute, symbol, value in _attributes(elf.get_section_by_name(".nv.info").data())
     }
     return tuple(
-        Kernel(name, count, values.get((name, _FRAME_SIZE), 0), section.data())
+        Kernel(name, count, values.get((name, _FRAME_SIZE), 0), section.data(), _shared(elf, name))
         for (name, attribute), count in sorted(values.items())
         if attribute == _REGISTER_COUNT and (section := elf.get_section_by_name(f".text.{name}")) is not None
     )
+
+
+def _shared(elf: ELFFile, kernel: str) -> int:
+    """From sm_90 on, the kernel's section starts with a block that belongs to the driver."""
+    if (section := elf.get_section_by_name(f".nv.shared.{kernel}")) is None:
+        return 0
+    reserved = elf.get_section_by_name(".symtab").get_symbol_by_name(".nv.reservedSmem.offset0")
+    return max(0, int(section["sh_size"]) - (_RESERVED_SHARED if reserved else 0))
 
 
 def _attributes(info: bytes) -> Iterator[tuple[int, int, int]]:

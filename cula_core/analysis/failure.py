@@ -7,7 +7,7 @@ from pathlib import Path
 
 from rich.text import Text
 
-from cula_core.errors import CulaError
+from cula_core.errors import CulaError, PluginError
 
 _LIBRARIES = ("<", str(Path(__file__).parents[1]), *map(sysconfig.get_path, ("stdlib", "purelib", "platlib")))
 _MAX_LINES, _MAX_WIDTH = 4, 300
@@ -23,5 +23,6 @@ def describe(error: BaseException) -> str:
         lines = [line.strip() for line in Text.from_ansi(str(error)).plain.splitlines()]
         kept = [line[:_MAX_WIDTH] for line in lines if re.search(r"\w", line) and not _QUOTED.search(line)]
         message = f"{type(error).__name__}: " + "\n".join(kept[:_MAX_LINES])
-    frames = [f for f in traceback.extract_tb(error.__traceback__) if not f.filename.startswith(_LIBRARIES)]
+    cause = error.__cause__ if isinstance(error, PluginError) and error.__cause__ else error
+    frames = [f for f in traceback.extract_tb(cause.__traceback__) if not f.filename.startswith(_LIBRARIES)]
     return message + (f" (at {Path(frames[-1].filename).name}:{frames[-1].lineno})" if frames else "")

@@ -13,6 +13,15 @@ from cula_core.errors import BuildError
 INSTALL = "pip install --upgrade --force-reinstall nvidia-cuda-nvdisasm"
 
 _INSTRUCTION = re.compile(r"^\s+/\*[\da-f]+\*/\s+(?:@\S+\s+)?([A-Z][\w.]*)", re.MULTILINE)
+_SECTION = re.compile(r"^\s*\.section\s+\.text\.([^,\s]+)", re.MULTILINE)
+_STATEMENT = re.compile(r"^\s+/\*[\da-f]+\*/\s+(.*?)\s*;|^(\.L_\w+:)", re.MULTILINE)
+_REGISTER = re.compile(r"(?<![\w.])(U?[RP]|S?B)\d+\b")
+_LABEL = re.compile(r"\.L_\w+")
+_SYMBOL = re.compile(r"`\((?!\.L\)).*\)")
+_RETURN_ADDRESS = re.compile(r"(?<=MOV R, )0x[\da-f]+(?=\n(?:.*\n){0,3}?(?:@\S+ )?CALL\.REL)")
+# ptxas marks the accesses that its register allocator added.
+_SPILL = re.compile(r'\*/\s+(?:@\S+\s+)?(ST|LD)[LS](\S*) .*"SpillRefill"')
+_WIDTH = re.compile(r"\.[US]?(8|16|64|128|256)\b")
 
 
 def nvdisasm() -> str | None:
@@ -41,3 +50,25 @@ def disassemble(cubin: bytes) -> str:
 def opcodes(sass: str) -> Counter[str]:
     """How often each instruction occurs in `sass`. NOP, which pads every kernel, does not count."""
     return Counter(opcode for opcode in _INSTRUCTION.findall(sass) if opcode != "NOP")
+
+
+def by_kernel(sass: str) -> dict[str, str]:
+    """The part of `sass` that belongs to each kernel."""
+    parts = _SECTION.split(sass)
+    return dict(zip(parts[1::2], parts[2::2], strict=True))
+
+
+def statements(sass: str) -> list[str]:
+    """The labels and instructions of `sass`, without addresses, register numbers, names and padding."""
+    lines = (" ".join((instruction or label).split()) for instruction, label in _STATEMENT.findall(sass))
+    text = "\n".join(line for line in lines if line != "NOP").replace(".reuse", "")
+    text = _SYMBOL.sub("`(function)", _LABEL.sub(".L", _REGISTER.sub(r"\1", text)))
+    return _RETURN_ADDRESS.sub("`(return)", text).splitlines()
+
+
+def spills(sass: str) -> tuple[int, int]:
+    """The bytes of spill stores and of spill loads, as `ptxas -v` counts them: once for each instruction."""
+    moved: Counter[str] = Counter()
+    for direction, modifiers in _SPILL.findall(sass):
+        moved[direction] += int(width[1]) // 8 if (width := _WIDTH.search(modifiers)) else 4
+    return moved["ST"], moved["LD"]

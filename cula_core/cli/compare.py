@@ -1,4 +1,4 @@
-"""`cula compare`: compile one target under several policies."""
+"""`cula compare`: compile one target under several policies, or on several builds."""
 
 import os
 from dataclasses import asdict
@@ -6,10 +6,9 @@ from typing import Annotated
 
 import typer
 
+from cula_core.analysis.columns import collect
 from cula_core.analysis.comparison import compare_measurements
-from cula_core.analysis.measurement import measure
-from cula_core.cli import compare_view, options, output
-from cula_core.dsl.build import current_build
+from cula_core.cli import build_options, compare_view, options, output
 
 
 def compare(
@@ -31,31 +30,35 @@ def compare(
             help="A policy to compile under, as in CULA_BACKEND. Repeat it. Default: each backend in turn.",
         ),
     ] = None,
-    diff: Annotated[bool, typer.Option("--diff", help="Show each PTX diff whole.")] = False,
+    build: build_options.Builds = None,
+    extra: build_options.Extra = None,
+    diff: Annotated[bool, typer.Option("--diff", help="Show each PTX and SASS diff whole.")] = False,
+    opcodes: Annotated[bool, typer.Option("--opcodes", help="Count every SASS opcode.")] = False,
     flags: Annotated[str, typer.Option("--options", help="Options for cute.compile.")] = "",
     as_json: options.Json = False,
 ) -> None:
-    """Compile under each backend and compare the code.
+    """Compile under each backend, or on each CuTeDSL build, and compare the code.
 
     Exits 1 when a compile fails. A difference in the code is not a failure.
 
     Example: cula compare cula_kernels.kda.decode:example --arch sm_90a
     """
-    with options.working():
-        from cula_core.analysis.subject import load
-        from cula_core.dispatch import policy, scope
-
-        registry = scope.current_registry()
-        policies = [str(policy.parse(text, registry, "--backend")) for text in backend or registry.backends]
-        subject = load(target, arguments or [], arch)
-        comparison = compare_measurements([measure(subject, text, flags) for text in dict.fromkeys(policies)])
-    heading = {"target": subject.name, "arch": subject.arch, "build": str(current_build())}
+    builds = build_options.chosen(build, extra)
+    policies = backend or ([""] if build else None)
+    if policies and len(policies) == len(builds) == 1 and builds != [None]:
+        builds.insert(0, None)
+    columns = collect(target, tuple(arguments or ()), arch, policies, builds, flags, extra or ())
+    comparison = compare_measurements(columns.measurements)
+    names = list(dict.fromkeys(measurement.build for measurement in comparison.measurements))
     if as_json:
+        heading = {"target": columns.target, "arch": columns.arch, "build": names[0]}
         output.print_json(heading | asdict(comparison))
     else:
-        output.paragraph("{target} on {arch}, CuTeDSL {build}".format_map(heading), "bold")
+        output.paragraph(f"{columns.target} on {columns.arch}, CuTeDSL {compare_view.listed(names)}", "bold")
+        if len(builds) > 1 and backend and len(backend) == 1:
+            output.paragraph(f"The policy is {backend[0]}.")
         if beneath := os.environ.get("CULA_BACKEND", "").strip():
             output.paragraph(f"Each policy applies over CULA_BACKEND={beneath}.")
-        compare_view.render(comparison, whole_diffs=diff, keep_idle=bool(backend))
+        compare_view.render(comparison, whole_diffs=diff, all_opcodes=opcodes, keep_idle=bool(policies))
     if any(measurement.error for measurement in comparison.measurements):
         raise typer.Exit(1)

@@ -4,6 +4,8 @@ import sys
 import importlib_metadata
 import pytest
 
+from tests.analysis.support import in_process  # noqa: F401
+
 
 @pytest.mark.parametrize("flag", ["--help", "--version"])
 def test_help_and_version_load_no_cutlass(flag):
@@ -28,6 +30,7 @@ def test_help_and_version_load_no_cutlass(flag):
         (["compare", "json:example", "num=4"], "Only an op takes arguments"),
     ],
 )
+@pytest.mark.usefixtures("in_process")
 def test_a_usage_error_is_one_message_on_stderr(cula, arguments, message):
     result = cula(*arguments, "--json", status=2)
     assert result.stdout == ""

@@ -1,15 +1,25 @@
 import json
+import os
+import re
 import subprocess
 import sys
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 
 import pytest
 from cutlass import Float32
+from typer.testing import CliRunner
 
 from cula_core import inline_ptx
 from cula_core.analysis.comparison import compare_measurements
 from cula_core.analysis.measurement import Measurement
+from cula_core.cli.app import app
+from cula_core.dsl.build import current_build
+from cula_core.errors import BuildError
+from cula_core.matrix import environment
 from cula_core.plugin import Backend, registered
+from tests.analysis.support import TARGETS, in_process, line_of, needs_remarks  # noqa: F401
+
+pytestmark = pytest.mark.usefixtures("in_process")
 
 KERNEL = """
 import os
@@ -124,6 +134,8 @@ def test_identical_code_and_an_idle_backend(cula, backends):
     prose = cula("compare", "ex2", *policies("asm", "twin", "idle,asm")).prose
     assert "ex2 asm twin asm" in prose
     assert "SASS is identical under asm, twin and idle,asm." in prose
+    assert "No op changed backend between asm and idle,asm." in prose
+    assert "Changed backend from asm to twin: ex2 (asm -> twin)" in prose
     assert "PTX is the same under asm, twin and idle,asm" in prose
     assert "idle served nothing under idle,asm: it is on holiday." in prose
 
@@ -132,10 +144,11 @@ def test_a_failure_loses_no_other_column(cula, backends):
     result = cula("compare", "ex2", *policies("broken", "asm", "ex2=idle", "wrong"), status=1)
     assert "ex2 asm wrong" in result.prose
     assert "SASS differs between asm and wrong." in result.prose
-    assert "Failed under broken: ZeroDivisionError: division by zero (at test_compare.py:" in result.prose
+    assert re.search(r"Failed under broken: .*ZeroDivisionError.* \(at test_compare.py:", result.prose)
     assert "forces idle, which refuses: it is on holiday" in result.prose
     assert "\n-ex2.approx.f32 %" in result.stdout
     assert "\n+tanh.approx.f32 %" in result.stdout
+    assert "\n-MUFU.EX2 R, R\n" in result.stdout
 
 
 def test_a_long_diff_is_summarised_until_asked_for(cula, backends, kernel):
@@ -144,8 +157,9 @@ def test_a_long_diff_is_summarised_until_asked_for(cula, backends, kernel):
     assert "ex2 x20 asm wrong" in short.prose
     assert "-20 ex2.approx.f32 +20 tanh.approx.f32" in short.prose
     assert "Add --diff" in short.prose
-    assert "printed" not in short.prose
-    assert cula(*arguments, "--diff").stdout.count("\n+tanh.approx.f32") == 20
+    whole = cula(*arguments, "--diff", "--opcodes")
+    assert whole.stdout.count("\n+tanh.approx.f32") == whole.stdout.count("\n+MUFU.TANH R, ") == 20
+    assert "MUFU.EX2 20 0 MUFU.TANH 0 20" in whole.prose
 
 
 def test_a_kernel_with_no_op_is_said_to_have_none(cula, kernel):
@@ -189,3 +203,61 @@ def test_json_is_pure_when_a_module_target_prints(kernel):
 )
 def test_a_bad_target_function(cula, kernel, function, message):
     assert message in cula("compare", f"{kernel}:{function}", status=2).stderr
+
+
+def test_a_terminal_gets_colour(backends, monkeypatch):
+    monkeypatch.delenv("NO_COLOR", raising=False)
+    monkeypatch.setenv("FORCE_COLOR", "1")
+    monkeypatch.setenv("TERM", "xterm")
+    result = CliRunner().invoke(app, ["compare", "ex2", *policies("asm", "wrong")])
+    assert "\x1b[31m-ex2.approx" in result.stdout
+    assert "\x1b[32m+tanh.approx" in result.stdout
+
+
+def test_a_backend_that_adds_a_barrier_is_called_out(cula):
+    cautious = Backend("cautious", priority=1, api=1)
+    cautious.implements("ex2")(lambda x: (inline_ptx("bar.sync 0;"), unary("ex2", x))[1])
+    with registered(cautious):
+        prose = cula("compare", "ex2", *policies("asm", "cautious")).prose
+    assert "Synchronisation changed from asm to cautious: +1 barrier.sync" in prose
+
+
+@needs_remarks
+def test_a_warning_is_shown_with_its_line_and_its_columns(cula):
+    result = cula("compare", f"{TARGETS}:unelected", "--arch", "sm_100a", *policies("cute", "asm"))
+    assert "tcgen05_commit cute asm" in result.prose
+    assert "Under cute, warning[nvvm-diag:C11]: tcgen05.commit is not guarded" in result.prose
+    assert f"targets.py:{line_of('tcgen05_commit')}: ops.tcgen05_commit(barrier)" in result.stdout
+
+
+@pytest.mark.parametrize("in_process", [False], indirect=True)
+def test_an_abort_costs_one_column(cula):
+    arguments = [f"{TARGETS}:aborting", "--arch", "sm_90a", *policies("asm", "cute")]
+    prose = cula("compare", *arguments, status=1).prose
+    assert "ex2 cute" in prose
+    assert "Failed under asm: The compiling process died (Aborted)" in prose
+
+
+@pytest.mark.parametrize("in_process", [False], indirect=True)
+def test_builds_compile_in_their_own_environments(cula, monkeypatch):
+    @contextmanager
+    def made(build, extra):
+        assert extra == ["numpy"]
+        if build.flavour == "cu13":
+            raise BuildError("Cannot install it.")
+        yield environment.Environment(build, sys.executable, {**os.environ, "VARIANT": "fenced"})
+
+    monkeypatch.setattr(environment, "environment", made)
+    arguments = [f"{TARGETS}:varying", "--arch", "sm_90a", "--with", "numpy"]
+    prose = cula("compare", *arguments, "-b", "Installed, 4.7.1-cu13", "-b", "oldest", status=1).prose
+    build = current_build()
+    assert f"No op changed backend between {build} (installed) and {build}." in prose
+    assert "fences 0 1" in prose
+    assert re.search(r"compile seconds \d+\.\d\d \d+\.\d\d", prose)
+    assert "Failed under 4.7.1[cu13]: Cannot install it." in prose
+
+
+def test_a_single_build_is_compared_with_the_installed_one(cula):
+    report = json.loads(cula("compare", "ex2", "--build", "newest", "--json").stdout)
+    assert [m["label"].endswith("(installed)") for m in report["measurements"]] == [True, False]
+    assert "Add --build" in cula("compare", "ex2", "--with", "numpy", status=2).stderr

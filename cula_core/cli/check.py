@@ -1,0 +1,106 @@
+"""`cula check`: fail when a kernel's code is worse than its saved figures."""
+
+import os
+from dataclasses import asdict
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from cula_core.analysis import baseline, guard, worker
+from cula_core.analysis.guard import Outcome
+from cula_core.cli import build_options, check_view, options, output
+from cula_core.errors import ArgumentError, CulaError
+from cula_core.matrix import builds
+
+
+def check(
+    targets: Annotated[
+        list[str] | None,
+        typer.Argument(
+            metavar="[TARGET]...",
+            help="file.py:function, module:function or an op. Default: every saved entry for the build.",
+            show_default=False,
+        ),
+    ] = None,
+    update: Annotated[bool, typer.Option("--update", help="Save the figures as they are now.")] = False,
+    file: Annotated[
+        Path, typer.Option("--file", metavar="FILE", help="The saved figures.")
+    ] = baseline.DEFAULT,
+    arch: Annotated[
+        list[str] | None,
+        typer.Option("--arch", metavar="ARCH", help="A target such as sm_90a. Repeat it. Default: as saved."),
+    ] = None,
+    backend: options.Policy = None,
+    flags: Annotated[str | None, typer.Option("--options", help="Options for cute.compile.")] = None,
+    build: build_options.Builds = None,
+    extra: build_options.Extra = None,
+    against: Annotated[
+        str | None,
+        typer.Option("--against", metavar="BUILD", help="Judge by the figures of this other build."),
+    ] = None,
+    tolerance: Annotated[
+        float, typer.Option("--tolerance", metavar="PERCENT", min=0, help="How many more instructions pass.")
+    ] = 2,
+    as_json: options.Json = False,
+) -> None:
+    """Compare registers, spills, synchronisation and instruction selection with saved figures.
+
+    Exits 1 on a regression, a failed compile or missing figures.
+
+    Example: cula check --update my_kernel.py:example --arch sm_90a,sm_100a
+    """
+    beneath = os.environ.get("CULA_BACKEND", "").strip()
+    if update and beneath:
+        raise ArgumentError(
+            f"The file cannot record CULA_BACKEND={beneath}. Unset it, or pass the policy as --backend."
+        )
+    chosen = build_options.chosen(build, extra)
+    wanted = guard.Wanted(
+        targets or (),
+        [name for word in arch or () for name in word.split(",") if name.strip()],
+        ",".join(backend) if backend else None,
+        flags and flags.strip(),
+        _one_build(against) if against else None,
+        update,
+    )
+    file = file.expanduser()
+    saved = {} if update and targets and not os.path.exists(file) else baseline.read(file)  # noqa: PTH110
+    if beneath and not as_json:
+        output.paragraph(f"Each entry compiles over CULA_BACKEND={beneath}.")
+    outcomes: list[Outcome] = []
+    problems: list[str] = []
+    for each in chosen:
+        try:
+            with worker.on(each, extra or ()) as child:
+                for outcome in guard.run(child, saved, file.resolve().parent, wanted, tolerance):
+                    outcomes.append(outcome)
+                    if not as_json:
+                        check_view.entry(outcome)
+        except CulaError as error:
+            if isinstance(error, ArgumentError) and not outcomes:
+                raise
+            problems.append(str(error))
+    if update:
+        baseline.update(file, {outcome.key: outcome.figures for outcome in outcomes if outcome.figures})
+    failing = ("failed",) if update else ("failed", "regressed", "new")
+    ok = not problems and not any(outcome.status in failing for outcome in outcomes)
+    if as_json:
+        output.print_json(
+            {"ok": ok, "file": str(file), "problems": problems, "entries": [*map(_json, outcomes)]}
+        )
+    else:
+        check_view.summary(outcomes, problems, file, update)
+    if not ok:
+        raise typer.Exit(1)
+
+
+def _one_build(text: str) -> str:
+    build, *others = builds.select([text])
+    if others:
+        raise ArgumentError(f"--against takes one build, such as 4.7.1, and {text!r} names several.")
+    return str(build)
+
+
+def _json(outcome: Outcome) -> dict[str, Any]:
+    return outcome.key._asdict() | {name: value for name, value in asdict(outcome).items() if name != "key"}
