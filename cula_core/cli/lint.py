@@ -1,0 +1,101 @@
+"""`cula lint`: find the uses of CuTeDSL's private modules."""
+
+from dataclasses import asdict
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from cula_core.cli.options import Json
+from cula_core.cli.output import count, print_json
+
+if TYPE_CHECKING:
+    from cula_core.lint.finding import Finding
+    from cula_core.lint.report import Report
+
+_MOST_INSTRUCTIONS = 4
+
+
+def lint(
+    paths: Annotated[
+        list[Path] | None,
+        typer.Argument(
+            metavar="[PATH]...", help="Files and folders. Default: the current folder.", readable=False
+        ),
+    ] = None,
+    baseline: Annotated[
+        Path | None,
+        typer.Option("--baseline", metavar="FILE", help="Report only the uses that this file does not list."),
+    ] = None,
+    update: Annotated[
+        bool, typer.Option("--update-baseline", help="Write today's uses to the baseline.")
+    ] = False,
+    json: Json = False,
+) -> None:
+    """Find uses of cutlass._mlir, and name the ops that replace them.
+
+    Reads the source and never imports it. Settings are in [tool.cula.lint] of pyproject.toml.
+    """
+    from cula_core.lint import report as linter
+
+    report = linter.lint(paths or [Path()], baseline, update)
+    if json:
+        print_json(_as_json(report))
+    else:
+        typer.echo("\n".join([*_lines(report), _summary(report)]).encode(errors="backslashreplace"))
+    if report.findings or report.unreadable:
+        raise typer.Exit(1)
+
+
+def _as_json(report: "Report") -> dict[str, Any]:
+    return {
+        "ok": not (report.findings or report.unreadable),
+        "findings": [
+            {"file": _shown(file), **asdict(finding), "replacements": finding.replacements}
+            for file, finding in report.findings
+        ],
+        "unreadable": [{"file": _shown(file), **why._asdict()} for file, why in report.unreadable],
+        "checked": report.checked,
+        "allowed": report.allowed,
+        "accepted": report.accepted,
+        "fixed": report.fixed,
+        "written": [_shown(file) for file in report.written],
+    }
+
+
+def _lines(report: "Report") -> list[str]:
+    return [
+        *(f"{_shown(file)}:{each.line}:{each.column}: {_message(each)}" for file, each in report.findings),
+        *(f"{_shown(file)}:{why.line}:1: not checked: {why.reason}" for file, why in report.unreadable),
+    ]
+
+
+def _message(finding: "Finding") -> str:
+    subject = finding.name
+    if finding.kind == "asm":
+        shown, rest = finding.essential[:_MOST_INSTRUCTIONS], finding.essential[_MOST_INSTRUCTIONS:]
+        subject = ", ".join(shown) + (f" and {len(rest)} more" if rest else "")
+        subject = {"": "an empty template", "?": "a computed template"}.get(subject, subject)
+    advice = ", ".join(finding.replacements)
+    return f"{finding.kind}: {subject}{advice and ' -> '}{advice}"
+
+
+def _summary(report: "Report") -> str:
+    noun = "new private use" if report.accepted and not report.written else "private use"
+    files = len({file for file, _ in report.findings})
+    found = f"{count(len(report.findings), noun)} in {count(files, 'file')}" if files else f"No {noun}s"
+    if report.written:
+        found = f"Wrote {count(report.accepted, noun)} to {', '.join(map(_shown, report.written))}"
+    parts = [f"{found}. Checked {count(report.checked, 'file')}"]
+    if report.allowed:
+        parts.append(f"{report.allowed} more allowed")
+    if report.unreadable:
+        parts.append(f"could not check {len(report.unreadable)}")
+    if report.accepted and not report.written:
+        parts.append(f"the baseline covers {count(report.accepted, 'use')}")
+    stale = f" The baseline lists {count(report.fixed, 'use')} no longer there: run with --update-baseline."
+    return "; ".join(parts) + "." + (stale if report.fixed else "")
+
+
+def _shown(file: Path) -> str:
+    return str(file).removeprefix(f"{Path.cwd()}/")

@@ -1,0 +1,72 @@
+"""The table `[tool.cula.lint]` of pyproject.toml."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import tomlkit
+from pathspec import GitIgnoreSpec
+
+from cula_core.errors import ArgumentError, UnknownNameError
+
+_KEYS = ("allow", "baseline")
+
+
+@dataclass(frozen=True)
+class Settings:
+    """One project's settings. Its paths and patterns start from `root`."""
+
+    root: Path
+    allow: GitIgnoreSpec
+    baseline: Path | None
+
+    def allows(self, file: Path) -> bool:
+        return self.allow.match_file(file.relative_to(self.root))
+
+
+def nearest(folder: Path, known: dict[Path, Settings | None]) -> Settings | None:
+    """The settings of the nearest pyproject.toml, from `folder` up, that has any. `known` remembers them."""
+    if folder not in known:
+        own = _read(folder / "pyproject.toml")
+        known[folder] = own if own or folder == folder.parent else nearest(folder.parent, known)
+    return known[folder]
+
+
+def _read(file: Path) -> Settings | None:
+    try:
+        text = file.read_text(encoding="utf-8-sig", errors="replace") if file.is_file() else ""
+        # Another project's file, such as a template, need not be valid.
+        table: Any = tomlkit.parse(text).unwrap() if "cula" in text.lower() else None
+    except (OSError, tomlkit.exceptions.TOMLKitError) as error:
+        raise ArgumentError(f"Cannot read {file}: {error}. Repair it, then run this again.") from None
+    for key in ("tool", "cula", "lint"):
+        table = _lowered(table).get(key) if isinstance(table, dict) else None
+    if table is None:
+        return None
+    where = f"[tool.cula.lint] of {file}"
+    if not isinstance(table, dict):
+        raise ArgumentError(f"{where} must be a table, with the keys {' and '.join(_KEYS)}.")
+    table = _lowered(table)
+    for key in table:
+        if key not in _KEYS:
+            raise UnknownNameError("setting", key, _KEYS, f" in {where}")
+    baseline = table.get("baseline")
+    if baseline is not None and not (isinstance(baseline, str) and baseline.strip()):
+        raise ArgumentError(f'`baseline` in {where} must be a file name, such as "cula-lint.json".')
+    allow = _patterns(table.get("allow", []), where)
+    return Settings(file.parent, allow, file.parent / baseline.strip() if baseline else None)
+
+
+def _patterns(value: Any, where: str) -> GitIgnoreSpec:
+    patterns = [value] if isinstance(value, str) else value
+    if not isinstance(patterns, list) or not all(isinstance(each, str) for each in patterns):
+        raise ArgumentError(f'`allow` in {where} must be a list of patterns, such as ["src/compat.py"].')
+    stripped = (each.strip() for each in patterns)
+    try:
+        return GitIgnoreSpec.from_lines(each[1:] if each.startswith("./") else each for each in stripped)
+    except ValueError as error:
+        raise ArgumentError(f"`allow` in {where}: {error}. Write patterns as in .gitignore.") from None
+
+
+def _lowered(table: dict[str, Any]) -> dict[str, Any]:
+    return {key.lower(): value for key, value in table.items()}
