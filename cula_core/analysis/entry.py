@@ -15,8 +15,10 @@ RESOURCES = ("registers", "spill_stores", "spill_loads", "stack", "shared", "ins
 # and tensor-memory instructions, special functions, conversions, shuffles, and packed or 64-bit floats.
 _SELECTED = re.compile(
     r"(LD|ST)(G|S|GSTS|SM|TM?|AS)?\b|ATOM|RED|UTMA|UBLK|UTC|\w*MMA|MOVM|MUFU|[FI]2F|F2I|SHFL"
-    r"|[HF](ADD|MUL|FMA)2(?!\.MMA)|D(ADD|MUL|FMA)|CALL"
+    r"|[HF](ADD|MUL|FMA)2|D(ADD|MUL|FMA)|CALL"
 )
+# ptxas loads a constant this way whenever that balances its pipelines.
+_DISGUISED_MOVE = re.compile(r"HFMA2\S* R, -RZ, RZ,")
 
 
 class Key(NamedTuple):
@@ -42,6 +44,8 @@ class Figures:
     @classmethod
     def of(cls, measurement: Measurement) -> "Figures":
         hazards = Counter(r["code"] or r["message"] for r in measurement.remarks or () if is_hazard(r))
+        lines = (line for line in measurement.sass if not _DISGUISED_MOVE.search(line))
+        opcodes = Counter(line.split()[1 if line.startswith("@") else 0] for line in lines)
         return cls(
             [
                 {name: value for name, value in kernel.items() if isinstance(value, int)}
@@ -50,7 +54,7 @@ class Figures:
             None if measurement.remarks is None else dict(sorted(hazards.items())),
             {op: ",".join(sorted(backends)) for op, backends in sorted(measurement.served.items())},
             measurement.synchronisation,
-            {name: n for name, n in sorted(measurement.sass_opcodes.items()) if _SELECTED.match(name)},
+            {name: n for name, n in sorted(opcodes.items()) if _SELECTED.match(name)},
         )
 
 

@@ -6,6 +6,7 @@ import pytest
 
 from cula_core.analysis import baseline
 from cula_core.analysis.entry import Figures, Key, changes
+from cula_core.analysis.measurement import Measurement
 from cula_core.errors import ArgumentError
 
 KERNEL = {"registers": 40, "spill_stores": 0, "spill_loads": 0, "stack": 0, "shared": 8, "instructions": 100}
@@ -43,6 +44,11 @@ def file(tmp_path):
 )
 def test_what_counts_as_a_regression(new, verdicts):
     assert [change.verdict for change in changes(FIGURES, new, 2)] == verdicts
+
+
+def test_only_opcodes_that_were_selected_are_saved():
+    sass = ["HFMA2 R, -RZ, RZ, 0, 0", "@P HFMA2 R, R, R, R", "IADD3 R, R, R, RZ", "LDC R, c[0x0][0x0]", ".L:"]
+    assert Figures.of(Measurement("", "", sass=sass)).opcodes == {"HFMA2": 1}
 
 
 def test_an_update_changes_only_its_own_line(file):
