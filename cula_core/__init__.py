@@ -1,6 +1,8 @@
 """Single GPU instructions for CuTeDSL kernels, stable across CuTeDSL releases.
 
 Importing this package loads neither CuTeDSL nor torch: each name loads on first access.
+
+PYTEST_DONT_REWRITE: pytest would warn if this package, which holds a plugin, was imported before it started.
 """
 
 from importlib import import_module

@@ -7,7 +7,7 @@ from typing import Annotated, Any
 import importlib_metadata
 import typer
 
-from cula_core.cli import compare, doctor, explain, matrix, ops
+from cula_core.cli import check, compare, doctor, explain, lint, matrix, ops
 from cula_core.errors import ArgumentError, CulaError
 
 app = typer.Typer(
@@ -49,5 +49,13 @@ def _reporting_errors(command: Callable[..., None]) -> Callable[..., None]:
     return run
 
 
-for _command in (doctor.doctor, ops.ops, explain.explain, compare.compare, matrix.matrix):
+for _command in (
+    doctor.doctor,
+    ops.ops,
+    explain.explain,
+    compare.compare,
+    check.check,
+    lint.lint,
+    matrix.matrix,
+):
     app.command()(_reporting_errors(_command))

@@ -23,12 +23,19 @@ def canonical(arch: str, where: str = "") -> str:
 
 @cache
 def known_archs() -> frozenset[str]:
-    """The architectures that this build can name."""
-    _dsl()
+    """The architectures that this build can name and compile for."""
+    build = current_build()
     # The enum became public in 4.7, where its old home started to warn.
     home = import_module("cutlass")
     names = (home if hasattr(home, "Arch") else import_module("cutlass.base_dsl.arch")).Arch.__members__
-    return frozenset(name.replace("sm_101", "sm_110") for name in names)
+    archs = {name.replace("sm_101", "sm_110") for name in names}
+    if build.flavour == "cu12" and build.before("4.6.1") and not build.before("4.6"):
+        archs -= {
+            "sm_110",
+            "sm_110a",
+            "sm_110f",
+        }  # 4.6.0 names Thor, but cannot compile even an empty kernel for it
+    return frozenset(archs)
 
 
 def arch_of(major: int, minor: int) -> str:

@@ -1,12 +1,13 @@
 import re
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
 
 import pytest
 from cutlass import Float32, cute
 
 import cula_core
 from cula_core import ops
-from cula_core.dsl.target import canonical, has_gpu, target
+from cula_core.dsl.target import canonical, has_gpu, known_archs, target
 from cula_core.errors import ArgumentError, CompileError, UnsupportedError
 from tests.support import build, kernel_around, python, served
 
@@ -28,6 +29,13 @@ def test_ops_see_the_target_of_a_plain_cute_compile():
     assert {decision.arch for decision in decisions} == {"sm_103a"}
 
 
+def test_thor_is_unknown_only_where_nothing_compiles_for_it():
+    empty = kernel_around(lambda pointer, word: None)
+    with nullcontext() if "sm_110a" in known_archs() else pytest.raises(Exception, match="NVVM"):
+        assert cute.compile(*empty, no_jit_engine=True, options="--gpu-arch sm_110a") is not None
+
+
+@pytest.mark.skipif("sm_110a" not in known_archs(), reason="this build cannot compile for Thor")
 def test_thor_has_one_name_on_every_build():
     artifact = build(store, "sm_101a")
     assert artifact.arch == artifact.decisions[0].arch == "sm_110a"

@@ -91,5 +91,7 @@ def device(request):
     ops = request.node.get_closest_marker("executes").args
     device = Device(request.param, ops)
     yield device
-    request.node.user_properties += [("executed", f"{op} {current_build()} {device.backend}") for op in device.ran]
+    request.node.user_properties += [
+        ("executed", f"{op} {current_build()} {device.backend}") for op in device.ran
+    ]
     assert not device.ran or device.ran == device.ops, "the test never calls some of the ops that it names"

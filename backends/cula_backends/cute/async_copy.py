@@ -92,6 +92,8 @@ def st_async(ptr: Any, values: tuple[Any, ...], mbar: Any) -> None:
 
 
 def _no_mapa(call: Call) -> str | None:
+    if call.build.flavour == "cu13" and call.build.before("4.5"):
+        return "in the cu13 flavour of 4.4, CuTe's mapa takes four instructions more than asm"
     return lacks(cute.arch, "mapa") and lacks(cute.arch, "map_dsmem_ptr")
 
 

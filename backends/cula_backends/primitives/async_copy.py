@@ -172,8 +172,8 @@ def mapa(ptr: Any, rank: Any) -> Any:
 
 
 def _rejects_dimension_zero(call: Call) -> str | None:
-    if call.modifiers["ord"] == 0 and call.build.before("4.8"):
-        return "in 4.7, Primitives' tensormap_replace rejects ord=0"
+    if call.modifiers["ord"] == 0 and call.build.before("4.9"):
+        return "before 4.9, Primitives' tensormap_replace rejects ord=0"
     return None
 
 

@@ -19,7 +19,7 @@ import cula_core
 from cula_kernels.kda.decode_form import DecodeForm
 from cula_kernels.kda.stages import Gate, Token, decay, delta_rule, l2norm, log_decay, read_out
 from cula_kernels.recurrent.functions import sigmoid
-from cula_kernels.recurrent.overlap import await_previous_kernel
+from cula_kernels.recurrent.overlap import await_previous_kernel, reserved_bytes
 from cula_kernels.recurrent.tile import RUN, Tile, Tiling, issue_loads
 
 
@@ -60,6 +60,7 @@ class DecodeKernel:
             block=(self.tiling.threads, 1, 1),
             stream=stream,
             min_blocks_per_mp=1,  # without it ptxas saves registers by delaying the loads of the state
+            smem=reserved_bytes() if self._overlaps() else 0,
             use_pdl=self._overlaps(),
         )
 

@@ -3,10 +3,16 @@
 from cutlass import Int32, Int64, const_expr, cute
 
 from cula_core import inline_ptx, ops
+from cula_core.dsl.target import target
 from cula_kernels.recurrent.tile import Tiling
 
 _WAVE = 256
-"""About how many blocks an H100 holds at once."""
+"""About how many blocks an H100 holds at once, at two a multiprocessor."""
+
+
+def reserved_bytes() -> int:
+    """Unused shared memory that holds Hopper to two blocks a multiprocessor, whatever registers a backend takes."""
+    return 76 << 10 if target().startswith("sm_90") else 0
 
 
 @cute.jit
