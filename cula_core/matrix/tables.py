@@ -102,7 +102,7 @@ def _across(cells: Sequence[Cell | None], builds: list[str]) -> str:
         for text, run in groupby(zip(map(_text, cells), builds, strict=True), lambda p: p[0])
     ]
     if len(runs) == 1:
-        return runs[0][0]
+        return _text(cells[0])
     return "; ".join(f"{text} {_span(run, builds)}" for text, run in runs if text != "refused")
 
 

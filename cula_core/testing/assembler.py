@@ -24,9 +24,9 @@ def target_faults(ops: Iterable[str], archs: Iterable[str], *, every_sample: boo
                 forms = {index: forms[index] for index in {f.targets: i for i, f in forms.items()}.values()}
             for arch in archs:
                 listed = [index for index, form in forms.items() if arch in form.targets]
-                settled = listed if listed and child.call(_assembles, op.name, listed, arch) else []
+                together: bool = bool(listed) and child.call(_assembles, op.name, listed, arch)
                 for index, form in forms.items():
-                    if index in settled:
+                    if together and index in listed:
                         continue
                     if (assembles := child.call(_assembles, op.name, [index], arch)) != (index in listed):
                         verdict = (
