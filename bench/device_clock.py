@@ -40,3 +40,13 @@ class DeviceClock:
             self._seconds += start.elapsed_time(end) / 1e3 / len(calls)
 
         return replay
+
+
+CLOCK = DeviceClock()
+
+
+def hold_to_target(benchmark, target_us):
+    """Targets are set for the H100 SXM. On any other GPU the time is only reported."""
+    benchmark.extra_info["gpu"] = gpu = torch.cuda.get_device_name()
+    if "H100 80GB HBM3" in gpu and benchmark.enabled:
+        assert benchmark.stats["median"] * 1e6 <= target_us

@@ -16,7 +16,7 @@ from cutlass import Float32, Int32, cute
 from cutlass.cute.runtime import make_fake_stream, make_fake_tensor
 
 import cula_core
-from bench.device_clock import DeviceClock
+from bench.device_clock import CLOCK
 from bench.test_kda_decode import GATE, SIZE, pools, shuffled, tokens
 from cula_core import ops
 from cula_core.dispatch.scope import current_registry
@@ -30,7 +30,6 @@ pytestmark = pytest.mark.gpu
 
 BACKENDS = list(current_registry().backends)
 ARCH = arch_of(*torch.cuda.get_device_capability())
-CLOCK = DeviceClock()
 STEPS = 10_000
 LANES = torch.arange(32)
 BF16_ONES = 0x3F803F80

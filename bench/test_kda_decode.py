@@ -10,7 +10,7 @@ torch = pytest.importorskip("torch", exc_type=ImportError)
 if not torch.cuda.is_available():
     pytest.skip("needs a CUDA GPU", allow_module_level=True)
 
-from bench.device_clock import DeviceClock
+from bench.device_clock import CLOCK, hold_to_target
 from cula_core.dsl.target import arch_of
 from cula_kernels import kda_decode
 from cula_kernels.kda.decode import DecodeKernel
@@ -23,7 +23,6 @@ HEADS, SIZE = 64, 128
 DEVICE_TARGETS_US = {1: 4.3, 16: 47, 256: 730}
 HOST_TARGET_US = 15
 GATE = {"use_qk_l2norm_in_kernel": True, "use_gate_in_kernel": True, "lower_bound": -5.0}
-CLOCK = DeviceClock()
 
 
 def tokens(batch):
@@ -85,13 +84,6 @@ def fla_public(batch):
 def torch_negate(batch):
     """The same traffic with no recurrence: every state is read and written in place."""
     return [pool.neg_ for pool in pools(batch)]
-
-
-def hold_to_target(benchmark, target_us):
-    """Targets are set for the H100 SXM. On any other GPU the time is only reported."""
-    benchmark.extra_info["gpu"] = gpu = torch.cuda.get_device_name()
-    if "H100 80GB HBM3" in gpu and benchmark.enabled:
-        assert benchmark.stats["median"] * 1e6 <= target_us
 
 
 @pytest.mark.filterwarnings("default")  # fla and Triton warn on import

@@ -8,11 +8,19 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
+    from cula_kernels import fla
     from cula_kernels.kda.decode_launch import kda_decode
+    from cula_kernels.kda.prefill_launch import chunk_kda
+    from cula_kernels.lightning.prefill_launch import chunk_lightning_attn
 
-__all__ = ["kda_decode"]
+__all__ = ["chunk_kda", "chunk_lightning_attn", "fla", "kda_decode"]
 
-_HOMES = {"kda_decode": "cula_kernels.kda.decode_launch"}
+_HOMES = {
+    "chunk_kda": "kda.prefill_launch",
+    "chunk_lightning_attn": "lightning.prefill_launch",
+    "fla": "fla",
+    "kda_decode": "kda.decode_launch",
+}
 
 
 def __getattr__(name: str) -> object:
@@ -26,5 +34,6 @@ def __getattr__(name: str) -> object:
             raise ImportError(
                 f"{__name__}.{name} needs {needed}, which cannot be imported; install cula-core's `torch` extra"
             ) from error
-    globals()[name] = function = getattr(import_module(_HOMES[name]), name)
-    return function
+    home = import_module(f"{__name__}.{_HOMES[name]}")
+    globals()[name] = found = home if name == "fla" else getattr(home, name)
+    return found

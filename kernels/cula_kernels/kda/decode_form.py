@@ -8,8 +8,6 @@ from cutlass.cute.runtime import make_fake_tensor
 from cula_kernels.kda.stages import GateKind
 from cula_kernels.recurrent.tile import RUN
 
-HEAD_SIZES = (64, 128)
-
 
 @dataclass(frozen=True)
 class DecodeForm:

@@ -19,6 +19,10 @@ GateKind = Literal["ready", "softplus", "bounded"]
 """What ``g`` holds: the log-decay itself, or the raw input of one of the two gates."""
 
 
+def gate_kind(use_gate_in_kernel: bool, lower_bound: float | None) -> GateKind:
+    return "ready" if not use_gate_in_kernel else "softplus" if lower_bound is None else "bounded"
+
+
 class Token(NamedTuple):
     """One token of one head, as it lies in memory but widened to fp32."""
 

@@ -1,0 +1,1 @@
+"""Device code for chunked prefill, shared by every recurrence on a `[V, K]` state."""

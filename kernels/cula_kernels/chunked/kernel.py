@@ -1,0 +1,103 @@
+"""The launches of a chunked prefill.
+
+One block runs through one head's tokens with the state in registers, and q, k, v and g are read once. Where
+there are too few heads to fill the card, each sequence is cut into segments: a first pass summarises them side
+by side, `chain` turns the summaries into entry states, and the main pass runs them side by side.
+"""
+
+from typing import Any
+
+from cuda.bindings.driver import CUstream
+from cutlass import Float32, Int32, Int64, cute
+from cutlass.cute.runtime import make_fake_compact_tensor
+
+from cula_kernels.chunked import chain
+from cula_kernels.chunked.flow import when
+from cula_kernels.chunked.problem import WORDS, Problem
+from cula_kernels.chunked.recurrence import Recurrence
+from cula_kernels.chunked.ring import WARPS, Ring
+from cula_kernels.chunked.scan import Scan
+
+Words: Any = tuple
+
+
+def shared_capacity(arch: str) -> int:
+    """The bytes of shared memory that a block may have."""
+    return (227 if arch.startswith(("sm_9", "sm_10", "sm_11")) else 163 if arch == "sm_80" else 99) << 10
+
+
+class PrefillKernel:
+    """The jit function for one recurrence, with a ring that fits in `capacity` bytes of shared memory."""
+
+    def __init__(self, recurrence: Recurrence, capacity: int = 99 << 10) -> None:
+        self.recurrence = recurrence
+        self.ring = Ring.fitting(recurrence.shape.key_size, capacity)
+        rows = recurrence.shape.block_rows
+        self.summaries, self.main = (
+            Scan(recurrence, self.ring, rows, outputs=outputs) for outputs in (False, True)
+        )
+        self.halves = (
+            Scan(recurrence, self.ring, rows // 2, outputs=True)
+            if recurrence.splits and rows == 128
+            else None
+        )
+
+    def fake_arguments(self) -> tuple[Any, ...]:
+        """The arguments up to the stream."""
+        anchor = make_fake_compact_tensor(self.recurrence.shape.dtype, (cute.sym_int64(),))
+        return anchor, (Int64(0),) * WORDS, Float32(0), Float32(0)
+
+    @cute.jit
+    def __call__(
+        self, anchor: cute.Tensor, words: Words, scale: Float32, gate: Float32, stream: CUstream
+    ) -> None:
+        """`anchor` is the flat output. It tells TVM-FFI the device, and so the stream."""
+        self._launch(words, scale, gate, stream)
+
+    def _launch(self, words: Words, scale: Float32, gate: Float32, stream: CUstream) -> None:
+        problem, shape = Problem.of(words), self.recurrence.shape
+
+        def launch(
+            kernel: Any, blocks: Int32, threads: int = 64 * WARPS, shared: int = self.ring.size
+        ) -> None:
+            kernel.launch(
+                grid=(blocks, 1, 1), block=(threads, 1, 1), smem=shared, stream=stream, min_blocks_per_mp=1
+            )
+
+        def find_entry_states() -> None:
+            launch(self.summarise(words, scale, gate), self.summaries.blocks(problem))
+            blocks = Int32(problem.sequences * problem.heads) * (shape.value_size // chain.ROWS)
+            launch(self.chain_segments(words, gate), blocks, shape.key_size, 4 * chain.ROWS * shape.key_size)
+
+        when(problem.segments > 1, find_entry_states)
+        if (halves := self.halves) is None:
+            launch(self.prefill(words, scale, gate), self.main.blocks(problem))
+        else:
+            when(
+                problem.split == 0,
+                lambda: launch(self.prefill(words, scale, gate), self.main.blocks(problem)),
+            )
+            when(
+                problem.split != 0,
+                lambda: launch(self.split_prefill(words, scale, gate), halves.blocks(problem)),
+            )
+
+    @cute.kernel
+    def summarise(self, words: Words, scale: Float32, gate: Float32) -> None:
+        _run(self.summaries, words, scale, gate)
+
+    @cute.kernel
+    def chain_segments(self, words: Words, gate: Float32) -> None:
+        chain.chain(self.recurrence, Problem.of(words), gate)
+
+    @cute.kernel
+    def prefill(self, words: Words, scale: Float32, gate: Float32) -> None:
+        _run(self.main, words, scale, gate)
+
+    @cute.kernel
+    def split_prefill(self, words: Words, scale: Float32, gate: Float32) -> None:
+        _run(self.halves, words, scale, gate)
+
+
+def _run(scan: Any, words: Words, scale: Float32, gate: Float32) -> None:
+    scan.run(Problem.of(words), scale, gate)

@@ -1,0 +1,89 @@
+"""16 x 16 matrices in the registers of a warp, and tiles of 16 tokens in shared memory.
+
+A `Square` is a tensor-core accumulator. Its element `e` lies in row `lane // 4 + 8 * (e // 2 % 2)` and in
+column `2 * (lane % 4) + e % 2 + 8 * (e // 4)`. Rounded to bf16 with `narrow`, it is a left operand as it stands.
+"""
+
+from dataclasses import dataclass
+from typing import Any
+
+from cutlass import Float32, Int32
+
+from cula_core import ops
+from cula_kernels.chunked.problem import CHUNK
+from cula_kernels.chunked.work import narrow
+
+Square = tuple[Float32, ...]
+Operand = tuple[Int32, ...]
+
+
+def zeros() -> Square:
+    return (Float32(0),) * 8
+
+
+def position(lane: Int32, element: int) -> tuple[Int32, Int32]:
+    """The row and the column of one of a lane's elements."""
+    return lane // 4 + 8 * (element // 2 % 2), 2 * (lane % 4) + element % 2 + 8 * (element // 4)
+
+
+def multiply(a: Operand, b: Operand, c: Square) -> Square:
+    """`a b + c`."""
+    left, right = (
+        ops.mma_sync(a, b[i : i + 2], c[2 * i : 2 * i + 4], shape="m16n8k16", atype="bf16") for i in (0, 2)
+    )
+    return (*left, *right)
+
+
+def transposed(square: Square) -> Operand:
+    """The transpose of `square`, as a right operand."""
+    words = narrow(square)
+    return words[0], words[2], words[1], words[3]
+
+
+@dataclass(frozen=True)
+class Tile:
+    """16 rows of `columns` bf16 at a shared `address`. The padding of its rows spreads them over the banks."""
+
+    address: Int32
+    columns: int
+    lane: Int32
+
+    @staticmethod
+    def size(columns: int) -> int:
+        return CHUNK * (2 * columns + 16)
+
+    def store_row(self, row: int, values: Any) -> None:
+        """Write a row, of which each lane holds the same number of neighbouring columns."""
+        self.store_words(row, narrow(values))
+
+    def store_words(self, row: int, words: tuple[Int32, ...]) -> None:
+        ops.st_shared(self.at(row, 2 * len(words) * self.lane), words)
+
+    def left(self, block: int) -> Operand:
+        """The `block`th 16 columns, as a left operand."""
+        return tuple(ops.ldmatrix(self.at(self.lane % 16, self.lane // 16 * 8) + 32 * block, num=4))
+
+    def right(self, block: int) -> Operand:
+        """The `block`th 16 columns, as a right operand."""
+        return tuple(
+            ops.ldmatrix(self.at(self.lane % 16, self.lane // 16 * 8) + 32 * block, num=4, trans=True)
+        )
+
+    def right_transposed(self, block: int) -> Operand:
+        """The transpose of the `block`th 16 columns, as a right operand."""
+        row, column = self.lane % 8 + self.lane // 16 * 8, self.lane // 8 % 2 * 8
+        return tuple(ops.ldmatrix(self.at(row, column) + 32 * block, num=4))
+
+    def at(self, row: Any, column: Any) -> Int32:
+        return self.address + 2 * column + row * (2 * self.columns + 16)
+
+
+def inner_products(lefts: list[Tile], right: Tile) -> list[Square]:
+    """`left right^T` for each of `lefts`: the inner product of every pair of tokens."""
+    products = [zeros() for _ in lefts]
+    for block in range(right.columns // 16):
+        operand = right.right_transposed(block)
+        products = [
+            multiply(left.left(block), operand, each) for left, each in zip(lefts, products, strict=True)
+        ]
+    return products

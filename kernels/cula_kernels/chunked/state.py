@@ -1,0 +1,116 @@
+"""The rows of the `[V, K]` state that one warp holds, as squares of fp32 accumulators.
+
+The state's rows never mix, so a square's rows may stand for any rows of it. They are chosen so that a lane
+holds neighbouring ones: it then moves its share of a token's v and o in one access, with no transpose.
+"""
+
+from dataclasses import dataclass
+from typing import Any
+
+from cutlass import Float32, Int32, Int64
+
+from cula_core import ops
+from cula_kernels.chunked.flow import pick, when
+from cula_kernels.chunked.problem import CHUNK, Shape
+from cula_kernels.chunked.ring import WARPS
+from cula_kernels.chunked.squares import Operand, Square, Tile, multiply, position, zeros
+from cula_kernels.chunked.work import Stream, narrow, widen
+
+State = tuple[tuple[Square, ...], ...]
+"""For each tile of 16 rows, its squares along K."""
+
+Columns = list[Square]
+"""For each tile of 16 rows, a square with one column a token."""
+
+
+@dataclass(frozen=True)
+class Rows:
+    """One lane's place in the state. Its warp holds `tiles` tiles, and its own `2 * tiles` rows begin at `first`."""
+
+    shape: Shape
+    tiles: Any
+    lane: Int32
+    first: Int32
+
+    @property
+    def tokens(self) -> list[Int32]:
+        """The four tokens of a chunk that are this lane's columns of a square."""
+        return [position(self.lane, element)[1] for element in (0, 1, 4, 5)]
+
+    def build(self, element: Any) -> State:
+        """The state whose entries are `element(row, column)`."""
+        return tuple(
+            tuple(tuple(element(*self._place(tile, block, e)) for e in range(8)) for block in self._blocks)
+            for tile in range(self.tiles)
+        )
+
+    def identity(self, diagonal: Any) -> State:
+        """Ones where the row exceeds the column by `diagonal`, and zeros elsewhere."""
+        return self.build(lambda row, column: pick(row - column == diagonal, Float32(1), 0))
+
+    def load(self, address: Int64, row_stride: Any, column_stride: Any) -> State:
+        return self.build(
+            lambda row, column: ops.ld_global(
+                address + row * row_stride + column * column_stride, dtype=Float32
+            )[0]
+        )
+
+    def store(self, state: State, address: Int64, row_stride: Any, column_stride: Any) -> None:
+        for tile, squares in enumerate(state):
+            for block, square in enumerate(squares):
+                for e, value in enumerate(square):
+                    row, column = self._place(tile, block, e)
+                    ops.st_global(address + row * row_stride + column * column_stride, value)
+
+    def columns(self, tile: Tile) -> Columns:
+        """This lane's part of a tile that holds the block's rows of each token's v."""
+        addresses = [tile.at(token, self.first % (16 * WARPS * self.tiles)) for token in self.tokens]
+        values = [widen(ops.ld_shared(address, num=self.tiles), self.shape.dtype) for address in addresses]
+        return [
+            tuple(values[column(e)][2 * tile + e // 2 % 2] for e in range(8)) for tile in range(self.tiles)
+        ]
+
+    def store_outputs(self, o: Stream, chunk: Int32, outputs: Columns) -> None:
+        for token, element in zip(self.tokens, (0, 1, 4, 5), strict=True):
+            words = narrow(
+                [square[element + half] for square in outputs for half in (0, 2)], self.shape.dtype
+            )
+            _store_token(o, chunk * CHUNK + token, words)
+
+    @property
+    def _blocks(self) -> range:
+        return range(self.shape.key_size // 16)
+
+    def _place(self, tile: int, block: int, element: int) -> tuple[Int32, Int32]:
+        return self.first + 2 * tile + element // 2 % 2, position(self.lane, element)[1] + 16 * block
+
+
+def column(element: int) -> int:
+    """Which of a lane's four columns an element of a square is in."""
+    return element % 2 + element // 4 * 2
+
+
+def read(state: State, tiles: list[Tile]) -> list[Columns]:
+    """`S X^T` for each tile X: what the state answers to each token's vector."""
+    answers = [[zeros() for _ in state] for _ in tiles]
+    for block in range(len(state[0])):
+        operands = [narrow(squares[block]) for squares in state]
+        for i, tile in enumerate(tiles):
+            vectors = tile.right_transposed(block)
+            answers[i] = [multiply(a, vectors, c) for a, c in zip(operands, answers[i], strict=True)]
+    return answers
+
+
+def update(state: State, decay: Any, values: list[Operand], keys: Tile) -> State:
+    """`S Diag(decay) + U X`, for the columns U in `values` and the tile X. `decay(block)` gives four factors."""
+    blocks = []
+    for block in range(len(state[0])):
+        factors, vectors = decay(block), keys.right(block)
+        decayed = [tuple(x * factors[column(e)] for e, x in enumerate(squares[block])) for squares in state]
+        blocks.append([multiply(u, vectors, square) for u, square in zip(values, decayed, strict=True)])
+    return tuple(zip(*blocks, strict=True))
+
+
+def _store_token(o: Stream, token: Int32, words: tuple[Int32, ...]) -> None:
+    address = o.at(token)
+    when(token <= o.last, lambda: ops.st_global(address, words))

@@ -1,0 +1,60 @@
+"""Serve the models that call flash-linear-attention, through its own backend dispatch."""
+
+from collections.abc import Callable
+from functools import cache
+from importlib import import_module
+from typing import Any
+
+from cula_core.errors import ArgumentError, UnsupportedError
+from cula_kernels.kda.prefill_launch import plan_chunk_kda
+from cula_kernels.lightning.prefill_launch import plan_chunk_lightning_attn
+
+__all__ = ["enable"]
+
+
+@cache
+def enable() -> None:
+    """Make fla's `chunk_kda` and `chunk_lightning_attn` run our kernels wherever those serve the call.
+
+    Any other call, such as one that needs gradients, goes to fla's kernels, and fla logs why. `FLA_CULA=0`
+    turns ours off again.
+    """
+    try:
+        backends = import_module("fla.backends")
+    except ImportError as error:
+        raise UnsupportedError(f"fla.backends does not import ({error}). Install fla-core 0.6.2.") from error
+
+    class Cula(backends.BaseBackend):  # type: ignore[name-defined]
+        backend_type = "cula"
+        env_var = "FLA_CULA"
+        priority = 0
+
+    # fla has no dispatch on the way to its chunked Lightning kernel, so that call gets one here.
+    lightning = import_module("fla.ops.lightning_attn.chunk")
+    lightning.chunk_simple_gla = backends.dispatch(lightning.chunk_simple_gla)  # type: ignore[attr-defined]
+    entries = {
+        import_module("fla.ops.kda").chunk_kda: plan_chunk_kda,
+        lightning.chunk_simple_gla: _plan_simple_gla,
+    }
+    for entry, plan in entries.items():
+        backends.register(entry, backend=Cula, verifier=_verifier(plan))(_implementation(plan))
+
+
+def _plan_simple_gla(**arguments: Any) -> Callable[[], Any]:
+    """fla's Lightning function has already turned the layer's place into `g_gamma`."""
+    return plan_chunk_lightning_attn(layer_idx=0, num_layers=1, **arguments)
+
+
+def _verifier(plan: Any) -> Callable[..., tuple[bool, str | None]]:
+    def verify(*args: Any, **kwargs: Any) -> tuple[bool, str | None]:
+        try:
+            plan(*args, **kwargs)
+        except (ArgumentError, TypeError) as error:
+            return False, str(error)
+        return True, None
+
+    return verify
+
+
+def _implementation(plan: Any) -> Callable[..., Any]:
+    return lambda *args, **kwargs: plan(*args, **kwargs)()

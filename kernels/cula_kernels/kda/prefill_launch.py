@@ -1,0 +1,85 @@
+"""`chunk_kda`: fla's interface over the chunked KDA kernel."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from cula_kernels.arguments import NUMERIC, Arguments
+from cula_kernels.chunked.checks import checked_shape
+from cula_kernels.chunked.launch import Result, address, prefill, running
+from cula_kernels.kda.prefill import Kda
+from cula_kernels.kda.stages import gate_kind
+
+
+def plan_chunk_kda(
+    q: torch.Tensor,
+    k: torch.Tensor,
+    v: torch.Tensor,
+    g: torch.Tensor,
+    beta: torch.Tensor,
+    scale: float | None = None,
+    initial_state: torch.Tensor | None = None,
+    output_final_state: bool = False,
+    use_qk_l2norm_in_kernel: bool = False,
+    use_gate_in_kernel: bool = False,
+    use_beta_sigmoid_in_kernel: bool = False,
+    allow_neg_eigval: bool = False,
+    safe_gate: bool = False,
+    lower_bound: float | None = None,
+    disable_recompute: bool = False,
+    return_intermediate_states: bool = False,
+    state_v_first: bool = False,
+    cu_seqlens: torch.Tensor | None = None,
+    cu_seqlens_cpu: torch.Tensor | None = None,
+    cp_context: Any = None,
+    use_graph: bool = False,
+    max_num_seqs: int | None = None,
+    *,
+    A_log: torch.Tensor | None = None,
+    dt_bias: torch.Tensor | None = None,
+    chunk_size: int = 64,
+    transpose_state_layout: bool = False,
+) -> Callable[[], Result]:
+    """Run Kimi Delta Attention over whole sequences, forward only, with the arguments of fla's `chunk_kda`.
+
+    q and k are `[B, T, H, K]`, v is `[B, T, HV, V]`, g is `[B, T, HV, K]` and beta is `[B, T, HV]`. Returns the
+    output, and the final state in fp32 if `output_final_state`. Anything wrong with the arguments raises
+    `ArgumentError` before a launch.
+    """
+    if not use_gate_in_kernel:
+        A_log = dt_bias = lower_bound = None
+    inputs, v_first = {"q": q, "k": k, "v": v, "g": g, "beta": beta}, state_v_first or transpose_state_layout
+    optional = {"A_log": A_log, "dt_bias": dt_bias, "initial_state": initial_state, "cu_seqlens": cu_seqlens}
+    arguments = Arguments("chunk_kda", inputs, optional, {"scale": scale, "lower_bound": lower_bound})
+    if return_intermediate_states or cp_context is not None:
+        arguments.refuse("return_intermediate_states and cp_context have no kernel here; use fla's chunk_kda")
+    if allow_neg_eigval and not use_beta_sigmoid_in_kernel:
+        arguments.refuse("allow_neg_eigval doubles the sigmoid of beta; set use_beta_sigmoid_in_kernel too")
+    if use_gate_in_kernel and (safe_gate if lower_bound is None else not lower_bound < 0):
+        arguments.refuse(
+            f"lower_bound is {lower_bound}, but the bounded gate and safe_gate need a negative one"
+        )
+    shape = checked_shape(arguments, v_first)
+
+    def run() -> Result:
+        rates, biases = (None if each is None else each.float().contiguous() for each in (A_log, dt_bias))
+        return prefill(
+            Kda(shape, gate_kind(use_gate_in_kernel, lower_bound), NUMERIC[g.dtype], NUMERIC[beta.dtype]),
+            inputs,
+            initial_state=initial_state,
+            output_final_state=output_final_state,
+            state_v_first=v_first,
+            cu_seqlens=cu_seqlens,
+            scale=scale,
+            gate=lower_bound or 0.0,
+            rates=address(rates),
+            dt_bias=address(biases),
+            l2norm=int(bool(use_qk_l2norm_in_kernel)),
+            beta_ceiling=(2 if allow_neg_eigval else 1) if use_beta_sigmoid_in_kernel else 0,
+        )
+
+    return run
+
+
+chunk_kda = running(plan_chunk_kda, "chunk_kda")

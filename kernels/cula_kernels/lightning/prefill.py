@@ -1,0 +1,112 @@
+"""Lightning Attention over chunks of 16 tokens.
+
+With a head's decay `r` a token, the state S of shape `[V, K]` and a chunk of n tokens:
+
+    o_t = scale * (r^(t+1) S q_t + sum_{j<=t} r^(t-j) (q_t . k_j) v_j)
+    S  <- r^n S + sum_j r^(n-1-j) v_j k_j^T
+
+No exponent is positive, so nothing overflows however fast a head decays.
+"""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import cutlass
+from cutlass import BFloat16, Float32, Int32, Int64, cute
+from cutlass.cute.runtime import make_fake_stream
+
+from cula_core import ops
+from cula_kernels.chunked import state as states
+from cula_kernels.chunked.flow import pick
+from cula_kernels.chunked.kernel import PrefillKernel
+from cula_kernels.chunked.problem import CHUNK, Shape
+from cula_kernels.chunked.recurrence import Job
+from cula_kernels.chunked.ring import Stage
+from cula_kernels.chunked.squares import inner_products, multiply, position, transposed
+from cula_kernels.chunked.state import Columns, Rows, State, column
+from cula_kernels.chunked.work import Work, narrow, parameters, widen
+
+
+@dataclass(frozen=True)
+class Lightning:
+    """The launch's `gate` is the log-decay of head 1. That of head h is h times as large, plus its entry of `rates`."""
+
+    shape: Shape
+    transition_rows = 0
+    splits = True
+
+    def preparer(self, job: Job) -> "Preparer":
+        return Preparer(self.shape, job)
+
+    def step(
+        self, rows: Rows, stage: Stage, state: State, v: Columns, outputs: bool
+    ) -> tuple[State, Columns]:
+        to_end, chunk_decay, from_start, _ = zip(*map(stage.factors, rows.tokens), strict=True)
+        results = []
+        if outputs:
+            (answers,), scores = states.read(state, [stage.queries]), stage.scores()
+            for answer, values in zip(answers, v, strict=True):
+                earlier = tuple(x * from_start[column(e)] for e, x in enumerate(answer))
+                results.append(multiply(narrow(values), scores, earlier))
+        writes = [narrow([x * to_end[column(e)] for e, x in enumerate(values)]) for values in v]
+        return states.update(state, lambda _: chunk_decay, writes, stage.updates), results
+
+    def segment_decay(self, work: Work, gate: Float32) -> Float32:
+        return ops.ex2(_log_decay(work, gate) * Float32(work.count), ftz=True)
+
+
+class Preparer:
+    """Copies q and k into the stage, and works out the scores and the powers of the decay."""
+
+    def __init__(self, shape: Shape, job: Job) -> None:
+        self.shape, self.job, self.words = shape, job, shape.key_size // 64
+        problem, self.log_decay = job.work.problem, _log_decay(job.work, job.gate)
+        self.sources = [problem.k, problem.q] if job.outputs else [problem.k]
+
+    def load(self, chunk: Int32) -> Any:
+        job = self.job
+        streams = [
+            job.work.stream(tokens, 4 * self.words * job.lane, grouped=True) for tokens in self.sources
+        ]
+        return tuple(stream.load_chunk(chunk, self.words) for stream in streams)
+
+    def prepare(self, chunk: Int32, inputs: Any, stage: Stage, load_next: Callable[[], Any]) -> Any:
+        job, dtype = self.job, self.shape.dtype
+        for tile, tokens in zip((stage.updates, stage.queries), inputs, strict=False):
+            for token, words in enumerate(tokens):
+                tile.store_words(token, words if dtype is BFloat16 else narrow(widen(words, dtype)))
+        following = load_next()
+
+        count, token = cutlass.min(job.work.count - chunk * CHUNK, CHUNK), job.lane % 16
+        to_end = pick(token < count, self._power(count - 1 - token), 0)
+        stage.store_factors(
+            pick(job.lane < 16, to_end, job.scale * self._power(token + 1)), self._power(count)
+        )
+        if job.outputs:
+            cute.arch.sync_warp()
+            (products,) = inner_products([stage.queries], stage.updates)
+            gaps = [row - column for row, column in (position(job.lane, e) for e in range(8))]
+            scores = [
+                pick(gap >= 0, x * (job.scale * self._power(gap)), 0)
+                for gap, x in zip(gaps, products, strict=True)
+            ]
+            stage.store_scores(transposed(tuple(scores)))
+        return following
+
+    def _power(self, exponent: Int32) -> Float32:
+        return ops.ex2(self.log_decay * Float32(exponent), ftz=True)
+
+
+def _log_decay(work: Work, gate: Float32) -> Float32:
+    """The base-2 logarithm of the head's decay a token."""
+    return (gate * Float32(work.head) + parameters(work.problem.rates, Int64(work.head), 1)[0]) * math.log2(
+        math.e
+    )
+
+
+def example() -> tuple[object, ...]:
+    """A target for `cula compare`: heads of 128 in bf16."""
+    kernel = PrefillKernel(Lightning(Shape(128, 128, BFloat16)))
+    return (kernel, *kernel.fake_arguments(), make_fake_stream())

@@ -1,0 +1,66 @@
+"""`chunk_lightning_attn`: fla's interface over the chunked Lightning kernel."""
+
+from collections.abc import Callable
+from numbers import Real
+
+import torch
+
+from cula_kernels.arguments import Arguments
+from cula_kernels.chunked.checks import checked_shape
+from cula_kernels.chunked.launch import Result, address, prefill, running
+from cula_kernels.lightning.prefill import Lightning
+
+
+def plan_chunk_lightning_attn(
+    q: torch.Tensor,
+    k: torch.Tensor,
+    v: torch.Tensor,
+    layer_idx: int,
+    num_layers: int,
+    scale: float | None = None,
+    initial_state: torch.Tensor | None = None,
+    output_final_state: bool = False,
+    cu_seqlens: torch.Tensor | None = None,
+    *,
+    chunk_size: int | None = None,
+    cu_seqlens_cpu: torch.Tensor | None = None,
+    state_v_first: bool = False,
+    g_gamma: torch.Tensor | None = None,
+) -> Callable[[], Result]:
+    """Run Lightning Attention over whole sequences, forward only, with the arguments of fla's function.
+
+    q and k are `[B, T, H, K]`, and v is `[B, T, H, V]`. Head h decays by `exp(-8 h / H * (1 - layer_idx /
+    num_layers))` a token, unless `g_gamma` gives each head's log-decay. Returns the output, and the final state in
+    fp32 if `output_final_state`. Anything wrong with the arguments raises `ArgumentError` before a launch.
+    """
+    inputs = {"q": q, "k": k, "v": v}
+    optional = {"initial_state": initial_state, "cu_seqlens": cu_seqlens, "g_gamma": g_gamma}
+    arguments = Arguments("chunk_lightning_attn", inputs, optional, {"scale": scale})
+    if not (
+        isinstance(layer_idx, Real) and isinstance(num_layers, Real) and 0 <= layer_idx <= num_layers > 0
+    ):
+        arguments.refuse(
+            f"layer {layer_idx!r} of {num_layers!r} has no decay; pass 0 <= layer_idx <= num_layers"
+        )
+    shape = checked_shape(arguments, state_v_first)
+    if q.shape[2] != v.shape[2]:
+        arguments.refuse(f"q has {q.shape[2]} heads and v has {v.shape[2]}; give them the same number")
+
+    def run() -> Result:
+        rates = None if g_gamma is None else g_gamma.contiguous()
+        return prefill(
+            Lightning(shape),
+            inputs,
+            initial_state=initial_state,
+            output_final_state=output_final_state,
+            state_v_first=state_v_first,
+            cu_seqlens=cu_seqlens,
+            scale=scale,
+            gate=-8 / q.shape[2] * (1 - layer_idx / num_layers) if g_gamma is None else 0.0,
+            rates=address(rates),
+        )
+
+    return run
+
+
+chunk_lightning_attn = running(plan_chunk_lightning_attn, "chunk_lightning_attn")

@@ -1,0 +1,44 @@
+"""The prefill kernels compile with no GPU and no torch, and fit each target. Their sizes are in cula-check.toml."""
+
+import pytest
+from cutlass import BFloat16, Float16, Float32
+from cutlass.cute.runtime import make_fake_stream
+
+import cula_core
+from cula_kernels.chunked.kernel import PrefillKernel, shared_capacity
+from cula_kernels.chunked.problem import WORDS, Problem, Shape
+from cula_kernels.chunked.ring import WARPS, Ring
+from cula_kernels.kda.prefill import Kda
+from cula_kernels.lightning.prefill import Lightning
+
+
+@pytest.mark.parametrize(
+    ("arch", "kib"), [("sm_90a", 227), ("sm_100a", 227), ("sm_103a", 227), ("sm_120a", 99)]
+)
+@pytest.mark.parametrize("key_size", [64, 128])
+def test_the_ring_fits_shared_memory(arch, kib, key_size):
+    ring = Ring.fitting(key_size, shared_capacity(arch))
+    assert ring.size <= kib << 10
+    assert ring.stages >= WARPS
+
+
+def test_a_problem_survives_flattening():
+    assert Problem.of(range(WORDS)).words() == tuple(range(WORDS))
+
+
+@pytest.mark.parametrize(
+    ("recurrence", "arch", "most_stack"),
+    [
+        (Lightning(Shape(128, 128, BFloat16)), "sm_120a", 0),
+        (Kda(Shape(64, 128, Float16), "softplus", Float32, Float32), "sm_90a", 256),
+    ],
+    ids=["lightning", "kda"],
+)
+def test_compiles_onto_tensor_cores(recurrence, arch, most_stack):
+    kernel = PrefillKernel(recurrence, shared_capacity(arch))
+    artifact = cula_core.compile(
+        kernel, *kernel.fake_arguments(), make_fake_stream(), arch=arch, backend="asm"
+    )
+    assert {each.backend for each in artifact.decisions} == {"asm"}
+    assert "mma.sync.aligned.m16n8k16" in artifact.ptx
+    assert max(each.stack for each in artifact.kernels) <= most_stack
