@@ -11,7 +11,10 @@ from tests.kernels.kda_cases import relative_rms
 ERROR = 0.005
 
 form = pytest.mark.xdist_group
-FAMILIES = [pytest.param(family, marks=form(family)) for family in ("kda", "lightning")]
+
+
+def families(group=""):
+    return [pytest.param(family, marks=form(family + group)) for family in ("kda", "lightning")]
 
 
 def make_call(

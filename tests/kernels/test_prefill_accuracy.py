@@ -9,9 +9,10 @@ torch = pytest.importorskip("torch", exc_type=ImportError)
 import cula_core
 from cula_kernels import kda_decode
 from tests.kernels.kda_cases import relative_rms
-from tests.kernels.prefill_cases import ERROR, FAMILIES, assert_matches, form, make_call, reference, run
+from tests.kernels.prefill_cases import ERROR, assert_matches, families, form, make_call, reference, run
 
 pytestmark = pytest.mark.gpu
+FAMILIES = families()
 
 
 @pytest.fixture(autouse=True)
@@ -97,7 +98,7 @@ def test_grouped_values_and_absent_gate_parameters():
 @pytest.mark.parametrize(
     ("family", "sizes", "dtype", "gate", "backend"),
     [
-        pytest.param(*case, marks=form(str(case)))
+        pytest.param(*case, marks=form("-".join(map(str, (case[0], *case[1], case[4])))))
         for case in [
             ("kda", (128, 128), torch.float16, "ready", "asm"),
             ("kda", (64, 64), torch.bfloat16, "ready", "cute"),

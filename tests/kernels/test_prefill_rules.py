@@ -8,9 +8,10 @@ torch = pytest.importorskip("torch", exc_type=ImportError)
 
 import cula_core
 from cula_kernels.chunked import launch
-from tests.kernels.prefill_cases import FAMILIES, assert_matches, form, make_call, run
+from tests.kernels.prefill_cases import assert_matches, families, form, make_call, run
 
 pytestmark = pytest.mark.gpu
+FAMILIES = families("-rules")
 TOKENS = ("q", "k", "v", "g", "beta")
 
 
