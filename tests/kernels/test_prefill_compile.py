@@ -27,18 +27,24 @@ def test_a_problem_survives_flattening():
 
 
 @pytest.mark.parametrize(
-    ("recurrence", "arch", "most_stack"),
+    ("recurrence", "arch"),
     [
-        (Lightning(Shape(128, 128, BFloat16)), "sm_120a", 0),
-        (Kda(Shape(64, 128, Float16), "softplus", Float32, Float32), "sm_90a", 256),
+        (Lightning(Shape(128, 128, BFloat16)), "sm_120a"),
+        (Kda(Shape(64, 128, Float16), "softplus", Float32, Float32), "sm_90a"),
     ],
     ids=["lightning", "kda"],
 )
-def test_compiles_onto_tensor_cores(recurrence, arch, most_stack):
+def test_compiles_without_spills_or_warnings(recurrence, arch, capfd):
     kernel = PrefillKernel(recurrence, shared_capacity(arch))
     artifact = cula_core.compile(
-        kernel, *kernel.fake_arguments(), make_fake_stream(), arch=arch, backend="asm"
+        kernel,
+        *kernel.fake_arguments(),
+        make_fake_stream(),
+        arch=arch,
+        backend="asm",
+        options=recurrence.options,
     )
     assert {each.backend for each in artifact.decisions} == {"asm"}
     assert "mma.sync.aligned.m16n8k16" in artifact.ptx
-    assert max(each.stack for each in artifact.kernels) <= most_stack
+    assert {each.stack for each in artifact.kernels} == {0}
+    assert "warning" not in capfd.readouterr().err

@@ -13,6 +13,7 @@ from cula_kernels.chunked.flow import either, fold
 from cula_kernels.chunked.problem import Problem
 from cula_kernels.chunked.recurrence import Recurrence
 from cula_kernels.chunked.work import Work
+from cula_kernels.indexing import mod
 
 ROWS: Final = 8
 """The rows of the state that a block chains. Each of its K threads holds one column of them."""
@@ -21,8 +22,8 @@ ROWS: Final = 8
 def chain(recurrence: Recurrence, problem: Problem, gate: Float32) -> None:
     shape, block, column = recurrence.shape, cute.arch.block_idx()[0], cute.arch.thread_idx()[0]
     parts, pitch = shape.value_size // ROWS, 4 * shape.key_size
-    first, heads = block % parts * ROWS, Int32(problem.heads)
-    sequence, head = block // parts // heads, block // parts % heads
+    first, heads = mod(block, parts) * ROWS, Int32(problem.heads)
+    sequence, head = block // parts // heads, mod(block // parts, heads)
     work, initial = Work.of(problem, sequence, Int32(0), head), problem.initial
 
     def load(address: Int64, stride: Int64 | int) -> tuple[Float32, ...]:

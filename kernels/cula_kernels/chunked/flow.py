@@ -24,6 +24,14 @@ def when(condition: Boolean, then: Callable[[], Any]) -> None:
 
 
 @cute.jit
+def branch(condition: Boolean, then: Callable[[], Any], otherwise: Callable[[], Any]) -> None:
+    if condition:
+        then()
+    else:
+        otherwise()
+
+
+@cute.jit
 def either(condition: Boolean, then: Callable[[], Any], otherwise: Callable[[], Any], like: Any) -> Any:
     """The result of one of two functions. Both give values of the same form as `like`."""
     if condition:

@@ -138,6 +138,6 @@ def _compiled(recurrence: Recurrence, arch: str, _fingerprint: str) -> Callable[
     kernel = PrefillKernel(recurrence, shared_capacity(arch))
     arguments = (*kernel.fake_arguments(), make_fake_stream(use_tvm_ffi_env_stream=True))
     launch: Callable[..., Any] = cula_core.compile(
-        kernel, *arguments, arch=arch, options="--enable-tvm-ffi"
+        kernel, *arguments, arch=arch, options=f"--enable-tvm-ffi {recurrence.options}"
     ).function
     return launch

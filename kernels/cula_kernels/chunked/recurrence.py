@@ -47,6 +47,10 @@ class Recurrence(Hashable, Protocol):
     def splits(self) -> bool:
         """Whether preparing is so cheap that two blocks should share a head where the card has room."""
 
+    @property
+    def options(self) -> str:
+        """Options for `cute.compile`."""
+
     def preparer(self, job: Job) -> Preparer: ...
 
     def step(

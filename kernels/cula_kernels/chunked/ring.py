@@ -8,6 +8,7 @@ from cutlass import Float32, Int32, Uint32, cute
 from cula_core import ops
 from cula_kernels.chunked.flow import await_phase, when
 from cula_kernels.chunked.squares import Operand, Tile
+from cula_kernels.indexing import mod
 
 WARPS: Final = 4
 """Warps on each side of the ring."""
@@ -36,7 +37,7 @@ class Stage:
 
     def store_factors(self, first: Float32, second: Float32) -> None:
         """Write four numbers a token: lane `t` gives its first two, and lane `16 + t` the others."""
-        ops.st_shared(self._factors + 16 * (self.lane % 16) + 8 * (self.lane // 16), (first, second))
+        ops.st_shared(self._factors + 16 * mod(self.lane, 16) + 8 * (self.lane // 16), (first, second))
 
     def factors(self, token: Int32) -> tuple[Float32, ...]:
         return tuple(ops.ld_shared(self._factors + 16 * token, num=4, dtype=Float32))
@@ -45,11 +46,13 @@ class Stage:
         """Write each channel's decay over the chunk, in the order in which `decay` reads them."""
         for i in range(0, len(decay), 2):
             pair = (len(decay) * self.lane + i) // 2
-            ops.st_shared(self._decay + pair // 8 * 64 + pair % 4 * 16 + pair // 4 % 2 * 8, decay[i : i + 2])
+            ops.st_shared(
+                self._decay + pair // 8 * 64 + mod(pair, 4) * 16 + mod(pair // 4, 2) * 8, decay[i : i + 2]
+            )
 
     def decay(self, block: int) -> tuple[Float32, ...]:
         """The decay of this lane's four columns of the `block`th square of the state."""
-        return tuple(ops.ld_shared(self._decay + self.lane % 4 * 16 + 64 * block, num=4, dtype=Float32))
+        return tuple(ops.ld_shared(self._decay + mod(self.lane, 4) * 16 + 64 * block, num=4, dtype=Float32))
 
 
 @dataclass(frozen=True)
@@ -103,7 +106,7 @@ class Ring:
         return Stage(_base() + index * self._stage, self.key_size, lane)
 
     def _index(self, chunk: Int32) -> Int32:
-        return Int32(Uint32(chunk) % self.stages)
+        return mod(chunk, self.stages)
 
     def _filled(self, index: Int32) -> Int32:
         """The barrier that says a stage is filled. The one that says it is empty follows it."""

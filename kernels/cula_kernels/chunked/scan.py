@@ -5,12 +5,13 @@ from typing import Any
 from cutlass import Float32, Int32, Int64, cute
 
 from cula_core import ops
-from cula_kernels.chunked.flow import either, fold, pick, when
+from cula_kernels.chunked.flow import branch, either, fold, pick, when
 from cula_kernels.chunked.problem import CHUNK, Problem
 from cula_kernels.chunked.recurrence import Job, Recurrence
 from cula_kernels.chunked.ring import WARPS, Ring, Stage
 from cula_kernels.chunked.state import Rows, State
 from cula_kernels.chunked.work import Work, token_range
+from cula_kernels.indexing import mod
 
 
 class Scan:
@@ -31,10 +32,10 @@ class Scan:
 
     def run(self, problem: Problem, scale: Float32, gate: Float32) -> None:
         block, thread = cute.arch.block_idx()[0], cute.arch.thread_idx()[0]
-        warp, lane = cute.arch.make_warp_uniform(thread // 32), thread % 32
-        part, rest = block % self.parts, block // self.parts
-        head, rest = rest % Int32(problem.heads), rest // Int32(problem.heads)
-        work = Work.of(problem, rest // self._segments(problem), rest % self._segments(problem), head)
+        warp, lane = cute.arch.make_warp_uniform(thread // 32), mod(thread, 32)
+        part, rest = mod(block, self.parts), block // self.parts
+        head, rest = mod(rest, Int32(problem.heads)), rest // Int32(problem.heads)
+        work = Work.of(problem, rest // self._segments(problem), mod(rest, self._segments(problem)), head)
         self.ring.start(thread)
         tiles, first_row = self.block_rows // (16 * WARPS), part * self.block_rows
 
@@ -46,8 +47,7 @@ class Scan:
             when(own < work.chunks, lambda: self._prepare(job, own, first_row))
 
         rows = Rows(self.shape, tiles, lane, first_row + (8 * warp + lane // 4) * 2 * tiles)
-        when(warp >= WARPS, prepare)
-        when(warp < WARPS, lambda: self._advance(work, rows))
+        branch(warp >= WARPS, prepare, lambda: self._advance(work, rows))
 
     def _segments(self, problem: Problem) -> Int32:
         return Int32(problem.segments) - (0 if self.outputs else 1)
@@ -71,8 +71,8 @@ class Scan:
     def _copy_values(self, job: Job, chunk: Int32, stage: Stage, first_row: Int32) -> None:
         """Start copying the block's rows of v into the stage. Rows of a transition matrix get zeros."""
         size, lanes = self.shape.value_size, self.block_rows // 8
-        token, column = job.lane // lanes, job.lane % lanes * 8
-        v = job.work.stream(job.work.problem.v, 2 * (first_row % size + column))
+        token, column = job.lane // lanes, mod(job.lane, lanes) * 8
+        v = job.work.stream(job.work.problem.v, 2 * (mod(first_row, size) + column))
         wanted = None if self.outputs else pick(first_row < size, Int32(16), 0)
         for step in range(0, CHUNK, 32 // lanes):
             ops.cp_async(
@@ -126,7 +126,7 @@ class Scan:
     def _zero_padding(self, work: Work, thread: Int32) -> None:
         """Write zeros for the packed tokens that lie before the first sequence or after the last."""
         problem, lanes = work.problem, self.shape.value_size // 4
-        address = problem.o.address + work.head * problem.o.head + 8 * (thread % lanes)
+        address = problem.o.address + work.head * problem.o.head + 8 * mod(thread, lanes)
         start, stop = token_range(problem, work.sequence)
 
         def clear(token: Int32, carried: Int32) -> Int32:

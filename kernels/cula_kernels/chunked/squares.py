@@ -12,6 +12,7 @@ from cutlass import Float32, Int32
 from cula_core import ops
 from cula_kernels.chunked.problem import CHUNK
 from cula_kernels.chunked.work import narrow
+from cula_kernels.indexing import mod
 
 Square = tuple[Float32, ...]
 Operand = tuple[Int32, ...]
@@ -23,7 +24,7 @@ def zeros() -> Square:
 
 def position(lane: Int32, element: int) -> tuple[Int32, Int32]:
     """The row and the column of one of a lane's elements."""
-    return lane // 4 + 8 * (element // 2 % 2), 2 * (lane % 4) + element % 2 + 8 * (element // 4)
+    return lane // 4 + 8 * (element // 2 % 2), 2 * mod(lane, 4) + element % 2 + 8 * (element // 4)
 
 
 def multiply(a: Operand, b: Operand, c: Square) -> Square:
@@ -61,17 +62,17 @@ class Tile:
 
     def left(self, block: int) -> Operand:
         """The `block`th 16 columns, as a left operand."""
-        return tuple(ops.ldmatrix(self.at(self.lane % 16, self.lane // 16 * 8) + 32 * block, num=4))
+        return tuple(ops.ldmatrix(self.at(mod(self.lane, 16), self.lane // 16 * 8) + 32 * block, num=4))
 
     def right(self, block: int) -> Operand:
         """The `block`th 16 columns, as a right operand."""
         return tuple(
-            ops.ldmatrix(self.at(self.lane % 16, self.lane // 16 * 8) + 32 * block, num=4, trans=True)
+            ops.ldmatrix(self.at(mod(self.lane, 16), self.lane // 16 * 8) + 32 * block, num=4, trans=True)
         )
 
     def right_transposed(self, block: int) -> Operand:
         """The transpose of the `block`th 16 columns, as a right operand."""
-        row, column = self.lane % 8 + self.lane // 16 * 8, self.lane // 8 % 2 * 8
+        row, column = mod(self.lane, 8) + self.lane // 16 * 8, mod(self.lane // 8, 2) * 8
         return tuple(ops.ldmatrix(self.at(row, column) + 32 * block, num=4))
 
     def at(self, row: Any, column: Any) -> Int32:

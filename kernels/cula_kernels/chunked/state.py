@@ -15,6 +15,7 @@ from cula_kernels.chunked.problem import CHUNK, Shape
 from cula_kernels.chunked.ring import WARPS
 from cula_kernels.chunked.squares import Operand, Square, Tile, multiply, position, zeros
 from cula_kernels.chunked.work import Stream, narrow, widen
+from cula_kernels.indexing import mod
 
 State = tuple[tuple[Square, ...], ...]
 """For each tile of 16 rows, its squares along K."""
@@ -64,7 +65,7 @@ class Rows:
 
     def columns(self, tile: Tile) -> Columns:
         """This lane's part of a tile that holds the block's rows of each token's v."""
-        addresses = [tile.at(token, self.first % (16 * WARPS * self.tiles)) for token in self.tokens]
+        addresses = [tile.at(token, mod(self.first, 16 * WARPS * self.tiles)) for token in self.tokens]
         values = [widen(ops.ld_shared(address, num=self.tiles), self.shape.dtype) for address in addresses]
         return [
             tuple(values[column(e)][2 * tile + e // 2 % 2] for e in range(8)) for tile in range(self.tiles)

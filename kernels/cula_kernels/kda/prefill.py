@@ -37,6 +37,8 @@ class Kda:
     g_dtype: type[Numeric]
     beta_dtype: type[Numeric]
     splits = False
+    # At higher levels ptxas moves so much of a chunk's arithmetic ahead that it runs out of registers.
+    options = "--ptxas-options=-O1"
     segment_decay = None
 
     @property
@@ -67,6 +69,6 @@ class Kda:
 
 
 def example() -> tuple[object, ...]:
-    """A target for `cula compare`: heads of 128 in bf16, with the bounded gate."""
+    """A target for `cula compare`: heads of 128 in bf16, with the bounded gate. It ships with `Kda.options`."""
     kernel = PrefillKernel(Kda(Shape(128, 128, BFloat16), "bounded", BFloat16, BFloat16))
     return (kernel, *kernel.fake_arguments(), make_fake_stream())

@@ -17,6 +17,7 @@ from cula_kernels.chunked.recurrence import Job
 from cula_kernels.chunked.ring import Stage
 from cula_kernels.chunked.squares import Square, Tile, inner_products, position, transposed, zeros
 from cula_kernels.chunked.work import narrow, parameters, widen
+from cula_kernels.indexing import mod
 from cula_kernels.kda.prefill_pairs import Channels, can_fold, halved, times, to_end
 from cula_kernels.kda.stages import GateKind
 from cula_kernels.recurrent.functions import exp, sigmoid, softplus
@@ -47,7 +48,7 @@ class Preparer:
             loaded.append(
                 job.work.stream(tokens, size // 32 * job.lane, grouped=grouped).load_chunk(chunk, size // 128)
             )
-        address = job.work.stream(job.work.problem.beta, 0).at(chunk * CHUNK + job.lane % 16)
+        address = job.work.stream(job.work.problem.beta, 0).at(chunk * CHUNK + mod(job.lane, 16))
         beta = raw.cute_pointer(address, "global", self.beta_dtype, self.beta_dtype.width // 8)
         return cute.make_tensor(beta, cute.make_layout(1))[0], *loaded
 
@@ -62,7 +63,7 @@ class Preparer:
             stage.updates.store_row(token, key := times(widen(vectors[0][token], self.shape.dtype), factor))
             job.scratch.store_row(token, times(key, growth))
         squared = _sum_over_lanes(squares, lane)
-        strength = self._store_factors(stage, beta, squared, lane % 16 < count)
+        strength = self._store_factors(stage, beta, squared, mod(lane, 16) < count)
         cute.arch.sync_warp()
         pairs = tuple(inner_products(lefts, job.scratch))
         cute.arch.sync_warp()
@@ -157,9 +158,9 @@ class Preparer:
                 if row
                 else Float32(0)
             )
-            solution.append(pick(lane % 16 == row, Float32(1), below[-1]))
+            solution.append(pick(mod(lane, 16) == row, Float32(1), below[-1]))
         half = narrow([pick(lane < 16, below[i], below[8 + i]) for i in range(8)])
-        ops.st_shared(stage.mixer.at(lane % 16, lane // 16 * 8), half)
+        ops.st_shared(stage.mixer.at(mod(lane, 16), lane // 16 * 8), half)
         cute.arch.sync_warp()
 
 

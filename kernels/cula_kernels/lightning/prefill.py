@@ -27,6 +27,7 @@ from cula_kernels.chunked.ring import Stage
 from cula_kernels.chunked.squares import inner_products, multiply, position, transposed
 from cula_kernels.chunked.state import Columns, Rows, State, column
 from cula_kernels.chunked.work import Work, narrow, parameters, widen
+from cula_kernels.indexing import mod
 
 
 @dataclass(frozen=True)
@@ -36,6 +37,7 @@ class Lightning:
     shape: Shape
     transition_rows = 0
     splits = True
+    options = ""
 
     def preparer(self, job: Job) -> "Preparer":
         return Preparer(self.shape, job)
@@ -79,7 +81,7 @@ class Preparer:
                 tile.store_words(token, words if dtype is BFloat16 else narrow(widen(words, dtype)))
         following = load_next()
 
-        count, token = cutlass.min(job.work.count - chunk * CHUNK, CHUNK), job.lane % 16
+        count, token = cutlass.min(job.work.count - chunk * CHUNK, CHUNK), mod(job.lane, 16)
         to_end = pick(token < count, self._power(count - 1 - token), 0)
         stage.store_factors(
             pick(job.lane < 16, to_end, job.scale * self._power(token + 1)), self._power(count)

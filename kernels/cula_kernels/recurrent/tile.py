@@ -16,6 +16,7 @@ from typing import Final, Literal
 from cutlass import Boolean, Float16, Float32, Int32, Int64, cute, select_
 
 from cula_core import ops
+from cula_kernels.indexing import mod
 
 RUN: Final = 4
 """Neighbouring channels that one lane holds."""
@@ -49,8 +50,8 @@ class Tiling:
     def locate(self, block: Int32, pool: cute.Tensor) -> tuple[Int64, Int32, Int32]:
         """A block's sequence, head and first row. Blocks follow the order of the state's memory."""
         per_state, size = self.blocks_per_state(pool), pool.shape[2]
-        row = block % per_state * self.block_rows
-        return Int64(block // per_state), row // size, row % size
+        row = mod(block, per_state) * self.block_rows
+        return Int64(block // per_state), row // size, mod(row, size)
 
 
 class Tile:
@@ -60,7 +61,7 @@ class Tile:
         thread, _, _ = cute.arch.thread_idx()
         self.tiling = tiling
         self._aligned = aligned
-        self._lane = thread % tiling.lanes
+        self._lane = mod(thread, tiling.lanes)
         self._first_row = first_row + thread // tiling.lanes * tiling.rows
 
     def load_channels(self, vector: cute.Tensor) -> Channels:
