@@ -39,7 +39,16 @@ def _packed_name(op: str, fmt: str) -> str:
 
 
 def _no_packed(call: Call) -> str | None:
-    return lacks(cute.arch, _packed_name(call.op, call.modifiers["fmt"]))
+    name = _packed_name(call.op, call.modifiers["fmt"])
+    if reason := lacks(cute.arch, name):
+        return reason
+    if (
+        call.op in ("packed_add", "packed_sub")
+        and call.modifiers["fmt"] != "f32x2"
+        and call.build.before("4.9")
+    ):
+        return "in 4.8, CuTe's packed 16-bit add and sub give PTX that does not assemble"
+    return None
 
 
 def _packed(op: str, operands: tuple[Any, ...], fmt: str, **modifiers: Any) -> Any:

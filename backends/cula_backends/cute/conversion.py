@@ -33,6 +33,8 @@ def _whole_words_only(call: Call) -> str | None:
         return "CuTe converts 4-bit tensors a whole word at a time"
     if _ELEMENTS[fmt].width == 8 and call.build.before("4.6"):
         return "before 4.6, CuTe converts 8-bit tensors only a whole word at a time"
+    if _ELEMENTS[fmt].width == 8 and call.build.before("4.6.2"):
+        return "in 4.6.0 and 4.6.1, CuTe drops or cannot compile the conversion of an 8-bit pair"
     return None
 
 

@@ -5,7 +5,7 @@ from typing import Any
 from cutlass import Int32
 
 from cula_backends.nvvm._common import backend, build, member
-from cula_core.plugin import Call, raw
+from cula_core.plugin import Call, raw, targets
 
 
 @backend.implements()
@@ -17,6 +17,8 @@ def _unknown_intrinsic(call: Call) -> str | None:
     affected = call.build.before("4.6") and call.build.flavour == "cu12"
     if affected and (call.modifiers["rnd"] != "rna" or call.modifiers["satfinite"]):
         return "on cu12 builds before 4.6, NVVM lowers only the plain `rna` conversion"
+    if call.build.before("4.6") and call.modifiers["satfinite"] and call.arch not in targets.SM90_UP:
+        return "before 4.6, NVVM cannot lower `satfinite` for targets before sm_90"
     return None
 
 
