@@ -48,4 +48,4 @@ def test_each_refusal_by_version_shows_its_bug():
         with registered(unguarded):
             results = list(conform(["unguarded"], [op], {call.arch for call in calls}, coverage="forms"))
         harmless += [f"{backend}: {result.call}" for result in results if result.status == "passed"]
-    assert harmless == []
+    assert not harmless, "\n".join(harmless)

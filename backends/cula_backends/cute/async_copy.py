@@ -73,8 +73,8 @@ def cp_async_bulk_wait_group(pending: int, *, read: bool) -> None:
 
 
 def _no_store_atom(call: Call) -> str | None:
-    if call.build.before("4.5"):
-        return "before 4.5, making a CopyDsmemStoreOp raises NameError"
+    if call.build.flavour == "cu12" and call.build.before("4.5"):
+        return "in the cu12 flavour of 4.4, making a CopyDsmemStoreOp raises NameError"
     return lacks(cpasync, "CopyDsmemStoreOp")
 
 

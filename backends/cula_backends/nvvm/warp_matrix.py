@@ -11,8 +11,12 @@ backend.declines("movmatrix", because="there is no binding for it before 4.7")
 
 
 def _no_fp8(call: Call) -> str | None:
-    if call.modifiers["atype"] in ("e4m3", "e5m2") and call.build.before("4.6"):
-        return "before 4.6, NVVM cannot lower mma_sync on fp8"
+    if (
+        call.modifiers["atype"] in ("e4m3", "e5m2")
+        and call.build.before("4.6")
+        and call.build.flavour == "cu12"
+    ):
+        return "on cu12 builds before 4.6, NVVM cannot lower mma_sync on fp8"
     return None
 
 
