@@ -12,8 +12,8 @@ def drops_ordered_load(call: Call) -> str | None:
 
 def loses_cache_policy(call: Call) -> str | None:
     """The load or store compiles, with a register that nothing has written in the policy's place."""
-    if "cache_policy" in call.types and call.build.before("4.6"):
-        return "before 4.6, NVVM passes loads and stores a wrong cache policy"
+    if "cache_policy" in call.types and call.build.before("4.6") and call.build.flavour == "cu12":
+        return "on cu12 builds before 4.6, NVVM passes loads and stores a wrong cache policy"
     return None
 
 
