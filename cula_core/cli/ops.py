@@ -61,6 +61,6 @@ def _render(entries: list[dict[str, Any]], arch: str) -> None:
             rows.append([f"  {entry['op']}", served, entry["summary"]])
     output.paragraph(f"{output.count(len(entries), 'op')} on {arch}, CuTeDSL {current_build()}", "bold")
     output.line()
-    output.table(rows, ["op", "served by (also accept)", "summary"])
+    output.table(rows, ["op", "served by (also accept)", "summary"], whole_names=True)
     output.line()
     output.paragraph("Another form of an op may go to another backend: `cula explain OP` says why.", "dim")

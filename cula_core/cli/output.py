@@ -27,13 +27,15 @@ def paragraph(text: Cell, style: str = "", indent: int = 0) -> None:
     _show(Padding(Text.assemble(text, style=style), (0, 0, 0, indent), expand=False))
 
 
-def table(rows: Iterable[Sequence[Cell]], header: Sequence[str] = ()) -> None:
-    """Print aligned columns. A cell that is too long wraps, and is never cut."""
+def table(rows: Iterable[Sequence[Cell]], header: Sequence[str] = (), *, whole_names: bool = False) -> None:
+    """Print aligned columns. A cell that is too long wraps, and is never cut; with `whole_names` the first does not."""
     grid = Table(*header, box=None, show_header=bool(header), pad_edge=False)
     for row in rows:
         grid.add_row(*row)
     for column in grid.columns:
         column.overflow = "fold"
+    if whole_names:
+        grid.columns[0].no_wrap = True
     _show(grid)
 
 

@@ -25,7 +25,8 @@ class Table:
 LEGEND = (
     "A case is one sample of one op, on one architecture, under one backend. Identical SASS counts the passed "
     "cases of the other backends whose machine code equals that of `asm`. A cell gives the forms that pass, out of "
-    "those that the architecture has; the rest are refused."
+    "those that the architecture has; the rest are refused, as is all of it on a build that the cell leaves out. "
+    "A build that cannot compile for an architecture has no cases for it."
 )
 
 
@@ -89,26 +90,23 @@ def _rows(cells: list[Cell], builds: list[str], backends: list[str]) -> list[lis
     alike: dict[tuple[str, ...], list[str]] = defaultdict(list)
     for arch in sorted({cell.arch for cell in cells}, key=lambda arch: (len(arch.rstrip("af")), arch)):
         texts = (
-            _across([found.get((arch, backend, build)) for build in builds], builds) for backend in backends
+            _across([found[key] for build in builds if (key := (arch, backend, build)) in found])
+            for backend in backends
         )
         alike[tuple(texts)].append(arch)
     return [[cells[0].op, " ".join(archs), *texts] for texts, archs in alike.items()]
 
 
-def _across(cells: Sequence[Cell | None], builds: list[str]) -> str:
-    """One backend's results over the builds, leaving out those on which it refuses everything."""
-    runs = [
-        (text, [build for _, build in run])
-        for text, run in groupby(zip(map(_text, cells), builds, strict=True), lambda p: p[0])
-    ]
-    if len(runs) == 1:
-        return _text(cells[0])
+def _across(cells: Sequence[Cell]) -> str:
+    """One backend's results over the builds that ran it, leaving out those on which it refuses everything."""
+    builds = [cell.build for cell in cells]
+    runs = [(text, [cell.build for cell in run]) for text, run in groupby(cells, _text)]
+    if len(runs) <= 1:
+        return _text(cells[0]) if cells else "not run"
     return "; ".join(f"{text} {_span(run, builds)}" for text, run in runs if text != "refused")
 
 
-def _text(cell: Cell | None) -> str:
-    if cell is None:
-        return "not run"
+def _text(cell: Cell) -> str:
     if cell.failures:
         return f"{len(cell.failures)} FAILED"
     return f"{cell.passed}/{cell.cases}" if cell.passed else "refused"
@@ -125,5 +123,8 @@ def _span(run: list[str], builds: list[str]) -> str:
 def markdown(report: Report) -> str:
     """The whole report as Markdown."""
     findings = "".join(f"- {finding}\n" for finding in report.findings)
-    parts = [f"{LEGEND}\n", *(table.markdown() for table in (*tables(report), _refusals(report)))]
+    parts = [
+        f"# Support table\n\nThe output of `cula matrix --markdown`. {LEGEND}\n",
+        *(table.markdown() for table in (*tables(report), _refusals(report))),
+    ]
     return "\n".join(parts + [f"## Findings\n\n{findings}"] * bool(findings))

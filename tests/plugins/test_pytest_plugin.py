@@ -139,8 +139,9 @@ def test_the_fixture_fails_a_test_whose_backend_did_not_run(site):
         assert cause in outcomes[name]
 
 
-def test_a_benchmark_is_saved_only_if_its_backend_ran(site):
+def test_a_benchmark_is_saved_only_if_its_backend_ran(site, monkeypatch):
     pytest.importorskip("pytest_benchmark")
+    monkeypatch.delenv("PYTEST_XDIST_WORKER", raising=False)  # pytest-benchmark turns itself off in a worker
     site.install_example()
     (site.path / "test_cached.py").write_text(
         CACHED + "\ndef test_time(benchmark, cula_backend):\n    benchmark.pedantic(compiled, ('stale',))"

@@ -100,9 +100,9 @@ def test_a_costlier_route_fails_only_if_it_would_be_the_default():
     def wasteful(word, *, fmt):
         shifted = inline_ptx("shr.u32 $0, $1, 16;", word, outputs=Int32, pure=True)
         high = inline_ptx("shl.b32 $0, $1, 16;", shifted, outputs=Float32, pure=True)
-        return raw.reinterpret((word + word) << 15, Float32), high
+        return inline_ptx("shl.b32 $0, $1, 16;", word, outputs=Float32, pure=True), high
 
-    assert [result.status for result in verdicts("unpack", wasteful)] == ["passed"]
+    assert [(result.status, result.reason) for result in verdicts("unpack", wasteful)] == [("passed", "")]
     (result,) = verdicts("unpack", wasteful, priority=900)
     assert result.status == "failed"
     assert "instructions, and asm" in result.reason
