@@ -8,11 +8,15 @@ import warnings
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
+from functools import lru_cache
 from typing import Any, TypeVar
 
 T = TypeVar("T")
 
 DEADLINE_SECONDS = 120
+
+_LRU_CACHE = type(lru_cache(print))
+_inherited: list[object] = []
 
 
 class CrashError(Exception):
@@ -55,6 +59,9 @@ def _with_deadline(function: Callable[..., T], *args: Any) -> T:
 
 
 def _start() -> None:
+    # CuTeDSL's caches hold the MLIR contexts of the parent's compiles. Evicting one here would join threads that
+    # the fork left behind, and crash.
+    _inherited.extend(gc.get_referents(*(each for each in gc.get_objects() if type(each) is _LRU_CACHE)))
     gc.freeze()  # collections would otherwise walk all of CuTeDSL, again and again
     sink = os.open(os.devnull, os.O_WRONLY)
     os.dup2(sink, 1)

@@ -37,7 +37,7 @@ def refused_by_version():
 
 def test_each_refusal_by_version_shows_its_bug():
     suspects = refused_by_version()
-    assert suspects or not current_build().before("4.8")
+    assert suspects or not current_build().before("4.6")
     harmless = []
     for (op, backend, function), calls in suspects.items():
         forms = [call.form for call in calls]

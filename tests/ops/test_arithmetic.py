@@ -2,12 +2,13 @@ import itertools
 
 import numpy as np
 import pytest
-import torch
 from cutlass import Float32, Int32, cute
 
 import cula_core
 from cula_core import ops
 from cula_core.errors import ArgumentError
+
+torch = pytest.importorskip("torch", exc_type=ImportError)
 
 THREADS = 64
 HALVES = {"f16x2": torch.float16, "bf16x2": torch.bfloat16}

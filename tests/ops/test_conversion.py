@@ -1,11 +1,12 @@
 import numpy as np
 import pytest
-import torch
 from cutlass import BFloat16, Float16, Float32, Int32, Int64, cute
 
 import cula_core
 from cula_core import ops
 from cula_core.errors import ArgumentError
+
+torch = pytest.importorskip("torch", exc_type=ImportError)
 
 THREADS = 256
 FORMATS = {
