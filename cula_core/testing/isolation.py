@@ -1,5 +1,6 @@
 """Run compiles in a child process: the compiler can abort or hang, and that must cost only one case."""
 
+import faulthandler
 import gc
 import multiprocessing
 import os
@@ -63,6 +64,7 @@ def _start() -> None:
     # the fork left behind, and crash.
     _inherited.extend(gc.get_referents(*(each for each in gc.get_objects() if type(each) is _LRU_CACHE)))
     gc.freeze()  # collections would otherwise walk all of CuTeDSL, again and again
+    faulthandler.disable()
     sink = os.open(os.devnull, os.O_WRONLY)
     os.dup2(sink, 1)
     os.dup2(sink, 2)
