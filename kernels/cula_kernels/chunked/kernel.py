@@ -31,6 +31,7 @@ class PrefillKernel:
 
     def __init__(self, recurrence: Recurrence, capacity: int = 99 << 10) -> None:
         self.recurrence = recurrence
+        self.options = recurrence.options
         self.ring = Ring.fitting(recurrence.shape.key_size, capacity)
         rows = recurrence.shape.block_rows
         self.summaries, self.main = (

@@ -17,6 +17,7 @@ from cutlass import BFloat16, Numeric
 from cutlass.cute.runtime import make_fake_stream
 
 from cula_kernels.chunked import state as states
+from cula_kernels.chunked.assembler import assembler_options
 from cula_kernels.chunked.kernel import PrefillKernel
 from cula_kernels.chunked.problem import Shape
 from cula_kernels.chunked.recurrence import Job
@@ -37,8 +38,7 @@ class Kda:
     g_dtype: type[Numeric]
     beta_dtype: type[Numeric]
     splits = False
-    # At higher levels ptxas moves so much of a chunk's arithmetic ahead that it runs out of registers.
-    options = "--ptxas-options=-O1"
+    options = assembler_options(crowded=True)
     segment_decay = None
 
     @property

@@ -19,6 +19,7 @@ from cutlass.cute.runtime import make_fake_stream
 
 from cula_core import ops
 from cula_kernels.chunked import state as states
+from cula_kernels.chunked.assembler import assembler_options
 from cula_kernels.chunked.flow import pick
 from cula_kernels.chunked.kernel import PrefillKernel
 from cula_kernels.chunked.problem import CHUNK, Shape
@@ -37,7 +38,7 @@ class Lightning:
     shape: Shape
     transition_rows = 0
     splits = True
-    options = ""
+    options = assembler_options(crowded=False)
 
     def preparer(self, job: Job) -> "Preparer":
         return Preparer(self.shape, job)
