@@ -7,9 +7,41 @@ def pytest_addoption(parser):
     parser.addoption(
         "--compile-only", action="store_true", help="without a GPU, compile the ops' value tests"
     )
+    parser.addoption(
+        "--simulate",
+        nargs="?",
+        const="sm_90a",
+        metavar="ARCH",
+        help="run the `gpu` tests on the PTX simulator (default: sm_90a); put paths before this option",
+    )
+    parser.addoption(
+        "--simulate-reverse", action="store_true", help="with --simulate, run threads from last to first"
+    )
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "hardware: a `gpu` test that means nothing on the simulator")
+    if (arch := config.getoption("--simulate")) and ("/" in arch or ".py" in arch or arch == "tests"):
+        raise pytest.UsageError(f"--simulate took {arch} for an architecture. Put paths before it.")
+
+
+def simulated(item):
+    return item.config.getoption("--simulate") and item.get_closest_marker("gpu")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_protocol(item):
+    if not simulated(item):
+        return (yield)
+    from tools.simulator.session import simulate
+
+    with simulate(item.config.getoption("--simulate"), reverse=item.config.getoption("--simulate-reverse")):
+        return (yield)
 
 
 def pytest_runtest_setup(item):
+    if simulated(item) and item.get_closest_marker("hardware"):
+        pytest.skip("needs a real CUDA device")
     if item.get_closest_marker("gpu"):
         if not has_gpu() and not (
             item.config.getoption("--compile-only") and item.get_closest_marker("executes")
@@ -19,6 +51,9 @@ def pytest_runtest_setup(item):
 
 
 @pytest.fixture(autouse=True)
-def no_inherited_settings(monkeypatch):
+def no_inherited_settings(monkeypatch, request):
     for name in ("CULA_BACKEND", "CULA_LOG", "CULA_ALLOW_UNTESTED"):
         monkeypatch.delenv(name, raising=False)
+    monkeypatch.setenv("CULA_CACHE", "off")
+    if simulated(request.node) and request.node.path.parent.name == "kernels":
+        monkeypatch.setenv("CULA_BACKEND", "asm")  # it traces fastest

@@ -18,6 +18,7 @@ from cula_core.dsl import raw
 from cula_core.dsl.build import current_build
 from cula_core.dsl.target import has_gpu, target
 from cula_core.errors import UnsupportedError
+from tools.simulator.errors import NotModelledError
 
 ELEMENTS = {
     "float16": cutlass.Float16,
@@ -82,7 +83,10 @@ class Device:
         self.ran |= {op for op, _ in ran}
         if not has_gpu():
             pytest.skip("compiled, not run")
-        artifact(pointers)
+        try:
+            artifact(pointers)
+        except NotModelledError as error:
+            pytest.skip(str(error))
         torch.cuda.synchronize()
 
 
@@ -91,7 +95,6 @@ def device(request):
     ops = request.node.get_closest_marker("executes").args
     device = Device(request.param, ops)
     yield device
-    request.node.user_properties += [
-        ("executed", f"{op} {current_build()} {device.backend}") for op in device.ran
-    ]
+    verb = "simulated" if request.config.getoption("--simulate") else "executed"
+    request.node.user_properties += [(verb, f"{op} {current_build()} {device.backend}") for op in device.ran]
     assert not device.ran or device.ran == device.ops, "the test never calls some of the ops that it names"

@@ -245,6 +245,7 @@ def test_prefetch_leaves_no_stale_line(device, kinds):
     np.testing.assert_array_equal(out.cpu(), values[:, 0] + 1)
 
 
+@pytest.mark.hardware
 @pytest.mark.executes("createpolicy")
 def test_createpolicy(device):
     def body(out):

@@ -1,0 +1,1 @@
+"""Runs compiled kernels on the CPU, from their PTX. See docs/simulator.md."""

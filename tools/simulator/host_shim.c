@@ -1,0 +1,25 @@
+/* The calls that CuTeDSL's host code makes into CUDA. Linked into each host function; see host.py. */
+#include <string.h>
+
+int (*on_launch)(void *configuration, const char *kernel, void **arguments);
+int (*on_attribute)(int attribute);
+
+int _cudaLaunchKernelEx(void *configuration, const char *kernel, void **arguments) {
+  return on_launch(configuration, kernel, arguments);
+}
+
+/* A kernel's handle is its name. */
+int _cudaLibraryGetKernel(char **kernel, void *library, const char *name) { *kernel = strdup(name); return 0; }
+int _cudaLibraryLoadData(void **library) { *library = library; return 0; }
+int _cudaDeviceGetAttribute(int *value, int attribute) { *value = on_attribute(attribute); return 0; }
+int _cuKernelGetAttribute(int *value) { *value = 0; return 0; }
+int _cudaGetDevice(int *device) { *device = 0; return 0; }
+int _cudaSetDevice(void) { return 0; }
+int _cudaFuncSetAttribute(void) { return 0; }
+int _cudaKernelSetAttributeForDevice(void) { return 0; }
+void CuteDSLRT_TVMFFISetRaisedCudaError(void) {}
+void cuda_dialect_unload_library_once(void) {}
+
+int cuda_dialect_init_library_once(void **state, int (*init)(void *), int (*load)(void *, int)) {
+  return *state ? 0 : init(state) || load(state, 0);
+}

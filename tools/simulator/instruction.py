@@ -1,0 +1,181 @@
+"""One PTX instruction as its translator sees it, and the table of translators."""
+
+import re
+from collections.abc import Callable
+from typing import NoReturn
+
+from tools.simulator.errors import NotModelledError
+from tools.simulator.ptx import Name, Statement
+
+Translator = Callable[["Instruction"], str]
+
+INTEGERS = tuple(f"{kind}{bits}" for kind in "bus" for bits in (8, 16, 32, 64))
+HALVES = ("f16", "bf16", "f16x2", "bf16x2")
+TYPES = (*INTEGERS, *HALVES, "f32", "f64", "f32x2", "pred")
+SCOPES = ("cta", "cluster", "gpu", "sys")
+ORDERINGS = ("relaxed", "acquire", "release", "acq_rel", "sc", "volatile", "mmio")
+
+_STORAGE = {"f16": "u16", "bf16": "u16", "f16x2": "u32", "bf16x2": "u32", "f32x2": "u64", "pred": "u32"}
+_SPACES = ("global", "shared", "shared::cta", "shared::cluster", "local", "param", "param::entry", "const")
+_OPERAND = re.compile(r"(?:\[[^\]]*\]|\{[^}]*\}|[^,])+")
+_SPECIAL = {
+    **{
+        f"%{name}.{axis}": f"{code}[{index}]"
+        for name, code in {
+            "tid": "sim_thread->index",
+            "ntid": "sim_launch.block",
+            "ctaid": "sim_block",
+            "nctaid": "sim_launch.grid",
+            "clusterid": "sim_block",
+            "nclusterid": "sim_launch.grid",
+        }.items()
+        for index, axis in enumerate("xyz")
+    },
+    **{f"%cluster_ctaid.{axis}": "0" for axis in "xyz"},
+    **{f"%cluster_nctaid.{axis}": "1" for axis in "xyz"},
+    "%cluster_ctarank": "0",
+    "%cluster_nctarank": "1",
+    "%laneid": "sim_thread->lane",
+    "%warpid": "sim_thread->warp",
+    "%nwarpid": "64",
+    "%smid": "(sim_block[0] % sim_launch.processors)",
+    "%nsmid": "sim_launch.processors",
+    "%lanemask_eq": "(1u << sim_thread->lane)",
+    "%lanemask_lt": "((1u << sim_thread->lane) - 1)",
+    "%lanemask_le": "((2u << sim_thread->lane) - 1)",
+    "%lanemask_gt": "(-(2u << sim_thread->lane))",
+    "%lanemask_ge": "(-(1u << sim_thread->lane))",
+    "%dynamic_smem_size": "sim_launch.dynamic_shared",
+    **dict.fromkeys(("%clock", "%clock64", "%globaltimer", "%globaltimer_lo"), "(sim_clock += 32)"),
+    "WARP_SZ": "32",
+}
+
+_translators: dict[str, Translator] = {}
+
+
+def translates(*stems: str) -> Callable[[Translator], Translator]:
+    """Register a function that gives the C for the instructions that start with one of `stems`.
+
+    The longest stem wins. The function must take every modifier, or the instruction is refused.
+    """
+
+    def register(translator: Translator) -> Translator:
+        _translators.update(dict.fromkeys(stems, translator))
+        return translator
+
+    return register
+
+
+def storage(kind: str) -> str:
+    """The C type that holds a value of a PTX type. Floats narrower than 32 bits stay bits."""
+    return _STORAGE.get(kind) or kind.replace("b", "u")
+
+
+def width(kind: str) -> int:
+    return int(storage(kind)[1:])
+
+
+class Instruction:
+    """An operand is given by its position, or by its text, as `vector` returns it."""
+
+    def __init__(self, statement: Statement) -> None:
+        self.statement = statement
+        text, self.guard = statement.text, ""
+        if text.startswith("@"):
+            self.guard, _, text = text[1:].partition(" ")
+        opcode = re.split(r"[ {\[%]", text, maxsplit=1)[0]
+        self.operands = [each.strip() for each in _OPERAND.findall(text[len(opcode) :].strip())]
+        self.stem, self.modifiers = opcode, list[str]()
+
+    def translate(self) -> str:
+        while self.stem not in _translators:
+            self.stem, dot, modifier = self.stem.rpartition(".")
+            if not dot:
+                self.refuse("this instruction")
+            self.modifiers.insert(0, modifier)
+        code = _translators[self.stem](self)
+        if self.modifiers:
+            self.refuse(f"the modifier .{self.modifiers[0]}")
+        if "sim_" in code:
+            code = f"sim_line = {self.statement.line}; {code}"
+        return f"if ({self.get(self.guard, 'pred')}) {{ {code} }}" if self.guard else f"{{ {code} }}"
+
+    def refuse(self, what: str) -> NoReturn:
+        raise NotModelledError(
+            f"The simulator does not model {what}, at PTX line {self.statement.line}: "
+            f"`{self.statement.text}`. Add it in tools/simulator/instructions, or run on a GPU."
+        )
+
+    def take(self, *choices: str) -> str:
+        """Remove and return the first modifier that is among `choices`; empty if there is none."""
+        for modifier in self.modifiers:
+            if modifier in choices:
+                self.modifiers.remove(modifier)
+                return modifier
+        return ""
+
+    def need(self, *choices: str) -> str:
+        return self.take(*choices) or self.refuse("this form")
+
+    def ignore(self, *choices: str) -> None:
+        self.modifiers = [each for each in self.modifiers if each not in choices]
+
+    def ignore_cache_hints(self) -> None:
+        self.modifiers = [each for each in self.modifiers if not each.startswith(("L1::", "L2::"))]
+
+    def space(self) -> str:
+        """Take a state space: global, shared, local, param, const or generic."""
+        return self.take(*_SPACES).partition("::")[0] or "generic"
+
+    def vector(self, operand: int | str) -> list[str]:
+        """The registers of `{a, b}` or `a|b`, or the one operand."""
+        return [each.strip() for each in re.split(r"[,|]", self._text(operand).strip("{}"))]
+
+    def get(self, operand: int | str, kind: str) -> str:
+        """A C expression for the operand's value as the PTX type `kind`."""
+        text, ctype = self._text(operand).strip("{ }"), storage(kind)
+        if text.startswith("!"):
+            return f"!{self.get(text[1:], kind)}"
+        if name := self.statement.names.get(text):
+            if name.bits:
+                return f"{name.code}.{ctype if width(kind) <= name.bits else 'u32'}"
+            return f"(({ctype}){name.code})"
+        if re.fullmatch(r"0[fF][0-9a-fA-F]{8}", text):
+            return f"(R32){{0x{text[2:]}}}.{ctype if width(kind) <= 32 else 'f32'}"
+        if re.fullmatch(r"0[dD][0-9a-fA-F]{16}", text):
+            return f"(R64){{0x{text[2:]}}}.{'f64' if ctype == 'f32' else ctype}"
+        if re.fullmatch(r"-?(0[xX][0-9a-fA-F]+|0[bB][01]+|\d+)U?", text):
+            return f"({text} != 0)" if kind == "pred" else f"(({ctype})(s64){text.rstrip('U')}ull)"
+        if re.fullmatch(r"-?\d+\.\d*(e[-+]?\d+)?", text):
+            return f"(({ctype}){text})"
+        return f"(({ctype}){_SPECIAL.get(text) or self.refuse(f'the operand {text}')})"
+
+    def sources(self, kind: str) -> list[str]:
+        """Every operand after the first."""
+        return [self.get(each, kind) for each in self.operands[1:]]
+
+    def set(self, operand: int | str, kind: str, value: str) -> str:
+        """A C statement that assigns to the operand, extending an integer to the register's width."""
+        if (text := self._text(operand).strip("{ }")) == "_":
+            return f"(void)({value});"
+        name, ctype = self.name(text), storage(kind)
+        field = ctype if ctype[0] == "f" else f"u{name.bits}"
+        return f"{name.code}.{field} = ({ctype})({value});"
+
+    def name(self, operand: int | str) -> Name:
+        text = self._text(operand)
+        return self.statement.names.get(text) or self.refuse(f"the operand {text}")
+
+    def address(self, operand: int | str, space: str = "generic") -> str:
+        """The value of `[base+offset]`."""
+        base, *offsets = self._text(operand).strip("[]").replace(" ", "").split("+")
+        total = " + ".join([self.get(base, "u64"), *(self.get(each, "s64") for each in offsets)])
+        return f"(u32)({total})" if space == "shared" else total
+
+    def pointer(self, operand: int | str, space: str, size: int | str, alignment: int | None = None) -> str:
+        """A host pointer to the `size` bytes at `[base+offset]`, checked for bounds and alignment."""
+        function = "global" if space == "const" else space
+        return f"sim_{function}({self.address(operand, space)}, {size}, {alignment or size})"
+
+    def _text(self, operand: int | str) -> str:
+        return self.operands[operand] if isinstance(operand, int) else operand

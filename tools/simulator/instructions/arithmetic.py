@@ -1,0 +1,107 @@
+"""Integer and floating-point arithmetic."""
+
+from tools.simulator.instruction import HALVES, INTEGERS, Instruction, storage, translates, width
+
+_FLOAT = {
+    "add": "{0} + {1}",
+    "sub": "{0} - {1}",
+    "mul": "{0} * {1}",
+    "div": "{0} / {1}",
+    "fma": "__builtin_fma{f}({0}, {1}, {2})",
+    "mad": "__builtin_fma{f}({0}, {1}, {2})",
+    "neg": "-{0}",
+    "abs": "__builtin_fabs{f}({0})",
+    "copysign": "__builtin_copysign{f}({1}, {0})",
+    "rcp": "1 / {0}",
+    "sqrt": "__builtin_sqrt{f}({0})",
+    "rsqrt": "1 / __builtin_sqrt({0})",
+    "ex2": "__builtin_exp2{f}({0})",
+    "lg2": "__builtin_log2{f}({0})",
+    "sin": "__builtin_sin{f}({0})",
+    "cos": "__builtin_cos{f}({0})",
+    "tanh": "__builtin_tanh{f}({0})",
+}
+_INTEGER = {
+    "add": "{0} + {1}",
+    "sub": "{0} - {1}",
+    "neg": "-{0}",
+    "abs": "{0} < 0 ? -{0} : {0}",
+    "min": "{0} < {1} ? {0} : {1}",
+    "max": "{0} > {1} ? {0} : {1}",
+    # A GPU does not trap on these, and compilers divide ahead of the test that guards the division.
+    "div": "{1} == 0 ? -1 : {1} < 0 && {1} == -1 ? -{0} : {0} / {1}",
+    "rem": "{1} == 0 ? -1 : {1} < 0 && {1} == -1 ? 0 : {0} % {1}",
+}
+
+
+@translates(*_FLOAT, *_INTEGER, "addc", "subc", "madc")
+def arithmetic(i: Instruction) -> str:
+    if kind := i.take(*INTEGERS):
+        return _integer(i, kind)
+    kind = i.need("f32", "f64", "f32x2", *HALVES)
+    element, lanes = kind.removesuffix("x2"), 2 if kind.endswith("x2") else 1
+    rounding = i.take("rn", "rz", "rm", "rp", "approx", "full")
+    flags = {each for each in ("ftz", "sat", "relu", "NaN", "xorsign", "abs") if i.take(each)}
+    if lanes == 1:
+        code = i.set(0, kind, _float(i, element, i.sources(kind), flags))
+    else:
+        sources, field = i.sources(kind), storage(element)
+        code = f"union {{ {storage(kind)} all; {field} at[2]; }} d, s[] = {{{{{'}, {'.join(sources)}}}}};"
+        for lane in range(lanes):
+            operands = [f"s[{index}].at[{lane}]" for index in range(len(sources))]
+            code += f"d.at[{lane}] = {_float(i, element, operands, flags)};"
+        code += i.set(0, kind, "d.all")
+    if rounding in ("rz", "rm", "rp"):
+        return f"set_rounding({rounding.upper()}); {code} set_rounding(RN);"
+    return code
+
+
+def _float(i: Instruction, element: str, operands: list[str], flags: set[str]) -> str:
+    """Halves are computed as doubles, and then rounded."""
+    half, form = element in HALVES, element.upper()
+    if half:
+        operands = [f"decode({each}, {form})" for each in operands]
+    flush = "flush({})" if element == "f32" else f"flush_in({{}}, {form})"
+    if "ftz" in flags:
+        operands = [flush.format(each) for each in operands]
+    if i.stem in ("min", "max"):
+        options = " | ".join(
+            [i.stem.upper(), *(each.upper() + "_" for each in flags & {"NaN", "xorsign", "abs"})]
+        )
+        value = operands[0]
+        for operand in operands[1:]:
+            value = f"extreme({value}, {operand}, {options})"
+    else:
+        value = _FLOAT[i.stem].format(*operands, f="f" if element == "f32" else "")
+    for flag, wrapper in (("sat", "saturate({})"), ("relu", "relu({})")):
+        value = wrapper.format(value) if flag in flags else value
+    if half:
+        return f"encode({value}, {form}, RN, {'FTZ' if 'ftz' in flags else 0})"
+    return flush.format(value) if "ftz" in flags else value
+
+
+def _integer(i: Instruction, kind: str) -> str:
+    bits, stem = width(kind), i.stem.removesuffix("c")
+    with_carry, sets_carry = stem != i.stem, i.take("cc")
+    if stem in ("mul", "mad"):
+        part, wide = i.need("lo", "hi", "wide"), f"{storage(kind)[0]}{2 * bits}"
+        a, b = i.get(1, kind), i.get(2, kind)
+        product = {"lo": f"{a} * {b}", "wide": f"({wide}){a} * {b}", "hi": f"(({wide}){a} * {b} >> {bits})"}[
+            part
+        ]
+        kind = wide if part == "wide" else kind
+        if stem == "mul":
+            return i.set(0, kind, product)
+        stem, operands = "add", [f"({product})", i.get(3, kind)]
+    else:
+        operands = i.sources(kind)
+    if with_carry or sets_carry:
+        a, b = (f"(u128)(u{bits}){each}" for each in operands)
+        total = _INTEGER[stem].format(_INTEGER[stem].format(a, b), "carry" if with_carry else 0)
+        return f"u128 t = {total}; {i.set(0, kind, 't')}" + (
+            f"carry = t >> {bits} & 1;" if sets_carry else ""
+        )
+    value = _INTEGER[stem].format(*operands)
+    if stem in ("min", "max") and i.take("relu"):
+        value = f"({value}) < 0 ? 0 : ({value})"
+    return i.set(0, kind, value)

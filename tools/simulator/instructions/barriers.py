@@ -1,0 +1,63 @@
+"""Block barriers and mbarriers."""
+
+from tools.simulator.instruction import ORDERINGS, SCOPES, Instruction, translates
+
+_REDUCED = {"popc": "n", "and": "n == sim_thread->barrier_total", "or": "n != 0"}
+_CLUSTER_BARRIER = 16
+
+
+@translates("bar", "barrier")
+def barrier(i: Instruction) -> str:
+    i.ignore("cta", "aligned", "u32", "pred")
+    action = i.need("sync", "arrive", "red")
+    operands = i.operands[1:-1] if action == "red" else i.operands
+    index, count = (*(i.get(each, "u32") for each in operands), "0")[:2]
+    check = f'if ({index} > 15) sim_fail("there are 16 barriers");'
+    if action != "red":
+        return f"{check} sim_barrier({index}, {count}, {int(action == 'sync')}, 0);"
+    call = f"u32 n = sim_barrier({index}, {count}, 1, {i.get(-1, 'pred')});"
+    return check + call + i.set(0, "u32", _REDUCED[i.need(*_REDUCED)])
+
+
+@translates("barrier.cluster")
+def cluster_barrier(i: Instruction) -> str:
+    """The cluster is the block. Arriving is put off until the wait."""
+    i.ignore("aligned", *ORDERINGS)
+    return f"sim_barrier({_CLUSTER_BARRIER}, 0, 1, 0);" if i.need("arrive", "wait") == "wait" else ""
+
+
+def mbarrier(i: Instruction, operand: int) -> str:
+    """Take an mbarrier instruction's common modifiers. Returns a pointer to the barrier."""
+    i.ignore("b64", *ORDERINGS, *SCOPES)
+    return i.pointer(operand, i.space(), 8)
+
+
+@translates("mbarrier.init")
+def initialise(i: Instruction) -> str:
+    return f"sim_mbarrier_init({mbarrier(i, 0)}, {i.get(1, 'u32')});"
+
+
+@translates("mbarrier.inval")
+def invalidate(i: Instruction) -> str:
+    return f"memset({mbarrier(i, 0)}, 255, 8);"
+
+
+@translates("mbarrier.arrive")
+def arrive(i: Instruction) -> str:
+    i.ignore("noComplete")
+    extra = i.get(2, "u32") if len(i.operands) > 2 else "1"
+    arrivals, transactions = ("1", extra) if i.take("expect_tx") else (extra, "0")
+    return i.set(0, "b64", f"sim_mbarrier_update({mbarrier(i, 1)}, {arrivals}, {transactions})")
+
+
+@translates("mbarrier.expect_tx", "mbarrier.complete_tx")
+def transact(i: Instruction) -> str:
+    sign = "-" if i.stem.endswith("complete_tx") else ""
+    return f"sim_mbarrier_update({mbarrier(i, 0)}, 0, {sign}{i.get(1, 's32')});"
+
+
+@translates("mbarrier.try_wait", "mbarrier.test_wait")
+def wait(i: Instruction) -> str:
+    """The state that an arrival returns is its phase's parity."""
+    i.ignore("parity")
+    return i.set(0, "pred", f"sim_mbarrier_wait({mbarrier(i, 1)}, {i.get(2, 'u32')} & 1)")

@@ -1,0 +1,157 @@
+/* Number formats, and scalar operations that C lacks. */
+#include <fenv.h>
+#include <math.h>
+
+#include "simulator.h"
+
+/* `largest` is the code of the largest finite value. A format with no infinity or no NaN has 0 there. */
+static const struct { int exponent, mantissa, shift; u32 largest, infinity, nan; } formats[] = {
+    [F16] = {5, 10, 0, 0x7bff, 0x7c00, 0x7fff},
+    [BF16] = {8, 7, 0, 0x7f7f, 0x7f80, 0x7fff},
+    [TF32] = {8, 10, 13, 0x3fbff, 0x3fc00, 0x3ffff},
+    [E4M3] = {4, 3, 0, 0x7e, 0, 0x7f},
+    [E5M2] = {5, 2, 0, 0x7b, 0x7c, 0x7f},
+    [E2M3] = {2, 3, 0, 0x1f},
+    [E3M2] = {3, 2, 0, 0x1f},
+    [E2M1] = {2, 1, 0, 0x7},
+    [F32] = {8, 23, 0, 0x7f7fffff, 0x7f800000, 0x7fffffff},
+};
+
+static inline f64 power_of_two(int exponent) { return (R64){(u64)(exponent + 1023) << 52}.f64; }
+static inline int least_exponent(Format format) { return 2 - (1 << (formats[format].exponent - 1)); }
+
+f64 decode(u32 bits, Format format) {
+  if (format == UE8M0) return bits == 255 ? NAN : power_of_two((int)bits - 127);
+  int mantissa = formats[format].mantissa, sign_bit = formats[format].exponent + mantissa;
+  bits >>= formats[format].shift;
+  u32 code = bits & ((1u << sign_bit) - 1), field = code >> mantissa, above = field ? field - 1 : 0;
+  f64 size = (code - (above << mantissa)) * power_of_two(least_exponent(format) + above - mantissa);
+  if (code > formats[format].largest) size = code == formats[format].infinity ? INFINITY : NAN;
+  return bits >> sign_bit & 1 ? -size : size;
+}
+
+static u32 encode_scale(f64 x, Rounding rounding, u32 flags) {
+  if (isnan(x)) return 255;
+  x = fabs(x);
+  int exponent = x <= 0x1p-127 ? -127 : isinf(x) ? 128 : ilogb(x) + (rounding == RP && x > power_of_two(ilogb(x)));
+  return exponent < 128 ? exponent + 127 : flags & SATFINITE ? 254 : 255;
+}
+
+u32 encode(f64 x, Format format, Rounding rounding, u32 flags) {
+  if (format == UE8M0) return encode_scale(x, rounding, flags);
+  __auto_type f = formats[format];
+  if (isnan(x)) return (f.nan ?: f.largest) << f.shift;
+  u32 negative = signbit(x) != 0;
+  int least = least_exponent(format), exponent = (int)((R64){.f64 = x}.u64 >> 52 & 2047) - 1023;
+  int outward = rounding == (negative ? RM : RP), inward = !outward && rounding != RN && rounding != RNA;
+  u64 code = f.largest + 1ul;
+  if (exponent < 200) {
+    exponent = exponent < least ? least : exponent;
+    f64 steps = fabs(x) * power_of_two(f.mantissa - exponent);
+    steps = outward ? ceil(steps) : inward ? floor(steps) : rounding == RNA ? floor(steps + 0.5) : rint(steps);
+    code = ((u64)(exponent - least) << f.mantissa) + (u64)steps;
+  }
+  if (code > f.largest) code = flags & SATFINITE || (inward && !isinf(x)) ? f.largest : f.infinity;
+  if (flags & FTZ && code >> f.mantissa == 0) code = 0;
+  return (code | negative << (f.exponent + f.mantissa)) << f.shift;
+}
+
+u32 round_to_bf16(f32 x) {
+  u32 bits = (R32){.f32 = x}.u32;
+  return x != x ? 0x7fff : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+}
+
+void set_rounding(Rounding rounding) {
+  fesetround((int[]){[RN] = FE_TONEAREST, [RM] = FE_DOWNWARD, [RP] = FE_UPWARD, [RZ] = FE_TOWARDZERO}[rounding]);
+}
+
+f32 flush(f32 x) { return fabsf(x) < 0x1p-126f ? copysignf(0, x) : x; }
+f64 flush_in(f64 x, Format format) {
+  return fabs(x) < (format == F64 ? 0x1p-1022 : power_of_two(least_exponent(format))) ? copysign(0, x) : x;
+}
+f64 saturate(f64 x) { return x > 1 ? 1 : x > 0 ? x : 0; }
+f64 relu(f64 x) { return x <= 0 ? 0 : x; }
+
+/* `min` and `max`. -0 is less than +0. */
+f64 extreme(f64 a, f64 b, u32 options) {
+  int negative = !signbit(a) != !signbit(b);
+  if (options & ABS_) a = fabs(a), b = fabs(b);
+  if (options & NAN_ ? isnan(a) || isnan(b) : isnan(a) && isnan(b)) return (R64){0x7fffffffe0000000}.f64;
+  int less = a < b || (a == b && signbit(a));
+  f64 result = isnan(a) ? b : isnan(b) ? a : less == ((options & 15) == MIN) ? a : b;
+  return options & XORSIGN_ && negative ? -result : result;
+}
+
+static s128 combine_integers(s128 a, s128 b, u32 operation) {
+  switch (operation) {
+    case ADD: return a + b;
+    case MIN: return a < b ? a : b;
+    case MAX: return a > b ? a : b;
+    case AND: return a & b;
+    case OR: return a | b;
+    case XOR: return a ^ b;
+    case INC: return a >= b ? 0 : a + 1;
+    case DEC: return a == 0 || a > b ? b : a - 1;
+    default: return b;
+  }
+}
+
+static f64 combine_floats(f64 a, f64 b, u32 operation) { return operation == ADD ? a + b : extreme(a, b, operation); }
+
+/* `target = target op source`, by elements. With `flushes`, fp32 subnormals count as zero, as in global atomics. */
+void reduce(void *target, const void *source, u32 size, Reduction reduction, int flushes) {
+  u32 operation = reduction.operation;
+#define EACH(type, value) \
+  for (u32 i = 0; i < size / sizeof(type); i++) { \
+    type a = ((type *)target)[i], b = ((const type *)source)[i]; \
+    ((type *)target)[i] = value; \
+  } \
+  return
+  switch (reduction.format) {
+    case U16: EACH(u16, combine_integers(a, b, operation));
+    case U32: EACH(u32, combine_integers(a, b, operation));
+    case S32: EACH(s32, combine_integers(a, b, operation));
+    case U64: EACH(u64, combine_integers(a, b, operation));
+    case S64: EACH(s64, combine_integers(a, b, operation));
+    case F64: EACH(f64, combine_floats(a, b, operation));
+    case F32: EACH(f32, flushes ? flush(combine_floats(flush(a), flush(b), operation)) : combine_floats(a, b, operation));
+    default: {
+      Format half = reduction.format;
+      EACH(u16, encode(combine_floats(decode(a, half), decode(b, half), operation), half, RN, 0));
+    }
+  }
+}
+
+u32 lop3(u32 a, u32 b, u32 c, u32 table) {
+  u32 result = 0;
+  for (int row = 0; row < 8; row++)
+    if (table >> row & 1) result |= (row & 4 ? a : ~a) & (row & 2 ? b : ~b) & (row & 1 ? c : ~c);
+  return result;
+}
+
+u32 permute(u32 a, u32 b, u32 selector) {
+  u32 result = 0;
+  for (int i = 0; i < 4; i++, selector >>= 4) {
+    s8 byte = ((u64)b << 32 | a) >> 8 * (selector & 7);
+    result |= (u32)(u8)(selector & 8 ? byte >> 7 : byte) << 8 * i;
+  }
+  return result;
+}
+
+u64 reverse_bits(u64 x) {
+  u64 result = 0;
+  for (int i = 0; i < 64; i++) result = result << 1 | (x >> i & 1);
+  return result;
+}
+
+static u64 low_bits(u32 count) { return count < 64 ? (1ul << count) - 1 : ~0ul; }
+
+u64 extract_field(u64 x, u32 start, u32 length, int is_signed) {
+  if (!length) return 0;
+  u64 field = (is_signed ? (s128)(s64)x : (s128)x) >> (start < 64 ? start : 64) & low_bits(length);
+  return is_signed && length < 64 && field >> (length - 1) ? field | ~low_bits(length) : field;
+}
+
+u64 insert_field(u64 field, u64 into, u32 start, u32 length) {
+  return start < 64 ? (into & ~(low_bits(length) << start)) | (field & low_bits(length)) << start : into;
+}
