@@ -17,14 +17,13 @@ from cutlass.cute.runtime import make_fake_stream, make_fake_tensor
 
 import cula_core
 from bench.device_clock import CLOCK
-from bench.test_kda_decode import GATE, SIZE, pools, shuffled, tokens
+from bench.test_kda_decode import FORM, GATE, SIZE, pools, shuffled, tokens
 from cula_core import ops
 from cula_core.dispatch.scope import current_registry
 from cula_core.dsl.target import arch_of
 from cula_core.errors import UnsupportedError
-from cula_kernels.kda.decode import DecodeKernel
-from cula_kernels.kda.decode_checks import checked_form
-from cula_kernels.kda.decode_launch import compile_launch
+from cula_kernels.compiled import compile_launch
+from cula_kernels.recurrent.decode import DecodeKernel
 
 pytestmark = pytest.mark.gpu
 
@@ -96,9 +95,8 @@ def test_decode(benchmark, batch, backend):
     """No backend but `asm` has every op of the kernel, so each is preferred and the rest fall back."""
     benchmark.group = f"GPU time: kda_decode, batch {batch}"
     x, states, indices = tokens(batch), pools(batch), shuffled(batch)
-    form = checked_form(**x, **GATE, state=states[0], indices=indices)
     with cula_core.use(backend), cula_core.record() as decisions:
-        launch = compile_launch(DecodeKernel(form), ARCH)
+        launch = compile_launch(DecodeKernel(FORM), ARCH)
     accepted = [d for d in decisions if any(c.backend == backend and c.accepted for c in d.candidates)]
     if not accepted:
         pytest.skip(f"{backend} accepts none of the kernel's calls")

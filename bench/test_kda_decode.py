@@ -2,6 +2,7 @@
 
 # ruff: noqa: E402
 
+from dataclasses import replace
 from functools import partial
 
 import pytest
@@ -13,9 +14,10 @@ if not torch.cuda.is_available():
 from bench.device_clock import CLOCK, hold_to_target
 from cula_core.dsl.target import arch_of
 from cula_kernels import kda_decode
-from cula_kernels.kda.decode import DecodeKernel
-from cula_kernels.kda.decode_checks import checked_form
-from cula_kernels.kda.decode_launch import compile_launch
+from cula_kernels.compiled import compile_launch
+from cula_kernels.kda import decode
+from cula_kernels.kda.rule import KdaRule
+from cula_kernels.recurrent.decode import DecodeKernel
 
 pytestmark = pytest.mark.gpu
 
@@ -23,6 +25,7 @@ HEADS, SIZE = 64, 128
 DEVICE_TARGETS_US = {1: 4.3, 16: 47, 256: 730}
 HOST_TARGET_US = 15
 GATE = {"use_qk_l2norm_in_kernel": True, "use_gate_in_kernel": True, "lower_bound": -5.0}
+FORM = replace(decode.FORM, rule=KdaRule("bounded", l2norm=True, beta_ceiling=0))
 
 
 def tokens(batch):
@@ -52,9 +55,8 @@ def cula(batch):
 
 def cula_no_overlap(batch):
     x, states, indices = tokens(batch), pools(batch), shuffled(batch)
-    form = checked_form(**x, **GATE, state=states[0], indices=indices)
     arch = arch_of(*torch.cuda.get_device_capability())
-    launch = compile_launch(DecodeKernel(form, overlap=False), arch)
+    launch = compile_launch(DecodeKernel(FORM, overlap=False), arch)
     token = [x[name] for name in ("q", "k", "v", "g", "beta")]
     rest = (x["A_log"], x["dt_bias"], torch.empty_like(x["v"]), SIZE**-0.5, GATE["lower_bound"])
     return [partial(launch, *token, pool, indices, *rest) for pool in states]

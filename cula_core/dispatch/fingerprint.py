@@ -27,7 +27,7 @@ def fingerprint(arch: str | None = None) -> str:
 @lru_cache(maxsize=1024)
 def _fingerprint(arch: str, scope: Scope) -> str:
     build, registry = current_build(), scope.registry
-    parts = [str(build), str(build.cuda), target(arch), _source_digest("cula_core"), registry.salt]
+    parts = [str(build), str(build.cuda), target(arch), source_digest("cula_core"), registry.salt]
     parts += [text for layer in scope.layers if (text := str(layer))]
     parts += [_backend_digest(backend, registry.origins[name]) for name, backend in registry.backends.items()]
     return hashlib.sha256("\0".join(parts).encode()).hexdigest()[:32]
@@ -41,11 +41,11 @@ def _backend_digest(backend: Backend, origin: Origin) -> str:
     packages = sorted({module.partition(".")[0] for module in modules if module})
     served = [each.op for each in implementations if each.function]
     settings = (backend.name, backend.priority, backend.emulates, origin.version, served)
-    return " ".join([repr(settings), *map(_source_digest, packages)])
+    return " ".join([repr(settings), *map(source_digest, packages)])
 
 
 @cache
-def _source_digest(package: str) -> str:
+def source_digest(package: str) -> str:
     """A digest of the files of a top-level package or module, data included: PTX may be kept in any."""
     module = sys.modules.get(package)
     files = {

@@ -29,12 +29,20 @@ def report(decision: Decision) -> None:
                 logger.debug("  %s: %s", candidate.backend, candidate.reason)
 
 
+def inform(message: str) -> None:
+    _say(logging.INFO, message)
+
+
 def warn(message: str) -> None:
-    """Tell of a faulty plugin. `warnings.warn` would let it stop a program that runs under `-W error`."""
+    """Tell of a fault that is no reason to stop. `warnings.warn` would stop a program under `-W error`."""
+    _say(logging.WARNING, message)
+
+
+def _say(level: int, message: str) -> None:
     if (setting := os.environ.get("CULA_LOG", "")) != _setting:
         with suppress(ArgumentError):  # the first op that is traced raises it
             configure(setting)
-    logger.warning("%s", message)
+    logger.log(level, "%s", message)
 
 
 def configure(setting: str) -> None:

@@ -1,6 +1,5 @@
 """Which CuTeDSL is loaded."""
 
-import os
 import warnings
 from dataclasses import dataclass
 from functools import cache
@@ -9,11 +8,8 @@ from importlib import import_module
 from packaging.version import InvalidVersion, Version
 
 from cula_core.dsl import releases
-from cula_core.errors import ArgumentError, BuildError, UntestedBuildWarning
-
-_SWITCH = {"1": True, "true": True, "yes": True, "on": True} | dict.fromkeys(
-    ("", "0", "false", "no", "off"), False
-)
+from cula_core.errors import BuildError, UntestedBuildWarning
+from cula_core.settings import switch
 
 
 @dataclass(frozen=True)
@@ -75,8 +71,4 @@ def _untested(version: object) -> str:
 
 
 def allow_untested() -> bool:
-    text = os.environ.get("CULA_ALLOW_UNTESTED", "")
-    try:
-        return _SWITCH[text.strip().lower()]
-    except KeyError:
-        raise ArgumentError(f"CULA_ALLOW_UNTESTED is {text!r}. Set it to 1 or 0.") from None
+    return switch("CULA_ALLOW_UNTESTED", default=False)

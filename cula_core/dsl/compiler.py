@@ -1,8 +1,11 @@
 """One call of `cute.compile` that yields PTX and a cubin on every build, with or without a GPU."""
 
+import ctypes
 import re
 import shlex
 import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -37,6 +40,16 @@ def compile_to_binary(fn: Any, args: tuple[Any, ...], arch: str, options: str) -
             name = getattr(fn, "__name__", type(fn).__name__)
             raise ArgumentError(f"{name} launches no kernel. Pass a @cute.jit function that launches one.")
         return function, ptx.read_text().replace("\0", ""), cubin.read_bytes()
+
+
+@contextmanager
+def exporting() -> Iterator[None]:
+    """Surrounds the writing of a compiled function's object code."""
+    with _LOCK:
+        # Before 4.9.0, that fails with no GPU unless these are loaded.
+        for path in cute.runtime.find_runtime_libraries(enable_tvm_ffi=False):
+            ctypes.CDLL(path, ctypes.RTLD_GLOBAL)
+        yield
 
 
 def _split(options: str) -> list[str]:

@@ -9,17 +9,43 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from cula_kernels import fla
+    from cula_kernels.device import precompile
     from cula_kernels.kda.decode_launch import kda_decode
     from cula_kernels.kda.prefill_launch import chunk_kda
+    from cula_kernels.kda.recurrent_launch import fused_recurrent_kda
+    from cula_kernels.kda.verify_launch import kda_verify
+    from cula_kernels.lightning.decode_launch import lightning_decode
     from cula_kernels.lightning.prefill_launch import chunk_lightning_attn
+    from cula_kernels.lightning.recurrent_launch import fused_recurrent_lightning_attn
+    from cula_kernels.lightning.verify_launch import lightning_verify
+    from cula_kernels.speculative.launch import commit_drafts
 
-__all__ = ["chunk_kda", "chunk_lightning_attn", "fla", "kda_decode"]
+__all__ = [
+    "chunk_kda",
+    "chunk_lightning_attn",
+    "commit_drafts",
+    "fla",
+    "fused_recurrent_kda",
+    "fused_recurrent_lightning_attn",
+    "kda_decode",
+    "kda_verify",
+    "lightning_decode",
+    "lightning_verify",
+    "precompile",
+]
 
 _HOMES = {
     "chunk_kda": "kda.prefill_launch",
     "chunk_lightning_attn": "lightning.prefill_launch",
+    "commit_drafts": "speculative.launch",
     "fla": "fla",
+    "fused_recurrent_kda": "kda.recurrent_launch",
+    "fused_recurrent_lightning_attn": "lightning.recurrent_launch",
     "kda_decode": "kda.decode_launch",
+    "kda_verify": "kda.verify_launch",
+    "lightning_decode": "lightning.decode_launch",
+    "lightning_verify": "lightning.verify_launch",
+    "precompile": "device",
 }
 
 

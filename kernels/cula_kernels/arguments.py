@@ -8,6 +8,10 @@ import cutlass
 import torch
 
 from cula_core.errors import ArgumentError
+from cula_kernels.device import is_precompiled
+
+Shapes = dict[str, tuple[str, tuple[int | str, ...]]]
+"""The axes of each tensor, in letters and in numbers."""
 
 HEAD_SIZES = (64, 128)
 
@@ -21,8 +25,8 @@ NUMERIC = {
 
 _FIXED_DTYPES: dict[str, Collection[torch.dtype]] = {
     "q": (torch.bfloat16, torch.float16),
-    **dict.fromkeys(("state", "initial_state", "g_gamma"), (torch.float32,)),
-    **dict.fromkeys(("indices", "cu_seqlens"), (torch.int32, torch.int64)),
+    **dict.fromkeys(("state", "initial_state", "g_gamma", "drafts"), (torch.float32,)),
+    **dict.fromkeys(("indices", "cu_seqlens", "counts"), (torch.int32, torch.int64)),
 }
 
 
@@ -62,28 +66,34 @@ class Arguments:
                 "HV must be a positive multiple of H"
             )
 
-    def check_shapes(self, expected: Mapping[str, tuple[str, tuple[int | str, ...]]]) -> None:
-        """`expected` gives the axes of each tensor, in letters and in numbers."""
+    def check_shapes(self, expected: Shapes, others: str = "q and v") -> None:
         for name, (axes, shape) in expected.items():
             if name in self.tensors and self.tensors[name].shape != shape:
                 self.refuse(
-                    f"{name} has shape {list(self.tensors[name].shape)}, which does not go with q and v; "
+                    f"{name} has shape {list(self.tensors[name].shape)}, which does not go with {others}; "
                     f"pass {axes} = [{', '.join(map(str, shape))}]"
                 )
 
     def check_devices(self, leader: str) -> None:
         device = self.tensors[leader].device
-        if device.type != "cuda":
+        if device.type != "cuda" and not is_precompiled(self.tensors[leader]):
             self.refuse(f"{leader} is on {device}, but the kernel runs on CUDA; move every tensor to one GPU")
         for name, tensor in self.tensors.items():
             if tensor.device != device:
                 self.refuse(f"{name} is on {tensor.device}, but {leader} is on {device}; move it there")
 
+    def refuse_gradients(self) -> None:
+        for name, tensor in self.tensors.items():
+            if tensor.requires_grad and torch.is_grad_enabled():
+                self.refuse(
+                    f"{name} requires a gradient, but this kernel is forward only; call it under torch.no_grad()"
+                )
+
     def refuse(self, reason: str) -> NoReturn:
         raise ArgumentError(f"{self.function}: {reason}")
 
     def _check_dtypes(self) -> None:
-        activation = self.tensors["q"].dtype
+        activation = self.tensors["q"].dtype if "q" in self.tensors else None
         for name, tensor in self.tensors.items():
             varying = (activation,) if name in ("k", "v", "out") else (activation, torch.float32)
             if tensor.dtype not in (allowed := _FIXED_DTYPES.get(name, varying)):

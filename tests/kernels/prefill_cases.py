@@ -6,9 +6,8 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from tests.kernels.kda_cases import relative_rms
-
 ERROR = 0.005
+TOKENS = ("q", "k", "v", "g", "beta")
 
 form = pytest.mark.xdist_group
 
@@ -58,6 +57,10 @@ def make_call(
     }
 
 
+def relative_rms(got, expected):
+    return float((got.double() - expected).norm() / expected.norm())
+
+
 def run(call):
     import cula_kernels
 
@@ -81,11 +84,11 @@ def reference(call):
         view.copy_(call["initial_state"])
     o = torch.zeros_like(v)
     for state, (b, start, stop) in zip(states, spans, strict=True):
-        for t in range(start, stop):
+        for t in range(start, stop)[:: -1 if call.get("reverse") else 1]:
             state *= decay[b, t, :, :, None]
             key, u = k[b, t, :, None, :], v[b, t, :, None, :]
             if beta is not None:
-                u = beta[b, t, :, None, None] * (u - key @ state)
+                u = beta[b, t].view(heads, 1, -1) * (u - key @ state)
             state.baddbmm_(key.mT, u)
             o[b, t] = (q[b, t, :, None, :] @ state)[:, 0]
     return o * call.get("scale", k.shape[3] ** -0.5), view
@@ -93,6 +96,8 @@ def reference(call):
 
 def _log_decay(call, k):
     heads = k.shape[2]
+    if "g_gamma" in call:
+        return call["g_gamma"].double()[:, None].expand(k.shape)
     if "g" not in call:
         slope = -8 / heads * (1 - call["layer_idx"] / call["num_layers"])
         return (slope * torch.arange(heads, device=k.device).double())[:, None].expand(k.shape)

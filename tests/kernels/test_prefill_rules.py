@@ -7,12 +7,10 @@ import pytest
 torch = pytest.importorskip("torch", exc_type=ImportError)
 
 import cula_core
-from cula_kernels.chunked import launch
-from tests.kernels.prefill_cases import assert_matches, families, form, make_call, run
+from tests.kernels.prefill_cases import TOKENS, assert_matches, families, form, make_call, run
 
 pytestmark = pytest.mark.gpu
 FAMILIES = families("-rules")
-TOKENS = ("q", "k", "v", "g", "beta")
 
 
 def same(a, b):
@@ -43,6 +41,7 @@ def test_views_give_the_bits_of_contiguous_tensors(family):
         assert same(run(call | views), run(call))
 
 
+@pytest.mark.hardware
 @pytest.mark.parametrize("family", FAMILIES)
 def test_a_graph_replays_with_new_lengths_and_zeroes_the_padding(family):
     call = make_call(family, lengths=[100, 60, 40])
@@ -73,6 +72,7 @@ def test_nothing_to_do(family):
     assert run(make_call(family, batch=0))[1].shape == (0, 2, 128, 128)
 
 
+@pytest.mark.hardware
 @pytest.mark.parametrize("family", FAMILIES)
 def test_two_streams_share_no_scratch(family):
     calls = [make_call(family, 3000) for _ in range(2)]
@@ -103,19 +103,14 @@ def test_tensors_past_2_to_the_31_elements(family):
 
 @pytest.mark.filterwarnings("default")  # fla and Triton warn on import
 @pytest.mark.parametrize("family", FAMILIES)
-def test_fla_dispatches_to_our_kernels(family, monkeypatch):
+def test_fla_dispatches_to_our_kernels(family, launches):
     fla = pytest.importorskip("fla.ops")
     from cula_kernels.fla import enable
 
-    call, launched, compiled = make_call(family), [], launch._compiled
-    monkeypatch.setattr(
-        launch,
-        "_compiled",
-        lambda recurrence, *rest: launched.append(recurrence) or compiled(recurrence, *rest),
-    )
+    call = make_call(family)
     enable()
     assert_matches(call, (fla.chunk_kda if family == "kda" else fla.chunk_lightning_attn)(**call))
-    assert [type(each).__name__.lower() for each in launched] == [family]
+    assert [type(recurrence).__name__.lower() for _, recurrence, _ in launches] == [family]
 
 
 @form("kda")

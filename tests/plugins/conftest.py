@@ -54,7 +54,7 @@ class Site:
         self.monkeypatch.setattr(registry, "_installed", None)
         self.monkeypatch.setattr(resolver, "_warned_of", set())
         scope._scope.cache_clear()
-        fingerprint._source_digest.cache_clear()
+        fingerprint.source_digest.cache_clear()
 
 
 @pytest.fixture

@@ -9,10 +9,10 @@ from typing import Final
 from cutlass import Float32, Int32, Int64, cute
 
 from cula_core import ops
-from cula_kernels.chunked.flow import either, fold
 from cula_kernels.chunked.problem import Problem
 from cula_kernels.chunked.recurrence import Recurrence
 from cula_kernels.chunked.work import Work
+from cula_kernels.flow import either, fold
 from cula_kernels.indexing import mod
 
 ROWS: Final = 8

@@ -12,11 +12,11 @@ from cutlass import Float32, Int32, Int64, cute
 from cutlass.cute.runtime import make_fake_compact_tensor
 
 from cula_kernels.chunked import chain
-from cula_kernels.chunked.flow import when
 from cula_kernels.chunked.problem import WORDS, Problem
 from cula_kernels.chunked.recurrence import Recurrence
 from cula_kernels.chunked.ring import WARPS, Ring
 from cula_kernels.chunked.scan import Scan
+from cula_kernels.flow import when
 
 Words: Any = tuple
 

@@ -1,20 +1,21 @@
 """From checked torch tensors to a launch of the right compiled prefill kernel."""
 
 from collections.abc import Callable
-from functools import cache, wraps
+from functools import wraps
 from typing import Any, ParamSpec
 
 import torch
-from cutlass.cute.runtime import make_fake_stream
 
-import cula_core
-from cula_core.dsl.target import arch_of
+from cula_kernels.arguments import NUMERIC, Arguments
+from cula_kernels.checks import check_sequences
 from cula_kernels.chunked.kernel import PrefillKernel, shared_capacity
-from cula_kernels.chunked.problem import Problem, States, Tokens
+from cula_kernels.chunked.problem import Problem, Shape, States, Tokens
 from cula_kernels.chunked.recurrence import Recurrence
+from cula_kernels.device import device_of
+from cula_kernels.operators import compilable
+from cula_kernels.results import Result, new_output, new_states
 
 P = ParamSpec("P")
-Result = tuple[torch.Tensor, torch.Tensor | None]
 
 _SHORTEST_SEGMENT = 256
 _FEWEST_SEGMENTS = 4
@@ -29,7 +30,15 @@ def running(plan: Callable[P, Callable[[], Result]], name: str) -> Callable[P, R
         return plan(*args, **kwargs)()
 
     run.__name__ = run.__qualname__ = plan.__qualname__ = name
-    return run
+    return compilable("out", "final_state", detaches=False)(run)
+
+
+def checked_shape(arguments: Arguments, state_v_first: bool) -> Shape:
+    """The shape of kernel that serves this call, or an `ArgumentError` for the first thing wrong with it."""
+    arguments.refuse_gradients()
+    check_sequences(arguments, state_v_first)
+    q, v = arguments.tensors["q"], arguments.tensors["v"]
+    return Shape(q.shape[3], v.shape[3], NUMERIC[q.dtype])
 
 
 def prefill(
@@ -48,16 +57,12 @@ def prefill(
     shape, v = recurrence.shape, inputs["v"]
     batch, length, heads, _ = v.shape
     sequences = batch if cu_seqlens is None else len(cu_seqlens) - 1
-    o, final = v.new_empty(v.shape), None
-    if output_final_state:
-        sizes = (shape.value_size, shape.key_size)
-        final = v.new_empty(
-            (sequences, heads, *(sizes if state_v_first else sizes[::-1])), dtype=torch.float32
-        )
+    o = new_output(v)
+    final = new_states(inputs["q"], v, cu_seqlens, state_v_first) if output_final_state else None
     if sequences == 0:
         return o.zero_(), final
 
-    arch, processors = _device(v.get_device())
+    arch, processors = device = device_of(v)
     longest = length // (1 if cu_seqlens is None else sequences)
     blocks = sequences * heads * (shape.value_size // shape.block_rows)
     segments = count_segments(blocks, longest, processors)
@@ -90,7 +95,8 @@ def prefill(
     # An empty tensor has no device for TVM-FFI, yet empty sequences still pass their states on.
     anchor = o.view(-1) if length else v.new_empty(1)
     factor = shape.key_size**-0.5 if scale is None else float(scale)
-    _compiled(recurrence, arch, cula_core.fingerprint(arch))(anchor, problem.words(), factor, float(gate))
+    launch = device.launcher(PrefillKernel, recurrence, shared_capacity(arch))
+    launch(anchor, problem.words(), factor, float(gate))
     return o, final
 
 
@@ -125,19 +131,3 @@ def _states(tensor: torch.Tensor | None, v_first: bool) -> States:
         return States()
     sequence, head, outer, inner = (4 * stride for stride in tensor.stride())
     return States(tensor.data_ptr(), sequence, head, *((outer, inner) if v_first else (inner, outer)))
-
-
-@cache
-def _device(index: int) -> tuple[str, int]:
-    properties = torch.cuda.get_device_properties(index)
-    return arch_of(properties.major, properties.minor), properties.multi_processor_count
-
-
-@cache
-def _compiled(recurrence: Recurrence, arch: str, _fingerprint: str) -> Callable[..., Any]:
-    kernel = PrefillKernel(recurrence, shared_capacity(arch))
-    arguments = (*kernel.fake_arguments(), make_fake_stream(use_tvm_ffi_env_stream=True))
-    launch: Callable[..., Any] = cula_core.compile(
-        kernel, *arguments, arch=arch, options=f"--enable-tvm-ffi {recurrence.options}"
-    ).function
-    return launch

@@ -6,8 +6,8 @@ from typing import Any, Final
 from cutlass import Float32, Int32, Uint32, cute
 
 from cula_core import ops
-from cula_kernels.chunked.flow import await_phase, when
 from cula_kernels.chunked.squares import Operand, Tile
+from cula_kernels.flow import await_phase, when
 from cula_kernels.indexing import mod
 
 WARPS: Final = 4

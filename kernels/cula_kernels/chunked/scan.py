@@ -5,12 +5,12 @@ from typing import Any
 from cutlass import Float32, Int32, Int64, cute
 
 from cula_core import ops
-from cula_kernels.chunked.flow import branch, either, fold, pick, when
 from cula_kernels.chunked.problem import CHUNK, Problem
 from cula_kernels.chunked.recurrence import Job, Recurrence
 from cula_kernels.chunked.ring import WARPS, Ring, Stage
 from cula_kernels.chunked.state import Rows, State
 from cula_kernels.chunked.work import Work, token_range
+from cula_kernels.flow import branch, either, fold, pick, when
 from cula_kernels.indexing import mod
 
 

@@ -10,11 +10,11 @@ from typing import Any
 from cutlass import Float32, Int32, Int64
 
 from cula_core import ops
-from cula_kernels.chunked.flow import pick, when
 from cula_kernels.chunked.problem import CHUNK, Shape
 from cula_kernels.chunked.ring import WARPS
 from cula_kernels.chunked.squares import Operand, Square, Tile, multiply, position, zeros
 from cula_kernels.chunked.work import Stream, narrow, widen
+from cula_kernels.flow import pick, when
 from cula_kernels.indexing import mod
 
 State = tuple[tuple[Square, ...], ...]

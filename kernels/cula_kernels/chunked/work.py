@@ -7,8 +7,8 @@ import cutlass
 from cutlass import Float16, Float32, Int32, Int64, Numeric, Uint32
 
 from cula_core import inline_ptx, ops
-from cula_kernels.chunked.flow import either, pick
 from cula_kernels.chunked.problem import CHUNK, Problem, States, Tokens
+from cula_kernels.flow import either, pick
 
 
 @dataclass(frozen=True)

@@ -1,22 +1,15 @@
 """``kda_decode``: from torch tensors to a launch of the right compiled kernel."""
 
-from collections.abc import Callable, Hashable
-from functools import cache
-
 import torch
-from cutlass.cute.runtime import make_fake_stream
+from torch.compiler import is_dynamo_compiling
 
 import cula_core
-from cula_core.dsl.target import arch_of
-from cula_kernels.kda.decode import DecodeKernel
-from cula_kernels.kda.decode_checks import MAX_STATES, checked_form
-from cula_kernels.kda.decode_form import DecodeForm
-
-Launch = Callable[..., None]
-
-# The latest aligned kernel for the few facts that tell one model's calls from another's. The rest of a call
-# (every shape, dtype, stride, alignment and device) is checked by the kernel's TVM-FFI entry, in C, before it launches.
-_shortcuts: dict[Hashable, Launch] = {}
+from cula_kernels.checks import MAX_STATES
+from cula_kernels.device import device
+from cula_kernels.kda.call import kda_call
+from cula_kernels.operators import operator_of
+from cula_kernels.recurrent.launch import decode, shortcuts
+from cula_kernels.results import new_output
 
 
 def kda_decode(
@@ -63,6 +56,18 @@ def kda_decode(
     Raises:
         ArgumentError: For a wrong type, dtype, shape or device. Nothing has been launched.
     """
+    if is_dynamo_compiling():
+        return _operator(
+            *(q, k, v, g, beta, state, indices),
+            A_log=A_log,
+            dt_bias=dt_bias,
+            scale=scale,
+            lower_bound=lower_bound,
+            use_qk_l2norm_in_kernel=use_qk_l2norm_in_kernel,
+            use_gate_in_kernel=use_gate_in_kernel,
+            use_beta_sigmoid_in_kernel=use_beta_sigmoid_in_kernel,
+            out=out,
+        )
     if not use_gate_in_kernel:
         A_log = dt_bias = lower_bound = None
     key = None
@@ -70,7 +75,7 @@ def kda_decode(
         batch, _, heads, key_size = q.shape
         _, value_heads, value_size, _ = state.shape
         key = (
-            cula_core.fingerprint(_arch(state.get_device())),
+            cula_core.fingerprint(device(state.get_device()).arch),
             use_qk_l2norm_in_kernel,
             use_gate_in_kernel,
             use_beta_sigmoid_in_kernel,
@@ -83,71 +88,29 @@ def kda_decode(
             A_log is None,
             dt_bias is None,
         )
-        launch = _shortcuts.get(key)
+        launch = shortcuts.get(key)
         if launch is not None and 0 < batch * value_heads <= MAX_STATES:
-            o = _new_output(v) if out is None else out
+            o = new_output(v) if out is None else out
             factor = key_size**-0.5 if scale is None else scale
             bound = 0.0 if lower_bound is None else lower_bound
             launch(q, k, v, g, beta, state, indices, A_log, dt_bias, o, factor, bound)
             return o
     except Exception:
-        # Nothing was launched. The checks below say why in the caller's terms, or find that the
-        # call needs another kernel. Any other failure happens again there, and is raised.
-        pass
+        pass  # Nothing was launched. `decode` says why, or finds that the call needs another kernel.
 
-    form = checked_form(
-        *(q, k, v, g, beta, state, indices),
+    call = kda_call(
+        "kda_decode",
+        {"q": q, "k": k, "v": v, "g": g, "beta": beta, "state": state, "indices": indices},
+        {"out": out},
         A_log=A_log,
         dt_bias=dt_bias,
         scale=scale,
         lower_bound=lower_bound,
-        use_qk_l2norm_in_kernel=use_qk_l2norm_in_kernel,
-        use_gate_in_kernel=use_gate_in_kernel,
-        use_beta_sigmoid_in_kernel=use_beta_sigmoid_in_kernel,
-        out=out,
+        l2norm=use_qk_l2norm_in_kernel,
+        gate=use_gate_in_kernel,
+        beta_sigmoid=use_beta_sigmoid_in_kernel,
     )
-    o = _new_output(v) if out is None else out
-    if len(q) > 0:
-        arch = _arch(state.get_device())
-        launch = _cached_launch(form, arch, cula_core.fingerprint(arch))
-        if form.aligned and key is not None:
-            _shortcuts[key] = _without_keywords(launch)
-        launch(
-            *(q, k, v, g, beta, state, indices, A_log, dt_bias, o),
-            form.key_size**-0.5 if scale is None else float(scale),
-            0.0 if lower_bound is None else float(lower_bound),
-        )
-    return o
+    return decode(call, key)
 
 
-def compile_launch(kernel: DecodeKernel, arch: str) -> Launch:
-    """Compile ``kernel`` to run on its tensors' device, on torch's current stream there."""
-    stream = make_fake_stream(use_tvm_ffi_env_stream=True)
-    arguments = (*kernel.form.fake_arguments(), stream)
-    launch: Launch = cula_core.compile(kernel, *arguments, arch=arch, options="--enable-tvm-ffi").function
-    return launch
-
-
-@cache
-def _cached_launch(form: DecodeForm, arch: str, _fingerprint: str) -> Launch:
-    return compile_launch(DecodeKernel(form), arch)
-
-
-def _new_output(v: torch.Tensor) -> torch.Tensor:
-    """A contiguous tensor like ``v``. torch parses a keyword slowly, so it is given only where it matters."""
-    return (
-        torch.empty_like(v)
-        if v.is_contiguous()
-        else torch.empty_like(v, memory_format=torch.contiguous_format)
-    )
-
-
-def _without_keywords(launch: Launch) -> Launch:
-    """The TVM-FFI function itself, where CuTeDSL has put Python around it to take keywords."""
-    unwrap = getattr(launch, "__tvm_ffi_object__", None)
-    return launch if unwrap is None else unwrap()
-
-
-@cache
-def _arch(device: int) -> str:
-    return arch_of(*torch.cuda.get_device_capability(device))
+_operator = operator_of(kda_decode, "out", updates_state=True)

@@ -14,7 +14,6 @@ correction times the norm of its key. Matrix operands are bf16 for fp16 inputs t
 from dataclasses import dataclass
 
 from cutlass import BFloat16, Numeric
-from cutlass.cute.runtime import make_fake_stream
 
 from cula_kernels.chunked import state as states
 from cula_kernels.chunked.assembler import assembler_options
@@ -25,8 +24,9 @@ from cula_kernels.chunked.ring import Stage
 from cula_kernels.chunked.squares import multiply
 from cula_kernels.chunked.state import Columns, Rows, State, column
 from cula_kernels.chunked.work import narrow
+from cula_kernels.compiled import as_target
 from cula_kernels.kda.prefill_chunk import Preparer
-from cula_kernels.kda.stages import GateKind
+from cula_kernels.kda.rule import GateKind
 
 
 @dataclass(frozen=True)
@@ -70,5 +70,4 @@ class Kda:
 
 def example() -> tuple[object, ...]:
     """A target for `cula compare`: heads of 128 in bf16, with the bounded gate. It ships with `Kda.options`."""
-    kernel = PrefillKernel(Kda(Shape(128, 128, BFloat16), "bounded", BFloat16, BFloat16))
-    return (kernel, *kernel.fake_arguments(), make_fake_stream())
+    return as_target(PrefillKernel(Kda(Shape(128, 128, BFloat16), "bounded", BFloat16, BFloat16)))

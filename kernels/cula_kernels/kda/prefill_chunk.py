@@ -11,15 +11,15 @@ from cutlass import Float32, Int32, Int64, Numeric, cute
 
 from cula_core import ops
 from cula_core.plugin import raw
-from cula_kernels.chunked.flow import pick, rarely
 from cula_kernels.chunked.problem import CHUNK, Shape, Tokens
 from cula_kernels.chunked.recurrence import Job
 from cula_kernels.chunked.ring import Stage
 from cula_kernels.chunked.squares import Square, Tile, inner_products, position, transposed, zeros
 from cula_kernels.chunked.work import narrow, parameters, widen
+from cula_kernels.flow import pick, rarely
 from cula_kernels.indexing import mod
 from cula_kernels.kda.prefill_pairs import Channels, can_fold, halved, times, to_end
-from cula_kernels.kda.stages import GateKind
+from cula_kernels.kda.rule import GateKind
 from cula_kernels.recurrent.functions import exp, sigmoid, softplus
 
 _LOG2_E = math.log2(math.e)

@@ -6,10 +6,11 @@ from typing import Any
 import torch
 
 from cula_kernels.arguments import NUMERIC, Arguments
-from cula_kernels.chunked.checks import checked_shape
-from cula_kernels.chunked.launch import Result, address, prefill, running
+from cula_kernels.chunked.launch import address, checked_shape, prefill, running
+from cula_kernels.kda.call import beta_ceiling
 from cula_kernels.kda.prefill import Kda
-from cula_kernels.kda.stages import gate_kind
+from cula_kernels.kda.rule import gate_kind
+from cula_kernels.results import Result
 
 
 def plan_chunk_kda(
@@ -54,8 +55,7 @@ def plan_chunk_kda(
     arguments = Arguments("chunk_kda", inputs, optional, {"scale": scale, "lower_bound": lower_bound})
     if return_intermediate_states or cp_context is not None:
         arguments.refuse("return_intermediate_states and cp_context have no kernel here; use fla's chunk_kda")
-    if allow_neg_eigval and not use_beta_sigmoid_in_kernel:
-        arguments.refuse("allow_neg_eigval doubles the sigmoid of beta; set use_beta_sigmoid_in_kernel too")
+    ceiling = beta_ceiling(arguments, use_beta_sigmoid_in_kernel, allow_neg_eigval)
     if use_gate_in_kernel and (safe_gate if lower_bound is None else not lower_bound < 0):
         arguments.refuse(
             f"lower_bound is {lower_bound}, but the bounded gate and safe_gate need a negative one"
@@ -76,7 +76,7 @@ def plan_chunk_kda(
             rates=address(rates),
             dt_bias=address(biases),
             l2norm=int(bool(use_qk_l2norm_in_kernel)),
-            beta_ceiling=(2 if allow_neg_eigval else 1) if use_beta_sigmoid_in_kernel else 0,
+            beta_ceiling=ceiling,
         )
 
     return run

@@ -14,9 +14,9 @@ import cutlass
 from cutlass import Float32, Int32, cute
 
 from cula_core import ops
-from cula_kernels.chunked.flow import pick
 from cula_kernels.chunked.problem import CHUNK
 from cula_kernels.chunked.squares import Square, Tile, inner_products, position, zeros
+from cula_kernels.flow import pick
 
 Channels = tuple[Float32, ...]
 Factors = Iterator[tuple[int, Channels | None]]

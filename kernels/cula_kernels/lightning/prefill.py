@@ -15,12 +15,10 @@ from typing import Any
 
 import cutlass
 from cutlass import BFloat16, Float32, Int32, Int64, cute
-from cutlass.cute.runtime import make_fake_stream
 
 from cula_core import ops
 from cula_kernels.chunked import state as states
 from cula_kernels.chunked.assembler import assembler_options
-from cula_kernels.chunked.flow import pick
 from cula_kernels.chunked.kernel import PrefillKernel
 from cula_kernels.chunked.problem import CHUNK, Shape
 from cula_kernels.chunked.recurrence import Job
@@ -28,6 +26,8 @@ from cula_kernels.chunked.ring import Stage
 from cula_kernels.chunked.squares import inner_products, multiply, position, transposed
 from cula_kernels.chunked.state import Columns, Rows, State, column
 from cula_kernels.chunked.work import Work, narrow, parameters, widen
+from cula_kernels.compiled import as_target
+from cula_kernels.flow import pick
 from cula_kernels.indexing import mod
 
 
@@ -111,5 +111,4 @@ def _log_decay(work: Work, gate: Float32) -> Float32:
 
 def example() -> tuple[object, ...]:
     """A target for `cula compare`: heads of 128 in bf16."""
-    kernel = PrefillKernel(Lightning(Shape(128, 128, BFloat16)))
-    return (kernel, *kernel.fake_arguments(), make_fake_stream())
+    return as_target(PrefillKernel(Lightning(Shape(128, 128, BFloat16))))

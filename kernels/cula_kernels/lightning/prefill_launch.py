@@ -1,14 +1,14 @@
 """`chunk_lightning_attn`: fla's interface over the chunked Lightning kernel."""
 
 from collections.abc import Callable
-from numbers import Real
 
 import torch
 
 from cula_kernels.arguments import Arguments
-from cula_kernels.chunked.checks import checked_shape
-from cula_kernels.chunked.launch import Result, address, prefill, running
+from cula_kernels.chunked.launch import address, checked_shape, prefill, running
+from cula_kernels.lightning.layers import checked_slope
 from cula_kernels.lightning.prefill import Lightning
+from cula_kernels.results import Result
 
 
 def plan_chunk_lightning_attn(
@@ -36,15 +36,8 @@ def plan_chunk_lightning_attn(
     inputs = {"q": q, "k": k, "v": v}
     optional = {"initial_state": initial_state, "cu_seqlens": cu_seqlens, "g_gamma": g_gamma}
     arguments = Arguments("chunk_lightning_attn", inputs, optional, {"scale": scale})
-    if not (
-        isinstance(layer_idx, Real) and isinstance(num_layers, Real) and 0 <= layer_idx <= num_layers > 0
-    ):
-        arguments.refuse(
-            f"layer {layer_idx!r} of {num_layers!r} has no decay; pass 0 <= layer_idx <= num_layers"
-        )
+    slope = checked_slope(arguments, layer_idx, num_layers)
     shape = checked_shape(arguments, state_v_first)
-    if q.shape[2] != v.shape[2]:
-        arguments.refuse(f"q has {q.shape[2]} heads and v has {v.shape[2]}; give them the same number")
 
     def run() -> Result:
         rates = None if g_gamma is None else g_gamma.contiguous()
@@ -56,7 +49,7 @@ def plan_chunk_lightning_attn(
             state_v_first=state_v_first,
             cu_seqlens=cu_seqlens,
             scale=scale,
-            gate=-8 / q.shape[2] * (1 - layer_idx / num_layers) if g_gamma is None else 0.0,
+            gate=slope / q.shape[2],
             rates=address(rates),
         )
 

@@ -39,7 +39,7 @@ def _prefetch_rows(tiling: Tiling, pool: cute.Tensor, indices: cute.Tensor, bloc
     guess, read past L1 and never used again, and L2 stays coherent with every later write. For an
     int64 index the low half is guess enough.
     """
-    n, head, first_row = tiling.locate(block, pool)
+    n, head, first_row = tiling.locate(block, pool.shape[1:])
     guess = Int64(ops.ld_global(indices.iterator + n * indices.stride[0], sem="relaxed")[0])
     inline_ptx(
         "cp.async.bulk.prefetch.L2.global [$0], $1;",

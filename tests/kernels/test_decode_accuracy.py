@@ -1,4 +1,4 @@
-"""``kda_decode`` against the float64 recurrence."""
+"""``kda_decode`` and ``lightning_decode`` against the float64 recurrence."""
 
 # ruff: noqa: E402
 
@@ -10,11 +10,11 @@ import cula_core
 
 torch = pytest.importorskip("torch", exc_type=ImportError)
 
-from cula_kernels import kda_decode
-from tests.kernels.kda_cases import (
+from tests.kernels.pool_cases import (
     OUTPUT_ERROR,
     STATE_ERROR,
     assert_matches,
+    decode,
     make_call,
     reference,
     relative_rms,
@@ -27,7 +27,7 @@ GATES = ["ready", "softplus", "bounded"]
 
 def check(call):
     expected = reference(call)
-    assert_matches(call, kda_decode(**call), expected)
+    assert_matches(call, decode(**call), expected)
 
 
 @pytest.mark.parametrize("gate", GATES)
@@ -53,6 +53,16 @@ def test_narrow_gates_and_wide_indices(dtype, gate):
     check(call | {name: call[name].to(dtype) for name in ("A_log", "dt_bias") if name in call})
 
 
+@pytest.mark.parametrize("backend", ["cute", "primitives", "asm"])
+@pytest.mark.parametrize(("key_size", "value_size"), list(itertools.product([64, 128], repeat=2)))
+def test_lightning(key_size, value_size, backend, compiles):
+    call = make_call(3, 3, 6, key_size, value_size, family="lightning")
+    call["g_gamma"][:2] = torch.tensor([0.0, -200.0])
+    with cula_core.use(backend), cula_core.record() as decisions:
+        check(call)
+    assert {decision.backend for decision in decisions if decision.op == "shfl"} == {backend}
+
+
 @pytest.mark.parametrize("flag", ["use_qk_l2norm_in_kernel", "use_beta_sigmoid_in_kernel"])
 def test_one_transform_alone(flag):
     check(make_call() | {flag: False})
@@ -72,7 +82,7 @@ def test_model_parameters_are_accepted():
     call = make_call()
     expected = reference(call)
     call |= {name: torch.nn.Parameter(call[name]) for name in ("A_log", "dt_bias")}
-    assert_matches(call, kda_decode(**call), expected)
+    assert_matches(call, decode(**call), expected)
 
 
 @pytest.mark.parametrize("gate", ["softplus", "bounded"])
@@ -91,7 +101,7 @@ def test_zero_query_and_key_stay_zero():
     call = make_call()
     call["q"][0] = call["k"][1] = 0
     expected = reference(call)
-    o = kda_decode(**call)
+    o = decode(**call)
     assert_matches(call, o, expected)
     assert not o[0].any()
 
@@ -103,6 +113,6 @@ def test_error_stays_small_over_many_tokens(gate):
     for _ in range(200):
         token = make_call(gate=gate, slots=5)
         expected_o, exact = reference(token | {"state": exact})
-        o = kda_decode(**token | {"state": pool})
+        o = decode(**token | {"state": pool})
     assert relative_rms(o, expected_o) < OUTPUT_ERROR
     assert relative_rms(pool, exact) < STATE_ERROR

@@ -1,4 +1,4 @@
-"""Bad arguments to ``kda_decode`` raise one clear error and launch nothing."""
+"""Bad arguments to ``kda_decode`` and ``lightning_decode`` raise one clear error and launch nothing."""
 
 # ruff: noqa: E402
 
@@ -10,8 +10,7 @@ from cula_core.errors import ArgumentError
 
 torch = pytest.importorskip("torch", exc_type=ImportError)
 
-from cula_kernels import kda_decode
-from tests.kernels.kda_cases import make_call
+from tests.kernels.pool_cases import decode, make_call
 
 # The argument, how it is spoilt, and what the error must say.
 MISTAKES = [
@@ -46,36 +45,47 @@ MISTAKES = [
     ("v", lambda x: x.to_sparse(), "v is a torch.sparse_coo"),
     ("scale", torch.tensor, "scale is a Tensor; pass a Python float"),
     ("lower_bound", str, "lower_bound is a str"),
-    ("state", lambda x: x.cpu(), "state is on cpu, but the kernel runs on CUDA"),
+    ("g_gamma", lambda x: x.bfloat16(), "g_gamma is torch.bfloat16"),
+    ("g_gamma", lambda x: x[:2], "pass [HV] = [4]"),
+    ("g_gamma", lambda x: None, "g_gamma is a NoneType"),
 ]
 MISPLACED = [
+    ("state", lambda x: x.cpu(), "state is on cpu, but the kernel runs on CUDA"),
     ("indices", lambda x: x.cpu(), "indices is on cpu, but state is on cuda:0"),
     ("out", lambda x: x.cpu(), "out is on cpu"),
     ("k", lambda x: x.to("meta"), "k is on meta"),
 ]
 
 
-def good_call(device):
-    call = make_call(gate="bounded", device=device)
+def good_call(family, device):
+    call = make_call(family=family, gate="bounded", device=device)
     return call | {"out": torch.zeros_like(call["v"]), "scale": 0.1}
 
 
 def assert_refused(call, name, spoil, message):
     before = call["state"].clone()
     with pytest.raises(ArgumentError, match=re.escape(message)) as caught:
-        kda_decode(**call | {name: spoil(call[name])})
+        decode(**call | {name: spoil(call[name])})
     assert caught.value.__context__ is None
     assert torch.equal(call["state"], before)
 
 
-@pytest.mark.parametrize(("name", "spoil", "message"), MISTAKES)
+@pytest.mark.parametrize(("name", "spoil", "message"), [*MISTAKES, MISPLACED[0]])
 def test_refused_before_anything_is_compiled(name, spoil, message):
-    assert_refused(good_call("cpu"), name, spoil, message)
+    calls = [call for family in ("kda", "lightning") if name in (call := good_call(family, "cpu"))]
+    assert calls
+    for call in calls:
+        assert_refused(call, name, spoil, message)
 
 
 @pytest.mark.gpu
-def test_refused_once_the_kernel_is_cached():
-    call = good_call("cuda")
-    kda_decode(**call)
-    for mistake in MISTAKES + MISPLACED:
-        assert_refused(call, *mistake)
+@pytest.mark.parametrize("family", ["kda", "lightning"])
+@pytest.mark.parametrize(
+    "mistakes", [MISTAKES, pytest.param(MISPLACED, marks=pytest.mark.hardware)], ids=["values", "devices"]
+)
+def test_refused_once_the_kernel_is_cached(family, mistakes):
+    call = good_call(family, "cuda")
+    decode(**call)
+    for mistake in mistakes:
+        if mistake[0] in call:
+            assert_refused(call, *mistake)

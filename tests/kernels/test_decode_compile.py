@@ -1,4 +1,4 @@
-"""The decode kernel compiles, with no GPU and no torch, to the code that it was written for."""
+"""The token-by-token kernels compile, with no GPU and no torch, to the code that they were written for."""
 
 import dataclasses
 import re
@@ -7,34 +7,42 @@ import sys
 
 import pytest
 from cutlass import Float16, Float32, Int64
-from cutlass.cute.runtime import make_fake_stream
 
 import cula_core
-from cula_kernels.kda.decode import DecodeKernel, example
+from cula_kernels.compiled import as_target
+from cula_kernels.kda import decode as kda
+from cula_kernels.kda.decode import example
+from cula_kernels.kda.rule import KdaRule
+from cula_kernels.lightning import decode as lightning
+from cula_kernels.recurrent.decode import DecodeKernel
 
 ARCHS = ["sm_80", "sm_90a", "sm_100a", "sm_120a"]
 FORMS = {
     "example": {},
     "unaligned": {"aligned": False, "g_dtype": Float32},
-    "small heads": {"key_size": 64, "value_size": 64, "heads": 3, "value_heads": 6, "gate": "bounded"},
+    "small heads": {
+        "key_size": 64,
+        "value_size": 64,
+        "heads": 3,
+        "value_heads": 6,
+        "rule": KdaRule("bounded", True, 1),
+    },
+    "lightning": vars(lightning.FORM),
     "plain fp16": {
         "dtype": Float16,
         "g_dtype": Float32,
         "beta_dtype": Float16,
         "index_dtype": Int64,
-        "a_log_dtype": None,
+        "rates_dtype": None,
         "dt_bias_dtype": None,
-        "gate": "ready",
-        "l2norm": False,
-        "beta_sigmoid": False,
+        "rule": KdaRule("ready", False, 0),
     },
 }
 
 
 def compiled(name, arch, **options):
-    form = dataclasses.replace(example()[0].form, **FORMS[name])
-    kernel = DecodeKernel(form, **options)
-    return cula_core.compile(kernel, *form.fake_arguments(), make_fake_stream(), arch=arch)
+    kernel = DecodeKernel(dataclasses.replace(kda.FORM, **FORMS[name]), **options)
+    return cula_core.compile(*as_target(kernel), arch=arch)
 
 
 def global_accesses(ptx):
@@ -69,6 +77,18 @@ def test_only_the_guess_is_read_before_the_previous_kernel_ends(name):
     assert global_accesses(late)
     # ptxas may move a non-coherent load anywhere, above the wait too.
     assert not any(".nc" in access for access in global_accesses(late))
+
+
+@pytest.mark.parametrize(
+    "target",
+    [kda.recurrent, kda.verify, kda.commit, lightning.recurrent, lightning.verify],
+    ids=lambda target: f"{target.__module__}:{target.__name__}",
+)
+def test_the_other_kernels_neither_spill_nor_warn(target, capfd):
+    artifact = cula_core.compile(*target(), arch="sm_90a")
+    assert {kernel.stack for kernel in artifact.kernels} == {0}
+    assert ("f32.tf32.tf32" in artifact.ptx) == (target.__name__ == "verify")
+    assert "warning" not in capfd.readouterr().err
 
 
 def test_overlap_can_be_left_out():

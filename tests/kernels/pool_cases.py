@@ -1,7 +1,11 @@
-"""Random ``kda_decode`` calls, and the float64 recurrence that judges them."""
+"""Random calls on a pool of states, and the float64 recurrence that judges them."""
 
 import torch
 import torch.nn.functional as F
+
+import cula_kernels
+from tests.kernels import prefill_cases
+from tests.kernels.prefill_cases import TOKENS, relative_rms
 
 OUTPUT_ERROR = 0.005
 STATE_ERROR = 1e-5
@@ -14,6 +18,8 @@ def make_call(
     key_size=128,
     value_size=128,
     *,
+    family="kda",
+    length=1,
     slots=None,
     dtype=torch.bfloat16,
     gate_dtype=torch.float32,
@@ -28,14 +34,14 @@ def make_call(
         return torch.randn(*shape, device=device)
 
     slots = batch + 3 if slots is None else slots
-    q, k = randn(2, batch, 1, heads, key_size)
-    g, beta = randn(batch, 1, value_heads, key_size), randn(batch, 1, value_heads)
+    q, k = randn(2, batch, length, heads, key_size)
+    g, beta = randn(batch, length, value_heads, key_size), randn(batch, length, value_heads)
     if not transforms:
         q, k, beta = F.normalize(q, dim=-1), F.normalize(k, dim=-1), beta.sigmoid()
     call = {
         "q": q.to(dtype),
         "k": k.to(dtype),
-        "v": randn(batch, 1, value_heads, value_size).to(dtype),
+        "v": randn(batch, length, value_heads, value_size).to(dtype),
         "g": (F.logsigmoid(g) if gate == "ready" else g).to(gate_dtype),
         "beta": beta.to(gate_dtype),
         "state": randn(slots, value_heads, value_size, key_size),
@@ -43,6 +49,9 @@ def make_call(
         "use_qk_l2norm_in_kernel": transforms,
         "use_beta_sigmoid_in_kernel": transforms,
     }
+    if family == "lightning":
+        shared = {name: call[name] for name in ("q", "k", "v", "state", "indices")}
+        return shared | {"g_gamma": -torch.rand(value_heads, device=device).square()}
     if gate != "ready":
         call["use_gate_in_kernel"] = True
         call["A_log"] = randn(value_heads)
@@ -56,34 +65,36 @@ def cloned(call):
     return {name: x.clone() if torch.is_tensor(x) else x for name, x in call.items()}
 
 
+def decode(**call):
+    return (cula_kernels.kda_decode if "g" in call else cula_kernels.lightning_decode)(**call)
+
+
+def verify(**call):
+    return (cula_kernels.kda_verify if "g" in call else cula_kernels.lightning_verify)(**call)
+
+
+def speculate(counts=None, **call):
+    """Verify, and then commit ``counts`` tokens, or all of them."""
+    o, drafts = verify(**call)
+    counts = torch.full_like(call["indices"], o.shape[1]) if counts is None else counts
+    cula_kernels.commit_drafts(drafts, call["state"], call["indices"], counts)
+    return o
+
+
 def reference(call):
     """The output and the whole pool after ``call``, in float64. The call is left unchanged."""
-    q, k, v, g, beta = (call[name][:, 0].double() for name in ("q", "k", "v", "g", "beta"))
-    value_heads, key_size = g.shape[1:]
-    if call.get("use_qk_l2norm_in_kernel"):
-        q, k = (x / (x.square().sum(-1, keepdim=True) + 1e-6).sqrt() for x in (q, k))
-    q, k = (x.repeat_interleave(value_heads // x.shape[1], dim=1) for x in (q, k))
-    if call.get("use_beta_sigmoid_in_kernel"):
-        beta = beta.sigmoid()
-    if call.get("use_gate_in_kernel"):
-        a = call["A_log"].double().exp()[:, None] if "A_log" in call else 1.0
-        x = g + call["dt_bias"].double().view(value_heads, key_size) if "dt_bias" in call else g
-        bounded = "lower_bound" in call
-        g = call["lower_bound"] * (a * x).sigmoid() if bounded else -a * F.softplus(x)
-
-    pool = call["state"].to(torch.float64, copy=True)
+    pool, o = call["state"].to(torch.float64, copy=True), torch.zeros_like(call["v"], dtype=torch.float64)
     live = (call["indices"] >= 0) & (call["indices"] < len(pool))
     slots = call["indices"][live].long()
-    s = pool[slots] * g[live].exp()[:, :, None, :]
-    u = beta[live][..., None] * (v[live] - torch.einsum("nhvk,nhk->nhv", s, k[live]))
-    pool[slots] = s = s + torch.einsum("nhv,nhk->nhvk", u, k[live])
-    o = torch.zeros_like(v)
-    o[live] = call.get("scale", key_size**-0.5) * torch.einsum("nhvk,nhk->nhv", s, q[live])
-    return o[:, None], pool
-
-
-def relative_rms(got, expected):
-    return float((got.double() - expected).norm() / expected.norm())
+    sequences = call | {name: call[name][live] for name in call.keys() & TOKENS}
+    sequences |= {"initial_state": pool[slots], "state_v_first": True}
+    o[live], pool[slots] = prefill_cases.reference(sequences)
+    if "counts" in call:
+        for i, (slot, count) in enumerate(zip(slots, call["counts"][live].clamp(min=0), strict=True)):
+            accepted = {name: sequences[name][i : i + 1, :count] for name in call.keys() & TOKENS}
+            initial = {"initial_state": sequences["initial_state"][i : i + 1]}
+            pool[slot] = prefill_cases.reference(sequences | accepted | initial)[1][0]
+    return o, pool
 
 
 def assert_matches(call, o, expected):

@@ -1,6 +1,8 @@
-"""The rules that every kernel keeps, on ``kda_decode``."""
+"""The rules that every kernel keeps, on those that work on a pool: decode, and verify followed by commit."""
 
 # ruff: noqa: E402
+
+from functools import partial
 
 import pytest
 
@@ -8,16 +10,36 @@ import cula_core
 
 torch = pytest.importorskip("torch", exc_type=ImportError)
 
-from cula_kernels import kda_decode
-from tests.kernels.kda_cases import assert_matches, cloned, make_call, reference
+from tests.kernels import pool_cases
+from tests.kernels.pool_cases import TOKENS, assert_matches, cloned, reference
 
 pytestmark = pytest.mark.gpu
 
-TENSORS = ["q", "k", "v", "g", "beta", "state", "indices", "A_log", "dt_bias", "out"]
+TENSORS = ["q", "k", "v", "g", "beta", "state", "indices", "A_log", "dt_bias", "g_gamma", "counts", "out"]
+
+
+@pytest.fixture(params=[(family, length) for family in ("kda", "lightning") for length in (1, 3)], ids=str)
+def make_call(request):
+    family, length = request.param
+    return partial(pool_cases.make_call, family=family, length=length)
+
+
+def run(**call):
+    return (pool_cases.decode if call["q"].shape[1] == 1 else pool_cases.speculate)(**call)
+
+
+def kernels_in(call):
+    return 1 if call["q"].shape[1] == 1 else 2
+
+
+def with_counts(call):
+    """Where `call` speculates, each sequence accepts a random number of tokens."""
+    batch, length, _, _ = call["q"].shape
+    return call | ({"counts": torch.randint(length + 1, (batch,), device="cuda")} if length > 1 else {})
 
 
 def assert_same_bits(call, other):
-    assert torch.equal(kda_decode(**call), kda_decode(**other))
+    assert torch.equal(run(**call), run(**other))
     assert torch.equal(call["state"], other["state"])
 
 
@@ -38,16 +60,16 @@ def transposed(x):
 
 
 @pytest.mark.parametrize("view", [shifted, spread, odd_rows, transposed])
-def test_any_view_gives_the_same_bits(view):
-    for name in TENSORS:
-        call = make_call()
+def test_any_view_gives_the_same_bits(make_call, view):
+    for name in sorted({*with_counts(make_call()), "out"} & {*TENSORS}):
+        call = with_counts(make_call())
         call["out"] = torch.full_like(call["v"], torch.nan)
         assert_same_bits(call, cloned(call) | {name: view(call[name].clone())})
 
 
 @pytest.mark.parametrize("batch", [1, 5])
 @pytest.mark.parametrize("extra", [0, 1, 4])
-def test_slices_of_a_fused_projection(extra, batch):
+def test_slices_of_a_fused_projection(make_call, extra, batch):
     call = make_call(batch)
     parts = [call[name].flatten(2) for name in "qkv"]
     parts.append(parts[0][..., :extra])
@@ -57,7 +79,7 @@ def test_slices_of_a_fused_projection(extra, batch):
 
 
 @pytest.mark.parametrize("gap", [1, 4, 1000])
-def test_pool_with_gaps_between_slots(gap):
+def test_pool_with_gaps_between_slots(make_call, gap):
     call = make_call()
     pool = call["state"]
     pages = torch.full((len(pool), pool[0].numel() + gap), 7.0, device="cuda")
@@ -66,24 +88,24 @@ def test_pool_with_gaps_between_slots(gap):
     assert (pages[:, -gap:] == 7).all()
 
 
-def test_broadcast_gate():
-    call = make_call()
+def test_broadcast_gate(make_call):
+    call = make_call(family="kda")
     g = call["g"][..., :1].expand_as(call["g"])
     assert_same_bits(call | {"g": g.contiguous()}, cloned(call) | {"g": g})
 
 
-def test_out_is_returned_and_nothing_around_it_is_written():
+def test_out_is_returned_and_nothing_around_it_is_written(make_call):
     call = make_call()
     expected = reference(call)
-    frame = torch.full((7, 1, 6, 130), torch.nan, device="cuda", dtype=torch.bfloat16)
+    frame = torch.full((7, call["q"].shape[1], 6, 130), torch.nan, device="cuda", dtype=torch.bfloat16)
     out = frame[1:-1, :, 1:-1, 1:-1]
-    assert kda_decode(**call, out=out) is out
+    assert run(**call, out=out) is out
     assert_matches(call, out, expected)
     assert frame.isnan().sum() == frame.numel() - out.numel()
 
 
 @pytest.mark.parametrize("index_dtype", [torch.int32, torch.int64], ids=str)
-def test_padding_writes_zeros_and_touches_no_state(index_dtype):
+def test_padding_writes_zeros_and_touches_no_state(make_call, index_dtype):
     limits = torch.iinfo(index_dtype)
     wraps_to_one = 2**32 + 1 if index_dtype == torch.int64 else -2
     indices = [0, -1, 8, 7, limits.min, limits.max, wraps_to_one]
@@ -92,37 +114,38 @@ def test_padding_writes_zeros_and_touches_no_state(index_dtype):
     frame = call["state"]
     before = frame.clone()
     call |= {"state": frame[1:-1], "indices": torch.tensor(indices, dtype=index_dtype).cuda()}
-    for name in ("q", "k", "v", "g", "beta"):
+    for name in call.keys() & TOKENS:
         call[name][padded] = torch.nan
     expected = reference(call)
-    o = kda_decode(**call, out=torch.full_like(call["v"], torch.nan))
+    o = run(**call, out=torch.full_like(call["v"], torch.nan))
     assert_matches(call, o, expected)
     assert not o[padded].any()
     assert torch.equal(frame[[0, -1]], before[[0, -1]])
 
 
-def test_empty_pool_is_all_padding():
+def test_empty_pool_is_all_padding(make_call):
     call = make_call()
     out = torch.full_like(call["v"], torch.nan)
-    assert not kda_decode(**call | {"state": call["state"][:0]}, out=out).any()
+    assert not run(**call | {"state": call["state"][:0]}, out=out).any()
 
 
-def test_empty_batch():
-    kda_decode(**make_call())
+def test_empty_batch(make_call):
+    run(**make_call())
     call = make_call(0)
     before = call["state"].clone()
-    assert kda_decode(**call).shape == (0, 1, 4, 128)
+    assert run(**call).shape == call["v"].shape
     assert torch.equal(call["state"], before)
 
 
-def test_batch_past_the_limit_of_a_grid_axis():
+@pytest.mark.hardware
+def test_batch_past_the_limit_of_a_grid_axis(make_call):
     call = make_call(66_000, 1, 1, 64, 64)
-    tail = {name: call[name][-3:] for name in ("q", "k", "v", "g", "beta", "indices")}
+    tail = {name: call[name][-3:] for name in call.keys() & {*TOKENS, "indices"}}
     other = cloned(call) | tail
-    assert torch.equal(kda_decode(**call)[-3:], kda_decode(**other))
+    assert torch.equal(run(**call)[-3:], run(**other))
 
 
-def test_offsets_past_32_bits():
+def test_offsets_past_32_bits(make_call):
     call = make_call(2, slots=2)
     call["indices"] = torch.tensor([1, 0], dtype=torch.int32, device="cuda")
     slots = 2**32 // call["state"][0].numel() + 2
@@ -132,56 +155,59 @@ def test_offsets_past_32_bits():
     used = [slots // 2, slots - 1]
     pool[used] = call["state"]
     far = torch.empty(2, 2**32 // 2 + 4096, device="cuda", dtype=torch.bfloat16)
-    q, v, out = far[:, :256].view(2, 1, 2, 128), *far[:, 256:1280].view(2, 2, 4, 128).split(1, 1)
+    q, v, out = far[:, : 1280 * call["q"].shape[1]].view(2, -1, 10, 128).split([2, 4, 4], 2)
     indices = torch.tensor(used[::-1], dtype=torch.int32, device="cuda")
     large = {"q": q.copy_(call["q"]), "v": v.copy_(call["v"]), "state": pool, "indices": indices}
-    assert torch.equal(kda_decode(**call | large, out=out), kda_decode(**call))
+    assert torch.equal(run(**call | large, out=out), run(**call))
     assert torch.equal(pool[used], call["state"])
 
 
-def test_same_bits_on_every_run():
+@pytest.mark.hardware
+def test_same_bits_on_every_run(make_call):
     call = make_call(32, 16, 32)
     for _ in range(10):
         assert_same_bits(cloned(call), cloned(call))
 
 
-def test_runs_on_the_current_stream():
+@pytest.mark.hardware
+def test_runs_on_the_current_stream(make_call):
     """Each stream's input arrives late on that stream alone, so any other stream misses it."""
     calls = [make_call(), make_call()]
     expected = [reference(call) for call in calls]
-    kda_decode(**make_call())
+    run(**make_call())
     outputs, late = [], [torch.zeros_like(call["v"]) for call in calls]
     torch.cuda.synchronize()
     for call, v in zip(calls, late, strict=True):
         with torch.cuda.stream(torch.cuda.Stream()):
             torch.cuda._sleep(200_000_000)
-            outputs.append(kda_decode(**call | {"v": v.copy_(call["v"])}))
+            outputs.append(run(**call | {"v": v.copy_(call["v"])}))
     torch.cuda.synchronize()
     for call, o, wanted in zip(calls, outputs, expected, strict=True):
         assert_matches(call, o, wanted)
 
 
-def test_runs_on_the_tensors_device():
+def test_runs_on_the_tensors_device(make_call):
     if torch.cuda.device_count() < 2:
         pytest.skip("needs two GPUs")
     call = make_call(device="cuda:1")
     expected = reference(call)
     with torch.cuda.device(0):
-        o = kda_decode(**call)
+        o = run(**call)
         assert torch.cuda.current_device() == 0
     assert_matches(call, o, expected)
 
 
+@pytest.mark.hardware
 @pytest.mark.parametrize("view", [torch.clone, shifted])
-def test_graph_replays_with_new_indices_and_tokens(view):
-    call = make_call()
+def test_graph_replays_with_new_indices_counts_and_tokens(make_call, view):
+    call = with_counts(make_call())
     call["q"] = view(call["q"])
-    kda_decode(**call)
+    run(**call)
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
-        o = kda_decode(**call)
+        o = run(**call)
     for padded in range(3):
-        for name, x in make_call().items():
+        for name, x in with_counts(make_call()).items():
             if name in TENSORS:
                 call[name].copy_(x)
         call["indices"][padded] = -1
@@ -190,25 +216,27 @@ def test_graph_replays_with_new_indices_and_tokens(view):
         assert_matches(call, o, expected)
 
 
+@pytest.mark.hardware
 @pytest.mark.parametrize("batch", [1, 64])
-def test_back_to_back_launches_see_each_other(batch):
+def test_back_to_back_launches_see_each_other(make_call, batch):
     """Each launch reads the state and the output of the one before, whose end it may overlap."""
     call = make_call(batch, 16, 16)
     stepwise = cloned(call)
     for _ in range(50):
-        stepwise["v"] = kda_decode(**stepwise)
+        stepwise["v"] = run(**stepwise)
         torch.cuda.synchronize()
     graph = torch.cuda.CUDAGraph()
     chained = dict(call)
     with torch.cuda.graph(graph):
         for _ in range(50):
-            chained["v"] = kda_decode(**chained)
+            chained["v"] = run(**chained)
     graph.replay()
     assert torch.equal(chained["v"], stepwise["v"])
     assert torch.equal(chained["state"], stepwise["state"])
 
 
-def test_indices_written_by_the_launch_before():
+@pytest.mark.hardware
+def test_indices_written_by_the_launch_before(make_call):
     """The first launch is all padding, and the last zeros that it writes are the second one's index."""
     call = make_call(1, slots=2)
     call["indices"].zero_()
@@ -216,56 +244,57 @@ def test_indices_written_by_the_launch_before():
     first = make_call(4096, slots=0) | {"indices": torch.full((4096,), -1, device="cuda").int()}
     first["out"] = torch.empty_like(first["v"])
     call["indices"] = first["out"].view(torch.int32).flatten()[-1:]
-    kda_decode(**cloned(call) | {"indices": first["indices"][:1]})
+    run(**cloned(call) | {"indices": first["indices"][:1]})
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
         call["indices"].fill_(1)
-        kda_decode(**first)
-        o = kda_decode(**call)
+        run(**first)
+        o = run(**call)
     graph.replay()
     assert_matches(call, o, expected)
 
 
-def test_one_compile_serves_every_size_and_scale(compiles):
-    sizes = [(1, 1, 1, -5.0), (2, 9, 0.5, -1), (33, 40, 0.0625, -0.25), (300, 301, -2.0, -8.0)]
+def test_one_compile_serves_every_size_and_scale(make_call, compiles):
+    sizes = [(1, 1, 1, -5.0), (2, 9, 0.5, -1), (33, 40, 0.0625, -0.25), (70, 71, -2.0, -8.0)]
     for batch, slots, scale, lower_bound in sizes:
-        call = make_call(batch, slots=slots) | {"scale": scale, "lower_bound": lower_bound}
+        call = make_call(batch, slots=slots) | {"scale": scale}
+        call |= {"lower_bound": lower_bound} if "g" in call else {}
         expected = reference(call)
-        assert_matches(call, kda_decode(**call), expected)
-    assert len(compiles) == 1
+        assert_matches(call, run(**call), expected)
+    assert len(compiles) == kernels_in(call)
 
 
-def test_a_launch_resolves_nothing(compiles):
+def test_a_launch_resolves_nothing(make_call, compiles):
     with cula_core.record() as first:
-        kda_decode(**make_call())
+        run(**make_call())
     with cula_core.record() as second:
-        kda_decode(**make_call())
+        run(**make_call())
     assert first
     assert not second
 
 
-def test_use_switches_the_kernel_and_switches_back(compiles):
+def test_use_switches_the_kernel_and_switches_back(make_call, compiles):
     call = make_call()
-    kda_decode(**call)
+    run(**call)
     with cula_core.use("asm"), cula_core.record() as decisions:
-        kda_decode(**call)
+        run(**call)
     assert {decision.backend for decision in decisions} == {"asm"}
-    kda_decode(**call)
-    assert len(compiles) == 2
+    run(**call)
+    assert len(compiles) == 2 * kernels_in(call)
 
 
-def test_the_variable_switches_the_kernel(compiles, monkeypatch):
+def test_the_variable_switches_the_kernel(make_call, compiles, monkeypatch):
     call = make_call()
     for backend in ("asm", "cute"):
         monkeypatch.setenv("CULA_BACKEND", f"shfl={backend}")
         with cula_core.record() as decisions:
-            kda_decode(**call)
+            run(**call)
         assert {decision.backend for decision in decisions if decision.op == "shfl"} == {backend}
 
 
-def test_a_bad_policy_is_not_hidden_by_the_cache(monkeypatch):
+def test_a_bad_policy_is_not_hidden_by_the_cache(make_call, monkeypatch):
     call = make_call()
-    kda_decode(**call)
+    run(**call)
     monkeypatch.setenv("CULA_BACKEND", "asn")
     with pytest.raises(cula_core.CulaError, match="asn"):
-        kda_decode(**call)
+        run(**call)

@@ -1,0 +1,97 @@
+"""Under `torch.compile(fullgraph=True)` every public function gives the bits of its eager call."""
+
+# ruff: noqa: E402
+
+import pytest
+
+torch = pytest.importorskip("torch", exc_type=ImportError)
+
+import cula_kernels
+from cula_core.errors import ArgumentError
+from tests.kernels import pool_cases, prefill_cases
+from tests.kernels.pool_cases import cloned
+
+# torch's compiler warns of its own deprecations.
+pytestmark = [pytest.mark.gpu, pytest.mark.filterwarnings("default")]
+
+CALLS = {
+    "kda_decode": lambda n: pool_cases.make_call(n),
+    "lightning_decode": lambda n: pool_cases.make_call(n, family="lightning"),
+    "kda_verify": lambda n: pool_cases.make_call(n, length=n),
+    "lightning_verify": lambda n: pool_cases.make_call(n, length=n, family="lightning"),
+    "fused_recurrent_kda": lambda n: prefill_cases.make_call("kda", lengths=range(n), sizes=(64, 128)),
+    "fused_recurrent_lightning_attn": lambda n: prefill_cases.make_call("lightning", n),
+    "chunk_kda": lambda n: prefill_cases.make_call("kda", lengths=range(n)),
+    "chunk_lightning_attn": lambda n: prefill_cases.make_call("lightning", n) | {"output_final_state": False},
+}
+
+
+@pytest.fixture(autouse=True)
+def fresh_compiler():
+    torch.compiler.reset()
+
+
+def assert_same(call, function, compiled):
+    eager = cloned(call)
+    exactly = {"rtol": 0, "atol": 0}
+    torch.testing.assert_close(compiled(call), function(eager), check_stride=True, **exactly)
+    torch.testing.assert_close(call, eager, **exactly)
+
+
+def test_every_kernel_is_covered():
+    assert {*CALLS, "commit_drafts", "fla", "precompile"} == {*cula_kernels.__all__}
+
+
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=prefill_cases.form(name.split("_")[1])) for name in CALLS]
+)
+def test_one_graph_serves_every_size(name):
+    graphs = []
+
+    def backend(graph, inputs):
+        graphs.append(graph)
+        return torch._dynamo.lookup_backend("aot_eager")(graph, inputs)
+
+    def function(call):
+        return getattr(cula_kernels, name)(**call)
+
+    compiled = torch.compile(function, fullgraph=True, dynamic=True, backend=backend)
+    assert_same(CALLS[name](7), function, compiled)
+    traced = len(graphs)
+    assert_same(CALLS[name](5), function, compiled)
+    assert len(graphs) == traced
+    assert f"torch.ops.cula.{name}" in graphs[0].code
+
+
+@pytest.mark.parametrize("mode", ["default", pytest.param("reduce-overhead", marks=pytest.mark.hardware)])
+def test_a_serving_step_through_inductor(mode):
+    """The pool is updated in place, twice, and each kernel sees what the one before it wrote."""
+
+    def step(call):
+        tokens = dict(call)
+        out, counts = tokens.pop("out"), tokens.pop("counts")
+        o, drafts = cula_kernels.kda_verify(**tokens)
+        cula_kernels.commit_drafts(drafts, call["state"], call["indices"], counts + 1)
+        first = {name: tokens[name][:, :1] for name in prefill_cases.TOKENS}
+        return cula_kernels.kda_decode(**{**tokens, **first, "v": 2 * o[:, :1]}, out=out)
+
+    compiled = torch.compile(step, fullgraph=True, mode=mode)
+    for _ in range(3):
+        call = pool_cases.make_call(3, length=4)
+        call |= {"out": torch.zeros_like(call["v"][:, :1]), "counts": torch.arange(3, device="cuda")}
+        assert_same(call, step, compiled)
+
+
+def test_parameters_that_require_gradients():
+    call = pool_cases.make_call()
+    call["A_log"].requires_grad_()
+    o = torch.compile(cula_kernels.kda_decode, fullgraph=True, backend="aot_eager")(**call)
+    assert not o.requires_grad
+
+
+def test_a_wrong_call_still_names_its_cause():
+    call = pool_cases.make_call()
+    with pytest.raises(ArgumentError, match="indices has shape"):
+        torch.compile(cula_kernels.kda_decode, fullgraph=True, backend="aot_eager")(
+            **call | {"indices": call["indices"][1:]}
+        )
