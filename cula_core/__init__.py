@@ -13,6 +13,7 @@ from cula_core.errors import CulaError
 if TYPE_CHECKING:
     from cula_core import ops
     from cula_core.analysis.artifact import Artifact, compile
+    from cula_core.analysis.export import export
     from cula_core.dispatch.decision import Decision
     from cula_core.dispatch.fingerprint import fingerprint
     from cula_core.dispatch.query import explain, supports
@@ -25,6 +26,7 @@ __all__ = [
     "Decision",
     "compile",
     "explain",
+    "export",
     "fingerprint",
     "inline_ptx",
     "ops",
@@ -36,6 +38,7 @@ __all__ = [
 _HOMES = {
     "Artifact": "analysis.artifact",
     "compile": "analysis.artifact",
+    "export": "analysis.export",
     "Decision": "dispatch.decision",
     "fingerprint": "dispatch.fingerprint",
     "explain": "dispatch.query",

@@ -7,7 +7,7 @@ from typing import Annotated, Any
 import importlib_metadata
 import typer
 
-from cula_core.cli import check, compare, doctor, explain, lint, matrix, ops
+from cula_core.cli import check, compare, doctor, explain, export, lint, matrix, ops
 from cula_core.errors import ArgumentError, CulaError
 
 app = typer.Typer(
@@ -57,5 +57,6 @@ for _command in (
     check.check,
     lint.lint,
     matrix.matrix,
+    export.export,
 ):
     app.command()(_reporting_errors(_command))

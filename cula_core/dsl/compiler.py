@@ -1,11 +1,8 @@
 """One call of `cute.compile` that yields PTX and a cubin on every build, with or without a GPU."""
 
-import ctypes
 import re
 import shlex
 import threading
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -16,14 +13,14 @@ from cula_core.dsl.target import has_gpu
 from cula_core.errors import ArgumentError, CompileError, CulaError
 
 # Before 4.9.0, concurrent compiles return each other's PTX with no error.
-_LOCK = threading.RLock()
+LOCK = threading.RLock()
 _OURS = ("--gpu-arch", "--dump-dir")
 _COMPILER_ERRORS = {"MLIRError", "CompilerDiagnosticError", "CompilationError"}
 
 
 def compile_to_binary(fn: Any, args: tuple[Any, ...], arch: str, options: str) -> tuple[Any, str, bytes]:
     """CuTeDSL's compiled object, its PTX and its cubin."""
-    with _LOCK, TemporaryDirectory(prefix="cula-") as directory:
+    with LOCK, TemporaryDirectory(prefix="cula-") as directory:
         flags = [*_split(options), "--gpu-arch", arch, "--keep-ptx", "--keep-cubin", "--dump-dir", directory]
         try:
             # With no driver, 4.4.2 fails to create the engine that would launch the kernel.
@@ -40,16 +37,6 @@ def compile_to_binary(fn: Any, args: tuple[Any, ...], arch: str, options: str) -
             name = getattr(fn, "__name__", type(fn).__name__)
             raise ArgumentError(f"{name} launches no kernel. Pass a @cute.jit function that launches one.")
         return function, ptx.read_text().replace("\0", ""), cubin.read_bytes()
-
-
-@contextmanager
-def exporting() -> Iterator[None]:
-    """Surrounds the writing of a compiled function's object code."""
-    with _LOCK:
-        # Before 4.9.0, that fails with no GPU unless these are loaded.
-        for path in cute.runtime.find_runtime_libraries(enable_tvm_ffi=False):
-            ctypes.CDLL(path, ctypes.RTLD_GLOBAL)
-        yield
 
 
 def _split(options: str) -> list[str]:

@@ -9,7 +9,7 @@ from cula_core.errors import BuildError
 
 # What the gateway relies on. `vector.extractelement` is absent on purpose: 4.6 removed it.
 _RELIED_ON = {
-    "ir": ("Attribute", "InsertionPoint", "IntegerType", "Location", "Value", "VectorType"),
+    "ir": ("ArrayAttr", "Attribute", "InsertionPoint", "IntegerType", "Location", "Value", "VectorType"),
     "dialects.arith": ("bitcast",),
     "dialects.llvm": ("PointerType", "StructType", "bitcast", "extractvalue", "inline_asm", "inttoptr"),
     "dialects.nvvm": (),

@@ -12,7 +12,7 @@ from cutlass.cute.runtime import make_fake_stream
 
 import cula_core
 from cula_core.dispatch import log
-from cula_core.dsl.compiler import exporting
+from cula_core.dsl.host_code import exporting
 from cula_core.errors import ArgumentError
 from cula_kernels.cache import entry_for
 from cula_kernels.store import Entry
@@ -81,7 +81,7 @@ def _launcher(arch: str, fingerprint: str, make: Callable[..., Kernel], form: tu
 
 
 def _object_code(function: Any) -> bytes:
-    with exporting(), TemporaryDirectory(prefix="cula-") as directory:
+    with exporting(function), TemporaryDirectory(prefix="cula-") as directory:
         function.export_to_c(f"{directory}/kernel.o", function_name="kernel")
         return Path(directory, "kernel.o").read_bytes()
 

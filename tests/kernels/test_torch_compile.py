@@ -60,7 +60,7 @@ def test_one_graph_serves_every_size(name):
     traced = len(graphs)
     assert_same(CALLS[name](5), function, compiled)
     assert len(graphs) == traced
-    assert f"torch.ops.cula.{name}" in graphs[0].code
+    assert f"torch.ops.cula.{name}" in graphs[-1].code
 
 
 @pytest.mark.parametrize("mode", ["default", pytest.param("reduce-overhead", marks=pytest.mark.hardware)])

@@ -2,14 +2,16 @@
 
 import ctypes
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import cached_property
 from math import prod
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
-from cula_core.dsl.compiler import exporting
+import torch
+
+from cula_core.dsl.host_code import exporting
 from tools.simulator import device, native
 from tools.simulator.errors import NotModelledError, SimulationError
 from tools.simulator.tensors import as_cuda_dlpack
@@ -68,7 +70,7 @@ class SimulatedFunction:
     @cached_property
     def _entry(self) -> Callable[..., Any]:
         through_tvm_ffi = type(self._function).__name__.startswith("TVMFFI")
-        with exporting():
+        with exporting(self._function):
             return self._tvm_ffi_entry() if through_tvm_ffi else self._plain_entry()
 
     def _tvm_ffi_entry(self) -> Callable[..., Any]:
@@ -76,13 +78,13 @@ class SimulatedFunction:
 
         with TemporaryDirectory() as directory:
             self._function.export_to_c(f"{directory}/host.o", function_name="entry")
-            library = _link(Path(directory, "host.o").read_bytes())
+            library = _link({"host.o": Path(directory, "host.o").read_bytes()})
         address = ctypes.cast(library["__tvm_ffi_entry"], ctypes.c_void_p).value
         entry = tvm_ffi.Function.__from_extern_c__(address, keep_alive_object=library)
         return lambda *args: entry(*as_cuda_dlpack(args))
 
     def _plain_entry(self) -> Callable[..., Any]:
-        library = _link(self._function.dump_to_object("entry"))
+        library = _link({"host.o": self._function.dump_to_object("entry")})
         handle = ctypes.pointer(ctypes.c_void_p())
         library.entry_cuda_init(ctypes.byref(handle))
         library.entry_cuda_load(handle)
@@ -98,10 +100,21 @@ class SimulatedFunction:
         return entry
 
 
-def _link(host_object: bytes) -> ctypes.CDLL:
+def run_program(files: Iterable[Path], ptx: str) -> int:
+    """The result of `main`, in a C program that launches the exported kernels of `ptx`."""
+    library = _link({path.name: path.read_bytes() for path in files})
+    _call.ptx, _call.error, _call.memory = ptx, None, []
+    status: int = library.main()
+    _call.memory.clear()
+    if _call.error is not None:
+        raise _call.error
+    return status
+
+
+def _link(files: dict[str, bytes]) -> ctypes.CDLL:
     shim = Path(__file__).with_name("host_shim.c").read_bytes()
-    library = ctypes.CDLL(str(native.build({"host.o": host_object, "shim.c": shim}, "-Wl,-Bsymbolic")))
-    for name, callback in (("on_launch", _on_launch), ("on_attribute", _on_attribute)):
+    library = ctypes.CDLL(str(native.build({**files, "shim.c": shim}, "-Wl,-Bsymbolic")))
+    for name, callback in _CALLBACKS.items():
         ctypes.c_void_p.in_dll(library, name).value = ctypes.cast(callback, ctypes.c_void_p).value
     return library
 
@@ -130,5 +143,14 @@ def _attribute(attribute: int) -> int:
     return {16: card.processors, 75: major, 76: minor, **shared}.get(attribute, 0)
 
 
-_on_launch = _OnLaunch(_launch)
-_on_attribute = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_int)(_attribute)
+def _allocate(size: int) -> int:
+    _call.memory.append(torch.empty(size, dtype=torch.uint8))
+    address: int = _call.memory[-1].data_ptr()
+    return address
+
+
+_CALLBACKS = {
+    "on_launch": _OnLaunch(_launch),
+    "on_attribute": ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_int)(_attribute),
+    "on_allocate": ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_size_t)(_allocate),
+}

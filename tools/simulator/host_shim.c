@@ -3,6 +3,7 @@
 
 int (*on_launch)(void *configuration, const char *kernel, void **arguments);
 int (*on_attribute)(int attribute);
+void *(*on_allocate)(size_t size);
 
 int _cudaLaunchKernelEx(void *configuration, const char *kernel, void **arguments) {
   return on_launch(configuration, kernel, arguments);
@@ -14,6 +15,10 @@ int _cudaLibraryLoadData(void **library) { *library = library; return 0; }
 int _cudaDeviceGetAttribute(int *value, int attribute) { *value = on_attribute(attribute); return 0; }
 int _cuKernelGetAttribute(int *value) { *value = 0; return 0; }
 int _cudaGetDevice(int *device) { *device = 0; return 0; }
+int _cudaGetDeviceCount(int *count) { *count = 1; return 0; }
+int _cudaMalloc(void **memory, size_t size) { *memory = on_allocate(size); return 0; }
+int _cudaMemcpy(void *to, const void *from, size_t size) { memcpy(to, from, size); return 0; }
+int _cudaLibraryUnload(void) { return 0; }
 int _cudaSetDevice(void) { return 0; }
 int _cudaFuncSetAttribute(void) { return 0; }
 int _cudaKernelSetAttributeForDevice(void) { return 0; }
