@@ -18,7 +18,7 @@ from cula_core.errors import UnsupportedError
 
 Kind = Literal["tensor", "pointer", "stream", "scalar"]
 
-_TENSOR = re.compile(r"!llvm\.struct<\(ptr(?:<\d>)?, ((?:struct<\(|\)>|, |i32|i64)+)")
+_TENSOR = re.compile(r"struct<\(ptr(?:<\d>)?, ((?:struct<\(|\)>|, |i32|i64)+)")
 _SCALARS = {"i1": "uint8_t", "f16": "uint16_t", "bf16": "uint16_t", "f32": "float", "f64": "double"}
 _SCALARS |= {f"i{width}": f"int{width}_t" for width in (8, 16, 32, 64)}
 
@@ -121,7 +121,7 @@ def _value(name: str, member: tuple[Kind, Any], llvm_type: str) -> Value:
                 strides=_dimensions(name, "strides", strides, widths[sum(shape) :]),
                 source=source,
             )
-    elif kind in ("pointer", "stream") and llvm_type.startswith("!llvm.ptr"):
+    elif kind in ("pointer", "stream") and llvm_type.startswith("ptr"):
         return Value(kind, "void *" if kind == "pointer" else "struct CUstream_st *", source=source)
     elif kind == "scalar" and (c_type := _SCALARS.get(llvm_type)):
         unsigned = c_type.startswith("int") and not getattr(source, "signed", True)

@@ -1,6 +1,7 @@
 """The host side of a compiled function: its signature as it was lowered, and its object code."""
 
 import ctypes
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -41,9 +42,21 @@ def parameter_types(function: Any) -> list[str] | None:
         return None
     for each in _definitions(function):
         if each.attributes["sym_name"].value == function.function_name:
-            if str(each.attributes["function_type"]).startswith("!llvm.func<i32 ("):
-                return [str(argument.type) for argument in each.regions[0].blocks[0].arguments]
+            # As text: on 4.4.2, asking a block for its arguments outside a trace aborts the process.
+            if match := re.fullmatch(r"!llvm\.func<i32 \((.*)\)>", str(each.attributes["function_type"])):
+                return _items(match[1])
     return None
+
+
+def _items(text: str) -> list[str]:
+    """`text`, split at the commas that are in no brackets."""
+    items: list[str] = []
+    for piece in filter(None, text.split(", ")):
+        if items and items[-1].count("(") > items[-1].count(")"):
+            items[-1] += f", {piece}"
+        else:
+            items.append(piece)
+    return items
 
 
 def _definitions(function: Any) -> list[Any]:

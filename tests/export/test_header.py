@@ -124,10 +124,10 @@ def test_a_refusal_names_the_argument_and_leaves_no_file(reason, tmp_path):
 @pytest.mark.parametrize(
     ("types", "reason"),
     [
-        (["!llvm.struct<(ptr<1>, struct<(i32, i64)>)>", "i32", "!llvm.ptr"], "the compiled function reads 3"),
-        (["!llvm.struct<(ptr<1>, struct<(i32, i64, i64)>)>", "!llvm.ptr"], "'first': it is a tensor"),
-        (["!llvm.ptr", "!llvm.ptr"], "'first': it is a tensor"),
-        (["!llvm.struct<(ptr<1>, struct<(i32, i64)>)>", "i64"], "'stream': it is a stream"),
+        (["struct<(ptr<1>, struct<(i32, i64)>)>", "i32", "ptr"], "the compiled function reads 3"),
+        (["struct<(ptr<1>, struct<(i32, i64, i64)>)>", "ptr"], "'first': it is a tensor"),
+        (["ptr", "ptr"], "'first': it is a tensor"),
+        (["struct<(ptr<1>, struct<(i32, i64)>)>", "i64"], "'stream': it is a stream"),
     ],
 )
 def test_a_signature_that_is_not_understood_is_refused(types, reason, tmp_path, monkeypatch):
