@@ -1,6 +1,7 @@
 """GPU time for pytest-benchmark, by CUDA-graph replay."""
 
 from collections.abc import Callable, Sequence
+from statistics import median
 
 import torch
 
@@ -18,6 +19,15 @@ class DeviceClock:
 
     def __call__(self) -> float:
         return self._seconds
+
+    def median_us(self, calls: Sequence[Callable[[], object]], rounds: int = 50) -> float:
+        """The time of one of ``calls``, for a target that is a ratio."""
+        replay, times = self.replayer(calls), []
+        for _ in range(rounds):
+            before = self()
+            replay()
+            times.append(self() - before)
+        return median(times) * 1e6
 
     def replayer(self, calls: Sequence[Callable[[], object]]) -> Callable[[], None]:
         """Capture ``calls`` into a graph, and return a function that replays it on this clock."""

@@ -17,7 +17,8 @@ from cutlass.cute.runtime import make_fake_stream, make_fake_tensor
 
 import cula_core
 from bench.device_clock import CLOCK
-from bench.test_kda_decode import FORM, GATE, SIZE, pools, shuffled, tokens
+from bench.serving import GATE, SIZE, pools, shuffled, tokens
+from bench.test_decode import FORM
 from cula_core import ops
 from cula_core.dispatch.scope import current_registry
 from cula_core.dsl.target import arch_of

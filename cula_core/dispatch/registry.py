@@ -124,8 +124,7 @@ class Registry:
         self._manager = pluggy.PluginManager("cula")
         self.ops: dict[str, Op[...]] = {}
         self.origins: dict[str, Origin] = {}
-        for op in import_module("cula_core.ops").CATALOGUE:
-            self._add_op(op)
+        self._add_ops(*import_module("cula_core.ops").CATALOGUE)
         for step in (self._declare, self._implement):
             for origin, backend in plugins:
                 try:
@@ -138,9 +137,9 @@ class Registry:
         self.backends = {backend.name: backend for backend in ranked}
         return None
 
-    def _add_op(self, op: Op[...]) -> None:
-        self.ops[op.name] = op
-        self._manager.add_hookspecs(SimpleNamespace(**{op.name: _hookspec(op.spec)}))  # type: ignore[arg-type]
+    def _add_ops(self, *ops: Op[...]) -> None:
+        self.ops |= {op.name: op for op in ops}
+        self._manager.add_hookspecs(SimpleNamespace(**{op.name: _hookspec(op.spec) for op in ops}))  # type: ignore[arg-type]
 
     def _declare(self, origin: Origin, backend: Backend) -> None:
         contract.check(backend, origin.name)
@@ -150,7 +149,7 @@ class Registry:
         for op in backend.declared:
             if op.name in self.ops or op.name in vars(import_module("cula_core.ops")):
                 raise PluginError(f"it declares the op {op.name}, but that name is taken")
-            self._add_op(op)
+            self._add_ops(op)
 
     def _implement(self, origin: Origin, backend: Backend) -> None:
         routes: dict[str, Route] = {}

@@ -1,4 +1,4 @@
-"""KDA decode at H = HV = 64, K = V = 128, beside fla-core and a bare pass over the states."""
+"""Decode at H = HV = 64, K = V = 128, beside fla-core and a bare pass over the states."""
 
 # ruff: noqa: E402
 
@@ -12,8 +12,9 @@ if not torch.cuda.is_available():
     pytest.skip("needs a CUDA GPU", allow_module_level=True)
 
 from bench.device_clock import CLOCK, hold_to_target
+from bench.serving import GATE, SIZE, lightning_tokens, pools, shuffled, tokens
 from cula_core.dsl.target import arch_of
-from cula_kernels import kda_decode
+from cula_kernels import kda_decode, lightning_decode
 from cula_kernels.compiled import compile_launch
 from cula_kernels.kda import decode
 from cula_kernels.kda.rule import KdaRule
@@ -21,30 +22,9 @@ from cula_kernels.recurrent.decode import DecodeKernel
 
 pytestmark = pytest.mark.gpu
 
-HEADS, SIZE = 64, 128
 DEVICE_TARGETS_US = {1: 4.3, 16: 47, 256: 730}
 HOST_TARGET_US = 15
-GATE = {"use_qk_l2norm_in_kernel": True, "use_gate_in_kernel": True, "lower_bound": -5.0}
 FORM = replace(decode.FORM, rule=KdaRule("bounded", l2norm=True, beta_ceiling=0))
-
-
-def tokens(batch):
-    x = {name: torch.randn(batch, 1, HEADS, SIZE, device="cuda").bfloat16() for name in "qkvg"}
-    return x | {
-        "beta": torch.rand(batch, 1, HEADS, device="cuda").bfloat16(),
-        "A_log": 0.1 * torch.randn(HEADS, device="cuda"),
-        "dt_bias": torch.randn(HEADS * SIZE, device="cuda"),
-    }
-
-
-def pools(batch):
-    """At least 256 MiB of states, taken in turn as a model's layers take theirs."""
-    count = max(2, (256 << 20) // (4 * batch * HEADS * SIZE * SIZE))
-    return [torch.randn(batch, HEADS, SIZE, SIZE, device="cuda") for _ in range(count)]
-
-
-def shuffled(batch):
-    return torch.randperm(batch, device="cuda").int()
 
 
 def cula(batch):
@@ -83,6 +63,19 @@ def fla_public(batch):
     return [lambda pool=pool: kept.append(step(initial_state=pool)) for pool in pools(batch)]
 
 
+def cula_lightning(batch):
+    x = lightning_tokens(batch)
+    step = partial(lightning_decode, **x, indices=shuffled(batch), out=torch.empty_like(x["v"]))
+    return [partial(step, state=pool) for pool in pools(batch)]
+
+
+def fla_lightning(batch):
+    fla = pytest.importorskip("fla.ops.simple_gla")
+    step = partial(fla.fused_recurrent_simple_gla, **lightning_tokens(batch), output_final_state=True)
+    kept = []
+    return [lambda pool=pool: kept.append(step(initial_state=pool)) for pool in pools(batch)]
+
+
 def torch_negate(batch):
     """The same traffic with no recurrence: every state is read and written in place."""
     return [pool.neg_ for pool in pools(batch)]
@@ -90,12 +83,14 @@ def torch_negate(batch):
 
 @pytest.mark.filterwarnings("default")  # fla and Triton warn on import
 @pytest.mark.benchmark(timer=CLOCK)
-@pytest.mark.parametrize("kernel", [cula, cula_no_overlap, fla_pool, fla_public, torch_negate])
+@pytest.mark.parametrize(
+    "kernel", [cula, cula_no_overlap, fla_pool, fla_public, cula_lightning, fla_lightning, torch_negate]
+)
 @pytest.mark.parametrize("batch", DEVICE_TARGETS_US)
 def test_device_time(benchmark, batch, kernel):
     benchmark.group = f"GPU time a call, batch {batch}"
     benchmark.pedantic(CLOCK.replayer(kernel(batch)), rounds=50, warmup_rounds=5)
-    if kernel is cula:
+    if kernel in (cula, cula_lightning):
         hold_to_target(benchmark, DEVICE_TARGETS_US[batch])
 
 
@@ -124,6 +119,17 @@ def test_host_time(benchmark, output):
             out=out,
         )
 
+    benchmark.pedantic(call, rounds=200, iterations=200, warmup_rounds=20)
+    hold_to_target(benchmark, HOST_TARGET_US)
+
+
+@pytest.mark.benchmark(group="host time an eager call")
+@pytest.mark.parametrize("output", ["given", "allocated"])
+def test_host_time_of_lightning(benchmark, output):
+    q, k, v, g_gamma = lightning_tokens(1).values()
+    pool, indices = pools(1)[0], shuffled(1)
+    out = torch.empty_like(v) if output == "given" else None
+    call = partial(lightning_decode, q, k, v, g_gamma, pool, indices, out=out)
     benchmark.pedantic(call, rounds=200, iterations=200, warmup_rounds=20)
     hold_to_target(benchmark, HOST_TARGET_US)
 

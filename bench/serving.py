@@ -1,0 +1,30 @@
+"""The inputs of the serving benchmarks: H = HV = 64 and K = V = 128, in bf16."""
+
+import torch
+
+HEADS, SIZE = 64, 128
+GATE = {"use_qk_l2norm_in_kernel": True, "use_gate_in_kernel": True, "lower_bound": -5.0}
+
+
+def tokens(batch, length=1):
+    x = {name: torch.randn(batch, length, HEADS, SIZE, device="cuda").bfloat16() for name in "qkvg"}
+    return x | {
+        "beta": torch.rand(batch, length, HEADS, device="cuda").bfloat16(),
+        "A_log": 0.1 * torch.randn(HEADS, device="cuda"),
+        "dt_bias": torch.randn(HEADS * SIZE, device="cuda"),
+    }
+
+
+def lightning_tokens(batch, length=1):
+    x = tokens(batch, length)
+    return {name: x[name] for name in "qkv"} | {"g_gamma": -torch.rand(HEADS, device="cuda")}
+
+
+def pools(batch):
+    """At least 256 MiB of states, taken in turn as a model's layers take theirs."""
+    count = max(2, (256 << 20) // (4 * batch * HEADS * SIZE * SIZE))
+    return [torch.randn(batch, HEADS, SIZE, SIZE, device="cuda") for _ in range(count)]
+
+
+def shuffled(batch):
+    return torch.randperm(batch, device="cuda").int()
