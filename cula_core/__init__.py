@@ -19,11 +19,13 @@ if TYPE_CHECKING:
     from cula_core.dispatch.query import explain, supports
     from cula_core.dispatch.scope import record, use
     from cula_core.dsl.inline import inline_ptx
+    from cula_core.tensor_map import TensorMap
 
 __all__ = [
     "Artifact",
     "CulaError",
     "Decision",
+    "TensorMap",
     "compile",
     "explain",
     "export",
@@ -46,6 +48,7 @@ _HOMES = {
     "record": "dispatch.scope",
     "use": "dispatch.scope",
     "inline_ptx": "dsl.inline",
+    "TensorMap": "tensor_map",
 }
 
 if not TYPE_CHECKING:

@@ -1,6 +1,10 @@
+from pathlib import Path
+
 import pytest
 
 from cula_core.dsl.target import has_gpu
+from tests.summary import Summary
+from tests.support import emulator_available
 
 
 def pytest_addoption(parser):
@@ -17,9 +21,12 @@ def pytest_addoption(parser):
     parser.addoption(
         "--simulate-reverse", action="store_true", help="with --simulate, run threads from last to first"
     )
+    parser.addoption("--summary", type=Path, metavar="FILE", help="write the card, build and results as JSON")
 
 
 def pytest_configure(config):
+    if (path := config.getoption("--summary")) and not hasattr(config, "workerinput"):
+        config.pluginmanager.register(Summary(path, config.getoption("--simulate")))
     config.addinivalue_line("markers", "hardware: a `gpu` test that means nothing on the simulator")
     if (arch := config.getoption("--simulate")) and ("/" in arch or ".py" in arch or arch == "tests"):
         raise pytest.UsageError(f"--simulate took {arch} for an architecture. Put paths before it.")
@@ -57,3 +64,9 @@ def no_inherited_settings(monkeypatch, request):
     monkeypatch.setenv("CULA_CACHE", "off")
     if simulated(request.node) and request.node.path.parent.name == "kernels":
         monkeypatch.setenv("CULA_BACKEND", "asm")  # it traces fastest
+
+
+@pytest.fixture
+def emulator():
+    with emulator_available():
+        yield

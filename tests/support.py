@@ -3,12 +3,17 @@
 import os
 import subprocess
 import sys
+from contextlib import nullcontext
 
 import cutlass
 from cutlass import cute
 
 import cula_core
+from cula_core.dispatch.scope import current_registry
 from cula_core.dsl import raw
+from cula_core.plugin import registered
+from cula_core.testing.evaluate import Machine
+from cula_core.testing.ptx import kernel_bodies
 
 
 def kernel_around(body):
@@ -33,6 +38,29 @@ def build(body, arch="sm_90a", **settings):
 def served(artifact):
     """The (op, backend) pairs that a compile used."""
     return {(decision.op, decision.backend) for decision in artifact.decisions}
+
+
+def inputs_of(instruction, body, value=0, arch="sm_100a"):
+    """What each such instruction gets in the PTX of `body(x)`, where the runtime `x` is `value`."""
+
+    @cute.kernel
+    def kernel(x: cutlass.Int32):
+        body(x)
+
+    @cute.jit
+    def host(x: cutlass.Int32):
+        kernel(x).launch(grid=(1, 1, 1), block=(32, 1, 1))
+
+    machine = Machine([value])
+    machine.run(*kernel_bodies(cula_core.compile(host, cutlass.Int32(0), arch=arch).ptx).values())
+    return [event.inputs for event in machine.events if instruction in event.opcode]
+
+
+def emulator_available():
+    """A context in which the emulator is a backend, whether or not it is installed."""
+    from cula_emulate import backend
+
+    return nullcontext() if backend.name in current_registry().backends else registered(backend)
 
 
 def python(code, **variables):

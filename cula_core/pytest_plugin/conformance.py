@@ -59,8 +59,10 @@ class Conformance(pytest.Collector):
 
     def _cases(self, op: Op[...], backend: str, prefix: str) -> Iterator[Check]:
         requests = [op.request(sample) for sample in op.samples]
+        emulates = current_registry().backends[backend].emulates
         for arch in self.archs:
-            for index, request in enumerate(each for each in requests if arch in op.form(each).targets):
+            cases = [each for each in requests if emulates or arch in op.form(each).targets]
+            for index, request in enumerate(cases):
                 run = partial(_judge, backend, op.name, arch, index)
                 yield Check.from_parent(self, name=f"{prefix}{request}-{arch}", run=run)
 

@@ -49,22 +49,23 @@ def conform(
     """Run the cases of `ops` under `backends`, by default every one of each, and yield their results.
 
     With coverage `all`, each sample runs on each of `archs` that has it. With `forms` it runs on one of them,
-    and with `ops` only each op's first sample runs.
+    and with `ops` only each op's first sample runs. If a backend emulates, every target counts as having all.
     """
     registry = current_registry()
     names = [registry.backend(name.strip().lower()).name for name in backends or registry.backends]
     chosen = [registry.op(name) for name in ops or registry.ops]
     tested = [canonical(arch) for arch in archs or (a for a in targets.TESTED if a in known_archs())]
+    emulated = any(registry.backends[name].emulates for name in names)
     with closing(Child()) as child:
         for op in chosen:
-            for arch, samples in _schedule(op, tested, coverage).items():
+            for arch, samples in _schedule(op, tested, coverage, emulated).items():
                 yield from _run(child, op, samples, arch, names)
 
 
-def _schedule(op: Op[...], archs: list[str], coverage: str) -> dict[str, list[int]]:
+def _schedule(op: Op[...], archs: list[str], coverage: str, emulated: bool) -> dict[str, list[int]]:
     """The samples to run on each target. Where one target will do, it is the one that has the most samples."""
     forms = [op.form(op.request(sample)) for sample in op.samples[: 1 if coverage == "ops" else None]]
-    having = {arch: [i for i, form in enumerate(forms) if arch in form.targets] for arch in archs}
+    having = {arch: [i for i, form in enumerate(forms) if emulated or arch in form.targets] for arch in archs}
     if coverage != "all":
         done: set[int] = set()
         for arch in sorted(having, key=lambda arch: -len(having[arch])):

@@ -1,4 +1,4 @@
-"""Linear-attention kernels written on ``cula_core.ops``.
+"""Linear-attention and GEMM kernels written on ``cula_core.ops``.
 
 The functions here take torch tensors and load torch on first access. The device code under them
 needs neither torch nor a GPU, so it can be compiled and compared anywhere.
@@ -9,6 +9,8 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from cula_kernels import fla
+    from cula_kernels.blackwell.nvfp4_launch import nvfp4_gemm
+    from cula_kernels.blackwell.quantize import nvfp4_quantize
     from cula_kernels.device import precompile
     from cula_kernels.kda.decode_launch import kda_decode
     from cula_kernels.kda.prefill_launch import chunk_kda
@@ -31,6 +33,8 @@ __all__ = [
     "kda_verify",
     "lightning_decode",
     "lightning_verify",
+    "nvfp4_gemm",
+    "nvfp4_quantize",
     "precompile",
 ]
 
@@ -45,6 +49,8 @@ _HOMES = {
     "kda_verify": "kda.verify_launch",
     "lightning_decode": "lightning.decode_launch",
     "lightning_verify": "lightning.verify_launch",
+    "nvfp4_gemm": "blackwell.nvfp4_launch",
+    "nvfp4_quantize": "blackwell.quantize",
     "precompile": "device",
 }
 

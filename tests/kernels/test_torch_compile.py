@@ -39,7 +39,9 @@ def assert_same(call, function, compiled):
 
 
 def test_every_kernel_is_covered():
-    assert {*CALLS, "commit_drafts", "fla", "precompile"} == {*cula_kernels.__all__}
+    assert {*CALLS, "commit_drafts", "fla", "precompile", "nvfp4_gemm", "nvfp4_quantize"} == {
+        *cula_kernels.__all__
+    }
 
 
 @pytest.mark.parametrize(

@@ -8,12 +8,10 @@ import pytest
 from cutlass import Float32, Int32, Int64, cute
 from cutlass.cute.nvgpu import tcgen05
 
-import cula_core
 from cula_core import ops
 from cula_core.dsl import raw
 from cula_core.errors import ArgumentError
-from cula_core.testing.evaluate import Machine
-from cula_core.testing.ptx import kernel_bodies
+from tests.support import inputs_of
 
 matrix = partial(ops.tcgen05_matrix_descriptor, leading_byte_offset=16, stride_byte_offset=1024)
 dense = partial(ops.tcgen05_instruction_descriptor, m=128, n=64, atype="f16")
@@ -40,22 +38,6 @@ def bits(fields, width):
     digits = fields.replace(" ", "")
     assert len(digits) == width
     return int(digits, 2)
-
-
-def inputs_of(instruction, body, value=0):
-    """What each such instruction gets in the PTX of `body(x)`, where the runtime `x` is `value`."""
-
-    @cute.kernel
-    def kernel(x: Int32):
-        body(x)
-
-    @cute.jit
-    def host(x: Int32):
-        kernel(x).launch(grid=(1, 1, 1), block=(32, 1, 1))
-
-    machine = Machine([value])
-    machine.run(*kernel_bodies(cula_core.compile(host, Int32(0), arch="sm_100a").ptx).values())
-    return [event.inputs for event in machine.events if instruction in event.opcode]
 
 
 def primitives():

@@ -99,4 +99,4 @@ def test_shared_memory_is_the_cards():
 
 def test_an_unknown_instruction_is_not_skipped():
     with pytest.raises(NotModelledError, match="tcgen05"):
-        run(lambda thread, *_: ops.tcgen05_ld(thread, num=1), arch="sm_100a")
+        run(lambda thread, *_: ops.tcgen05_ld(thread, num=1, shape="16x64b"), arch="sm_100a")

@@ -91,6 +91,7 @@ def _answers(device: Device) -> dict[str, Any]:
         "get_device_name": properties.name,
         "mem_get_info": (_MEMORY, _MEMORY),
         "synchronize": None,
+        "set_device": None,
     }
 
 

@@ -134,3 +134,11 @@ typedef struct {
 
 TensorMap *sim_tensor_map(void *);
 void sim_copy_tensor(u32 shared, u64 map, u32 rank, const s32 *corner, u32 operation, void *barrier);
+
+/* tensor_memory.c. `shape` is the instruction descriptor. A copy uses `d` and `a`. */
+typedef struct { u32 d; u64 a, b; u32 shape, accumulates, tf32, a_in_tmem, disabled[4]; } Product;
+
+void sim_tcgen05_start(Product, int copies);
+void sim_tcgen05_collect(u32 buffer, u64 b, int reads, int keeps);
+void sim_tcgen05_commit(void *barrier);
+u32 *sim_tcgen05_cell(u32 address, u32 column);

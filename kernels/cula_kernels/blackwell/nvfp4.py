@@ -1,0 +1,207 @@
+"""The NVFP4 GEMM for SM120: `C = alpha A B^T` in bf16, from e2m1 operands with an e4m3 scale for each 16.
+
+A block makes 128 x 128 of C. One warp streams 128-deep tiles of A, B and their scales through four stages by
+TMA. Eight more each accumulate 64 x 32 in fp32. C leaves by TMA too, from the memory of the stages.
+"""
+
+from typing import Any, NamedTuple
+
+from cuda.bindings.driver import CUstream
+from cutlass import Float32, Int32, Int64, cute
+from cutlass.cute.runtime import make_fake_compact_tensor
+
+from cula_core import ops
+from cula_kernels.blackwell.swizzle import swizzled
+from cula_kernels.compiled import as_target
+from cula_kernels.flow import await_phase, branch, fold, when
+
+TILE, STAGES, WARPS = 128, 4, 8
+ROW_BYTES = TILE // 2
+C_COLUMNS = 64
+"""Of one box of C: 128 bytes, the widest swizzle."""
+_PAYLOAD, _SCALES = TILE * ROW_BYTES, TILE * TILE // 16
+_STAGE = 2 * (_PAYLOAD + _SCALES)
+
+Accumulators = tuple[tuple[tuple[Float32, ...], ...], ...]
+"""Four fragments of 16 rows by four of 8 columns."""
+
+
+class Maps(NamedTuple):
+    """The tensor maps, in their order in memory."""
+
+    a: Any
+    b: Any
+    a_scales: Any
+    b_scales: Any
+    c: Any
+
+
+MAP_WORDS = 16 * len(Maps._fields)
+
+
+class Stage(NamedTuple):
+    """The shared addresses that one tile along K uses, and the parity of its round."""
+
+    a: Int32
+    b: Int32
+    a_scales: Int32
+    b_scales: Int32
+    full: Int32
+    empty: Int32
+    parity: Int32
+
+    @classmethod
+    def of(cls, shared: Int32, tile: Any) -> "Stage":
+        index = tile & STAGES - 1
+        start, full = shared + index * _STAGE, shared + STAGES * _STAGE + 16 * index
+        scales = start + 2 * _PAYLOAD
+        return cls(start, start + _PAYLOAD, scales, scales + _SCALES, full, full + 8, tile // STAGES & 1)
+
+
+class Nvfp4Kernel:
+    """The maps come as numbers, and a first launch writes them to `maps`. A CUDA graph can capture that."""
+
+    options = ""
+
+    def fake_arguments(self) -> tuple[object, ...]:
+        maps = make_fake_compact_tensor(Int64, (MAP_WORDS,), assumed_align=64)
+        return ((Int64(0),) * MAP_WORDS, maps, make_fake_compact_tensor(Float32, (1,)), *[Int32(0)] * 4)
+
+    @cute.jit
+    def __call__(
+        self,
+        words: tuple[(Int64,) * MAP_WORDS],  # type: ignore[valid-type]
+        maps: cute.Tensor,
+        alpha: cute.Tensor,
+        batch: Int32,
+        m: Int32,
+        n: Int32,
+        k: Int32,
+        stream: CUstream,
+    ) -> None:
+        self.publish(words, maps).launch(grid=(1, 1, 1), block=(1, 1, 1), stream=stream)
+        self.gemm(maps, alpha, k // TILE).launch(
+            grid=(m // TILE, n // TILE, batch),
+            block=(32 * (WARPS + 1), 1, 1),
+            smem=STAGES * (_STAGE + 16),
+            stream=stream,
+        )
+
+    @cute.kernel
+    def publish(self, words: Any, maps: cute.Tensor) -> None:
+        _publish(words, maps.iterator)
+
+    @cute.kernel
+    def gemm(self, maps: cute.Tensor, alpha: cute.Tensor, tiles: Int32) -> None:
+        _gemm(Int64(maps.iterator.toint()), alpha[0], tiles)
+
+
+def _publish(words: tuple[Int64, ...], maps: cute.Pointer) -> None:
+    for first in range(0, MAP_WORDS, 2):
+        ops.st_global(maps + first, ops.bitcast(words[first : first + 2], Int32))
+    ops.fence_tensormap("release")
+
+
+def _gemm(first_map: Int64, alpha: Float32, tiles: Int32) -> None:
+    maps = Maps(*(first_map + 128 * index for index in range(len(Maps._fields))))
+    shared = Int32(cute.arch.get_dyn_smem(Int32, 1024).toint())
+    thread = cute.arch.thread_idx()[0]
+    warp, lane = cute.arch.make_warp_uniform(thread >> 5), thread & 31
+    when(thread == 0, lambda: _make_barriers(shared))
+    ops.barrier_sync(0)
+
+    def consume() -> None:
+        corner = (64 * (warp & 1), 32 * (warp >> 1))
+        zeros = (((Float32(0),) * 4,) * 4,) * 4
+        sums = fold(
+            0, tiles, 1, lambda tile, sums: _multiply(Stage.of(shared, tile), corner, lane, sums), zeros
+        )
+        ops.barrier_sync(1, 32 * WARPS)
+        _stage_output(shared, corner, lane, sums, alpha)
+        ops.fence_proxy("async")
+        ops.barrier_sync(1, 32 * WARPS)
+        when(warp == 0, lambda: when(ops.elect_sync(), lambda: _store_output(maps.c, shared)))
+
+    branch(warp < WARPS, consume, lambda: when(ops.elect_sync(), lambda: _produce(maps, shared, tiles)))
+
+
+def _make_barriers(shared: Int32) -> None:
+    for index in range(STAGES):
+        stage = Stage.of(shared, index)
+        ops.mbarrier_init(stage.full, 1)
+        ops.mbarrier_init(stage.empty, WARPS)
+    ops.fence_proxy("async")
+
+
+def _produce(maps: Maps, shared: Int32, tiles: Int32) -> None:
+    block_m, block_n, matrix = cute.arch.block_idx()
+    for each in maps[:4]:
+        ops.fence_tensormap("acquire", each)
+
+    def load(tile: Int32, unused: Int32) -> Int32:
+        stage = Stage.of(shared, tile)
+        await_phase(stage.empty, stage.parity ^ 1)
+        ops.mbarrier_arrive(stage.full, expect_tx=_STAGE)
+        for side, block in enumerate((block_m, block_n)):
+            payload, scales = (ROW_BYTES * tile, TILE * block, matrix), (0, 2 * tile, block, matrix)
+            ops.tma_load(stage[side], maps[side], payload, stage.full, space="shared")
+            ops.tma_load(stage[2 + side], maps[2 + side], scales, stage.full, space="shared")
+        return unused
+
+    fold(0, tiles, 1, load, Int32(0))
+
+
+def _multiply(stage: Stage, corner: tuple[Int32, Int32], lane: Int32, sums: Accumulators) -> Accumulators:
+    rows, columns = [corner[0] + 16 * i for i in range(4)], [corner[1] + 8 * j for j in range(4)]
+    await_phase(stage.full, stage.parity)
+    b = [ops.ldmatrix(stage.b + swizzled(each + (lane & 7), lane >> 3, ROW_BYTES), num=4) for each in columns]
+    for step in range(2):
+        piece = 2 * step + (lane >> 4)
+        a = [ops.ldmatrix(stage.a + swizzled(each + (lane & 15), piece, ROW_BYTES), num=4) for each in rows]
+        a_scales = [_scales(stage.a_scales, step, each + 8 * (lane & 1) + (lane >> 2)) for each in rows]
+        b_scales = [_scales(stage.b_scales, step, each + (lane >> 2)) for each in columns]
+        sums = tuple(
+            tuple(
+                ops.mma_sync_block_scale(
+                    a[i], b[j][2 * step : 2 * step + 2], sums[i][j], a_scales[i], b_scales[j], kind="mxf4nvf4"
+                )
+                for j in range(4)
+            )
+            for i in range(4)
+        )
+    cute.arch.sync_warp()
+    when(lane == 0, lambda: ops.mbarrier_arrive(stage.empty))
+    return sums
+
+
+def _scales(tiles: Int32, step: int, row: Int32) -> Int32:
+    """A row's four factors. Each 512-byte tile is `[32, 4, 4]`: the row modulo 32, its quotient, and the block."""
+    return ops.ld_shared(tiles + 512 * step + 16 * (row & 31) + 4 * (row >> 5))[0]
+
+
+def _stage_output(
+    shared: Int32, corner: tuple[Int32, Int32], lane: Int32, sums: Accumulators, alpha: Float32
+) -> None:
+    box = shared + corner[1] // C_COLUMNS * (TILE * 2 * C_COLUMNS)
+    piece = (corner[1] & C_COLUMNS - 1) // 8 + (lane >> 3)
+    for i, fragments in enumerate(sums):
+        for lower in range(2):
+            words = [
+                ops.pack(alpha * c[2 * lower], alpha * c[2 * lower + 1], fmt="bf16x2") for c in fragments
+            ]
+            ops.stmatrix(
+                box + swizzled(corner[0] + 16 * i + 8 * lower + (lane & 7), piece, 2 * C_COLUMNS), words
+            )
+
+
+def _store_output(c_map: Int64, shared: Int32) -> None:
+    block_m, block_n, matrix = cute.arch.block_idx()
+    ops.fence_tensormap("acquire", c_map)
+    for column in range(0, TILE, C_COLUMNS):
+        ops.tma_store(c_map, (TILE * block_n + column, TILE * block_m, matrix), shared + 2 * TILE * column)
+    ops.cp_async_bulk_commit_group()
+    ops.cp_async_bulk_wait_group(read=True)
+
+
+def example() -> tuple[object, ...]:
+    return as_target(Nvfp4Kernel())
