@@ -1,5 +1,6 @@
 """Each page's Python blocks, joined into one file and run. `<!-- not run -->` leaves the next block out."""
 
+import os
 import re
 import subprocess
 import sys
@@ -31,10 +32,11 @@ PROGRAMS = {path.name: program(path.read_text()) for path in sorted(ROOT.glob("d
 
 
 @pytest.mark.parametrize("page", [name for name, source in PROGRAMS.items() if source])
-def test_the_examples_run(page, tmp_path):
+def test_the_examples_run(page, tmp_path, monkeypatch):
     # CuTeDSL reads a kernel's source, so it has to be in a file.
     script = tmp_path / f"{page.replace('.', '_')}.py"
     script.write_text(PROGRAMS[page])
+    monkeypatch.setenv("PYTHONPATH", str(ROOT / "backends/emulate"), prepend=os.pathsep)
     done = subprocess.run([sys.executable, script], cwd=tmp_path, capture_output=True, text=True, timeout=300)
     assert done.returncode == 0, done.stderr
 

@@ -15,7 +15,8 @@ def why_idle(backend: str, archs: Sequence[str]) -> str | None:
     for op in registry.ops.values():
         if backend in registry.routes(op):
             for request in map(op.request, op.samples):
-                for arch in op.form(request).targets.intersection(archs):
+                having = op.form(request).targets
+                for arch in archs if registry.backends[backend].emulates else having.intersection(archs):
                     decision = resolver.resolve(request, arch, scope).decision
                     if decision.backend == backend:
                         return None

@@ -8,6 +8,7 @@ import tomlkit
 
 import cula_core
 import cula_emulate
+from cula_core.pytest_plugin.acceptance import why_idle
 from cula_core.testing import conform
 from tests.test_package import imports
 
@@ -42,4 +43,9 @@ def test_every_blackwell_form_of_its_ops_compiles(arch, emulator):
     results = list(conform(["emulate"], OPS, [arch]))
     assert sorted({each.op for each in results if each.status == "passed"}) == OPS
     others = {each.reason for each in results if each.status != "passed"}
-    assert all("only the forms that Hopper lacks" in reason for reason in others), others
+    declared = ("only the forms that Hopper lacks", "packed_fma cannot express relu=True")
+    assert all(any(words in reason for words in declared) for reason in others), others
+
+
+def test_the_conformance_run_counts_it_as_serving_on_hopper(emulator):
+    assert why_idle("emulate", ["sm_90a"]) is None
