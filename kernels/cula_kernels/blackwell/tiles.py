@@ -86,7 +86,10 @@ class TileKernel:
     ) -> None:
         slabs = k // (32 if self.product.kind == "tf32" else 64)
         self.gemm(a, b, d, n, slabs, mask).launch(
-            grid=(m // (ROWS * self.product.tiles), n // COLUMNS, 1), block=(ROWS, 1, 1), stream=stream
+            grid=(m // (ROWS * self.product.tiles), n // COLUMNS, 1),
+            block=(ROWS, 1, 1),
+            min_blocks_per_mp=1,  # or some releases of ptxas spill a little, to fit one more block
+            stream=stream,
         )
 
     @cute.kernel
@@ -103,6 +106,7 @@ def _gemm(
     done, slot = _shared(8, 8), _shared(4, 4)
 
     when(thread == 0, lambda: ops.mbarrier_init(done, 1))
+    ops.fence_mbarrier_init()
     when(thread < 32, lambda: _allocate(slot))
     _synchronise()
     (tmem,) = ops.ld_shared(slot)
