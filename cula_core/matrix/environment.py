@@ -16,12 +16,12 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 import importlib_metadata
-import platformdirs
 import uv
 from filelock import FileLock
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
+from cula_core.directories import cache_directory
 from cula_core.errors import BuildError
 from cula_core.matrix.builds import BuildName
 
@@ -67,12 +67,6 @@ def environment(build: BuildName, extra: Sequence[str] = ()) -> Iterator[Environ
                 f"Cannot make an environment ({error}). Set CULA_CACHE_DIR to a writable directory."
             ) from None
         yield result
-
-
-def cache_directory() -> Path:
-    """Where cula-core keeps what it can make again."""
-    setting = os.environ.get("CULA_CACHE_DIR", "").strip()
-    return Path(setting).expanduser().absolute() if setting else platformdirs.user_cache_path("cula")
 
 
 def _entry_points() -> importlib_metadata.EntryPoints:

@@ -28,4 +28,9 @@ TESTED = ("sm_80", "sm_90a", "sm_100a", "sm_100f", "sm_103a", "sm_110a", "sm_120
 
 def ordered(archs: Iterable[str]) -> list[str]:
     """`archs` from oldest to newest."""
-    return sorted(archs, key=lambda arch: (int(arch[3:].rstrip("af")), arch))
+    return sorted(archs, key=lambda arch: (capability(arch), arch))
+
+
+def capability(arch: str) -> tuple[int, int]:
+    """The major and minor compute capability in a canonical name."""
+    return divmod(int(arch.removeprefix("sm_").rstrip("af")), 10)

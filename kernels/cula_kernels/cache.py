@@ -5,10 +5,8 @@ import os
 import platform
 from collections.abc import Callable, Hashable
 from importlib.metadata import version
-from pathlib import Path
 
-from platformdirs import user_cache_path
-
+from cula_core.directories import cache_directory
 from cula_core.dispatch.fingerprint import source_digest
 from cula_core.settings import switch
 from cula_kernels.store import Entry
@@ -29,9 +27,5 @@ def entry_for(fingerprint: str, make: Callable[..., object], form: tuple[Hashabl
     if not switch("CULA_CACHE", default=True):
         return None
     parts = (fingerprint, _CODE, platform.machine(), version("apache-tvm-ffi"), make, form)
-    return Entry(_directory(), f"{make.__name__}-{hashlib.sha256(repr(parts).encode()).hexdigest()[:32]}")
-
-
-def _directory() -> Path:
-    named = os.environ.get("CULA_CACHE_DIR", "").strip()
-    return Path(named).expanduser() if named else user_cache_path("cula") / "kernels"
+    digest = hashlib.sha256(repr(parts).encode()).hexdigest()[:32]
+    return Entry(cache_directory("kernels"), f"{make.__name__}-{digest}")

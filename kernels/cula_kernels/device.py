@@ -9,6 +9,7 @@ from typing import NamedTuple
 import torch
 
 from cula_core.dsl.target import arch_of, canonical
+from cula_core.spec.targets import capability
 from cula_kernels import compiled
 
 
@@ -34,8 +35,7 @@ def precompile(arch: str) -> Iterator[None]:
     It needs no GPU, launches nothing and returns `meta` tensors. A plain `sm_90` means `sm_90a`, which is what
     such a card will look for.
     """
-    capability = divmod(int(canonical(arch).removeprefix("sm_").rstrip("af")), 10)
-    token = _absent.set(Device(arch_of(*capability), 0))
+    token = _absent.set(Device(arch_of(*capability(canonical(arch))), 0))
     try:
         yield
     finally:

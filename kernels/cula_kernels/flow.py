@@ -18,6 +18,12 @@ def fold(start: Any, stop: Any, step: int, body: Callable[[Int32, Any], Any], ca
 
 
 @cute.jit
+def repeat(start: Any, stop: Any, step: int, body: Callable[[Int32], Any]) -> None:
+    for i in cutlass.range(start, stop, step, unroll=1):
+        body(i)
+
+
+@cute.jit
 def when(condition: Boolean, then: Callable[[], Any]) -> None:
     if condition:
         then()

@@ -9,6 +9,7 @@ from math import prod
 from typing import Any
 from weakref import WeakValueDictionary
 
+from cula_core.spec import targets
 from tools.simulator import native
 from tools.simulator.errors import NotModelledError, SimulationError
 from tools.simulator.ptx import SHARED_START, Kernel, read_kernel
@@ -31,7 +32,7 @@ class Device:
 
     @property
     def capability(self) -> tuple[int, int]:
-        return divmod(int(self.arch.removeprefix("sm_").rstrip("af")), 10)
+        return targets.capability(self.arch)
 
     @property
     def shared_capacity(self) -> int:

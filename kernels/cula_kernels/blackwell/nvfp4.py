@@ -13,7 +13,7 @@ from cutlass.cute.runtime import make_fake_compact_tensor
 from cula_core import ops
 from cula_kernels.blackwell.swizzle import swizzled
 from cula_kernels.compiled import as_target
-from cula_kernels.flow import await_phase, branch, fold, when
+from cula_kernels.flow import await_phase, branch, fold, repeat, when
 
 TILE, STAGES, WARPS = 128, 4, 8
 ROW_BYTES = TILE // 2
@@ -138,7 +138,7 @@ def _produce(maps: Maps, shared: Int32, tiles: Int32) -> None:
     for each in maps[:4]:
         ops.fence_tensormap("acquire", each)
 
-    def load(tile: Int32, unused: Int32) -> Int32:
+    def load(tile: Int32) -> None:
         stage = Stage.of(shared, tile)
         await_phase(stage.empty, stage.parity ^ 1)
         ops.mbarrier_arrive(stage.full, expect_tx=_STAGE)
@@ -146,9 +146,8 @@ def _produce(maps: Maps, shared: Int32, tiles: Int32) -> None:
             payload, scales = (ROW_BYTES * tile, TILE * block, matrix), (0, 2 * tile, block, matrix)
             ops.tma_load(stage[side], maps[side], payload, stage.full, space="shared")
             ops.tma_load(stage[2 + side], maps[2 + side], scales, stage.full, space="shared")
-        return unused
 
-    fold(0, tiles, 1, load, Int32(0))
+    repeat(0, tiles, 1, load)
 
 
 def _multiply(stage: Stage, corner: tuple[Int32, Int32], lane: Int32, sums: Accumulators) -> Accumulators:

@@ -10,7 +10,7 @@ from cula_kernels.chunked.recurrence import Job, Recurrence
 from cula_kernels.chunked.ring import WARPS, Ring, Stage
 from cula_kernels.chunked.state import Rows, State
 from cula_kernels.chunked.work import Work, token_range
-from cula_kernels.flow import branch, either, fold, pick, when
+from cula_kernels.flow import branch, either, fold, pick, repeat, when
 from cula_kernels.indexing import mod
 
 
@@ -129,11 +129,10 @@ class Scan:
         address = problem.o.address + work.head * problem.o.head + 8 * mod(thread, lanes)
         start, stop = token_range(problem, work.sequence)
 
-        def clear(token: Int32, carried: Int32) -> Int32:
+        def clear(token: Int32) -> None:
             ops.st_global(address + token * problem.o.token, (0, 0))
-            return carried
 
         before = pick(work.sequence == 0, start, 0)
         after = pick(work.sequence == Int32(problem.sequences) - 1, stop, problem.length)
         for low, high in ((0, before), (after, Int32(problem.length))):
-            fold(low + thread // lanes, high, 32 * WARPS // lanes, clear, Int32(0))
+            repeat(low + thread // lanes, high, 32 * WARPS // lanes, clear)

@@ -6,7 +6,7 @@ import cutlass
 from cuda.bindings.driver import CUstream
 from cutlass import Float32, Int32, Int64, cute
 
-from cula_kernels.flow import fold, pick
+from cula_kernels.flow import fold, pick, repeat
 from cula_kernels.recurrent.form import Form, aligned, strided
 from cula_kernels.recurrent.rule import Inputs, Token, advance, read_out
 from cula_kernels.recurrent.tile import RUN, Rows, Tile, Tiling, issue_loads
@@ -98,9 +98,8 @@ class ScanKernel:
             tile.store_per_row(out[batch, position(i), head, None], read_out(tile, state, step.q, scale))
             return state, following
 
-        def write_zeros(t: Int32, nothing: Int32) -> Int32:
+        def write_zeros(t: Int32) -> None:
             tile.store_per_row(out[0, t, head, None], zeros)
-            return nothing
 
         zeros = (Float32(0),) * tiling.rows
         first, transform = load(Int32(0)), form.rule.transform(tile, inputs, head)
@@ -110,8 +109,8 @@ class ScanKernel:
         if final is not None:
             tile.store_state(final[n, head, None, None], state)
         if bounds is not None:
-            fold(0, pick(n == 0, start, 0), 1, write_zeros, Int32(0))
-            fold(pick(n == bounds.shape[0] - 2, stop, length), length, 1, write_zeros, Int32(0))
+            repeat(0, pick(n == 0, start, 0), 1, write_zeros)
+            repeat(pick(n == bounds.shape[0] - 2, stop, length), length, 1, write_zeros)
 
 
 def _sequences(q: cute.Tensor, bounds: cute.Tensor | None) -> Int32:
