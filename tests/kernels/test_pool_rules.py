@@ -255,7 +255,7 @@ def test_indices_written_by_the_launch_before(make_call):
 
 
 def test_one_compile_serves_every_size_and_scale(make_call, compiles):
-    sizes = [(1, 1, 1, -5.0), (2, 9, 0.5, -1), (33, 40, 0.0625, -0.25), (70, 71, -2.0, -8.0)]
+    sizes = [(1, 1, 1, -5.0), (2, 9, 0.5, -1), (33, 40, 0.0625, -0.25), (300, 301, -2.0, -8.0)]
     for batch, slots, scale, lower_bound in sizes:
         call = make_call(batch, slots=slots) | {"scale": scale}
         call |= {"lower_bound": lower_bound} if "g" in call else {}

@@ -8,8 +8,16 @@ torch = pytest.importorskip("torch", exc_type=ImportError)
 
 import cula_core
 from cula_kernels import kda_decode
-from tests.kernels.pool_cases import relative_rms
-from tests.kernels.prefill_cases import ERROR, assert_matches, families, form, make_call, reference, run
+from tests.kernels.prefill_cases import (
+    ERROR,
+    assert_matches,
+    families,
+    form,
+    make_call,
+    reference,
+    relative_rms,
+    run,
+)
 
 pytestmark = pytest.mark.gpu
 FAMILIES = families()
