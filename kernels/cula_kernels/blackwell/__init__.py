@@ -1,1 +1,1 @@
-"""GEMM kernels for SM100 and SM120. They are compiled and simulated, and have not run on Blackwell."""
+"""GEMM kernels for SM100 and SM120. For Blackwell they are compiled, not run."""
