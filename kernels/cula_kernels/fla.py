@@ -1,13 +1,13 @@
 """Serve the models that call flash-linear-attention, through its own backend dispatch."""
 
 from collections.abc import Callable
-from functools import cache
+from functools import cache, partial
 from importlib import import_module
 from typing import Any
 
 from cula_core.errors import ArgumentError, UnsupportedError
-from cula_kernels.kda.prefill_launch import plan_chunk_kda
-from cula_kernels.lightning.prefill_launch import plan_chunk_lightning_attn
+from cula_kernels.kda.prefill_launch import chunk_kda, plan_chunk_kda
+from cula_kernels.lightning.prefill_launch import chunk_lightning_attn, plan_chunk_lightning_attn
 
 __all__ = ["enable"]
 
@@ -16,7 +16,7 @@ __all__ = ["enable"]
 def enable() -> None:
     """Make fla's `chunk_kda` and `chunk_lightning_attn` run our kernels wherever those serve the call.
 
-    Any other call, such as one that needs gradients, goes to fla's kernels, and fla logs why. `FLA_CULA=0`
+    Any other call, such as one with heads of 256, goes to fla's kernels, and fla logs why. `FLA_CULA=0`
     turns ours off again.
     """
     try:
@@ -33,16 +33,18 @@ def enable() -> None:
     lightning = import_module("fla.ops.lightning_attn.chunk")
     lightning.chunk_simple_gla = backends.dispatch(lightning.chunk_simple_gla)  # type: ignore[attr-defined]
     entries = {
-        import_module("fla.ops.kda").chunk_kda: plan_chunk_kda,
-        lightning.chunk_simple_gla: _plan_simple_gla,
+        import_module("fla.ops.kda").chunk_kda: (plan_chunk_kda, chunk_kda),
+        lightning.chunk_simple_gla: tuple(
+            map(_as_simple_gla, (plan_chunk_lightning_attn, chunk_lightning_attn))
+        ),
     }
-    for entry, plan in entries.items():
-        backends.register(entry, backend=Cula, verifier=_verifier(plan))(_implementation(plan))
+    for entry, (plan, function) in entries.items():
+        backends.register(entry, backend=Cula, verifier=_verifier(plan))(_implementation(function))
 
 
-def _plan_simple_gla(**arguments: Any) -> Callable[[], Any]:
+def _as_simple_gla(function: Any) -> Callable[..., Any]:
     """fla's Lightning function has already turned the layer's place into `g_gamma`."""
-    return plan_chunk_lightning_attn(layer_idx=0, num_layers=1, **arguments)
+    return partial(function, layer_idx=0, num_layers=1)
 
 
 def _verifier(plan: Any) -> Callable[..., tuple[bool, str | None]]:
@@ -56,5 +58,5 @@ def _verifier(plan: Any) -> Callable[..., tuple[bool, str | None]]:
     return verify
 
 
-def _implementation(plan: Any) -> Callable[..., Any]:
-    return lambda *args, **kwargs: plan(*args, **kwargs)()
+def _implementation(function: Any) -> Callable[..., Any]:
+    return lambda *args, **kwargs: function(*args, **kwargs)

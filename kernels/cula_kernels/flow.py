@@ -24,9 +24,11 @@ def repeat(start: Any, stop: Any, step: int, body: Callable[[Int32], Any]) -> No
 
 
 @cute.jit
-def when(condition: Boolean, then: Callable[[], Any]) -> None:
-    if condition:
-        then()
+def when(condition: Boolean | bool, then: Callable[[], Any]) -> None:
+    """`then` is not even traced if `condition` is Python's False."""
+    if cutlass.const_expr(condition is not False):
+        if condition:
+            then()
 
 
 @cute.jit
@@ -68,4 +70,6 @@ def await_phase(barrier: Int32, parity: Int32) -> None:
 
 def pick(condition: Any, a: Any, b: Any) -> Any:
     """`a if condition else b`, with no branch, in the type of `a`."""
+    if isinstance(condition, bool):
+        return type(a)(a if condition else b)
     return type(a)(cutlass.select_(condition, a, type(a)(b)))

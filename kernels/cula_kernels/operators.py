@@ -51,10 +51,10 @@ def operator_of(
     `results` names what it returns, among `out`, `final_state` and `drafts`. An operator may return neither None
     nor one of its arguments, so an empty tensor stands for those. With `detaches`, results carry no gradient.
     """
-    parameters = inspect.signature(function).parameters
+    parameters, names = inspect.signature(function).parameters, operands(function)
     positional = [name for name, each in parameters.items() if each.kind is each.POSITIONAL_OR_KEYWORD]
     defaults = {name: each.default for name, each in parameters.items() if each.default is not each.empty}
-    known, names = list(parameters), [name for name in parameters if name not in _HINTS]
+    known = list(parameters)
     written = [name for name in (*results, *["state"] * updates_state) if name in parameters]
 
     def run(*values: Any) -> Any:
@@ -69,8 +69,7 @@ def operator_of(
         arguments = dict(zip(names, values, strict=True))
         return _packed([_new(name, arguments) for name in results])
 
-    declared = [_declaration(name, _TYPES[parameters[name].annotation], written) for name in names]
-    schema = f"({', '.join(declared)}) -> ({', '.join(['Tensor'] * len(results))})"
+    schema = f"({declarations(function, written)}) -> ({', '.join(['Tensor'] * len(results))})"
     torch.library.custom_op(
         f"cula::{function.__name__}", run, mutates_args=written, schema=schema
     ).register_fake(describe)
@@ -94,6 +93,19 @@ def operator_of(
         )
 
     return traced
+
+
+def operands(function: Callable[..., Any]) -> list[str]:
+    """The names of the arguments of the operator of `function`."""
+    return [name for name in inspect.signature(function).parameters if name not in _HINTS]
+
+
+def declarations(function: Callable[..., Any], written: Sequence[str] = ()) -> str:
+    """Those arguments, as a schema lists them."""
+    parameters = inspect.signature(function).parameters
+    return ", ".join(
+        _declaration(name, _TYPES[parameters[name].annotation], written) for name in operands(function)
+    )
 
 
 def _declaration(name: str, kind: str, written: Sequence[str]) -> str:

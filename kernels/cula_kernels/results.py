@@ -5,6 +5,9 @@ import torch
 Result = tuple[torch.Tensor, torch.Tensor | None]
 """The output, and the final state if it was asked for."""
 
+Gradients = dict[str, torch.Tensor | None]
+"""By the name of the argument."""
+
 
 def new_output(v: torch.Tensor) -> torch.Tensor:
     """A contiguous tensor like ``v``. torch parses a keyword slowly, so it is given only where it matters."""

@@ -78,20 +78,25 @@ def reference(call):
     spans = [(b, 0, length) for b in range(batch)]
     if "cu_seqlens" in call:
         spans = [(0, *span) for span in pairwise(call["cu_seqlens"].tolist())]
-    states = v.new_zeros(len(spans), heads, k.shape[3], v.shape[3])
-    view = states.mT if call.get("state_v_first") else states
+    flip = torch.Tensor.transpose if call.get("state_v_first") else lambda x, *_: x
+    initial = v.new_zeros(len(spans), heads, k.shape[3], v.shape[3])
     if call.get("initial_state") is not None:
-        view.copy_(call["initial_state"])
-    o = torch.zeros_like(v)
-    for state, (b, start, stop) in zip(states, spans, strict=True):
-        for t in range(start, stop)[:: -1 if call.get("reverse") else 1]:
-            state *= decay[b, t, :, :, None]
-            key, u = k[b, t, :, None, :], v[b, t, :, None, :]
-            if beta is not None:
-                u = beta[b, t].view(heads, 1, -1) * (u - key @ state)
-            state.baddbmm_(key.mT, u)
-            o[b, t] = (q[b, t, :, None, :] @ state)[:, 0]
-    return o * call.get("scale", k.shape[3] ** -0.5), view
+        initial = flip(call["initial_state"].double(), 2, 3)
+    # Unbinding once, and stacking once, keeps autograd's work linear in the length.
+    queries, keys, values, decays = (x.flatten(0, 1).unbind() for x in (q, k, v, decay))
+    betas = beta is not None and beta.flatten(0, 1).unbind()
+    outputs, finals = [v.new_zeros(v.shape[2:])] * (batch * length), []
+    for state, (b, start, stop) in zip(initial, spans, strict=True):
+        for t in range(b * length + start, b * length + stop)[:: -1 if call.get("reverse") else 1]:
+            state = state * decays[t][:, :, None]
+            key, u = keys[t][:, None], values[t][:, None]
+            if betas:
+                u = betas[t].view(heads, 1, -1) * (u - key @ state)
+            state = state.baddbmm(key.mT, u)
+            outputs[t] = (queries[t][:, None] @ state)[:, 0]
+        finals.append(state)
+    o = torch.stack(outputs).view(v.shape) if outputs else v
+    return o * call.get("scale", k.shape[3] ** -0.5), flip(torch.stack(finals), 2, 3)
 
 
 def _log_decay(call, k):

@@ -9,7 +9,7 @@ from typing import Final
 from cutlass import Float32, Int32, Int64, cute
 
 from cula_core import ops
-from cula_kernels.chunked.problem import Problem
+from cula_kernels.chunked.problem import Problem, Shape
 from cula_kernels.chunked.recurrence import Recurrence
 from cula_kernels.chunked.work import Work
 from cula_kernels.flow import either, fold
@@ -19,8 +19,12 @@ ROWS: Final = 8
 """The rows of the state that a block chains. Each of its K threads holds one column of them."""
 
 
-def chain(recurrence: Recurrence, problem: Problem, gate: Float32) -> None:
-    shape, block, column = recurrence.shape, cute.arch.block_idx()[0], cute.arch.thread_idx()[0]
+def blocks(shape: Shape, problem: Problem) -> Int32:
+    return Int32(problem.sequences * problem.heads) * (shape.value_size // ROWS)
+
+
+def chain(recurrence: Recurrence, problem: Problem, block: Int32, gate: Float32) -> None:
+    shape, column = recurrence.shape, cute.arch.thread_idx()[0]
     parts, pitch = shape.value_size // ROWS, 4 * shape.key_size
     first, heads = mod(block, parts) * ROWS, Int32(problem.heads)
     sequence, head = block // parts // heads, mod(block // parts, heads)

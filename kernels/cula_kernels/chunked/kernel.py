@@ -12,7 +12,7 @@ from cutlass import Float32, Int32, Int64, cute
 from cutlass.cute.runtime import make_fake_compact_tensor
 
 from cula_kernels.chunked import chain
-from cula_kernels.chunked.problem import WORDS, Problem
+from cula_kernels.chunked.problem import NO_PROBLEM, Problem, Shape, flatten, unflatten
 from cula_kernels.chunked.recurrence import Recurrence
 from cula_kernels.chunked.ring import WARPS, Ring
 from cula_kernels.chunked.scan import Scan
@@ -24,6 +24,16 @@ Words: Any = tuple
 def shared_capacity(arch: str) -> int:
     """The bytes of shared memory that a block may have."""
     return (227 if arch.startswith(("sm_9", "sm_10", "sm_11")) else 163 if arch == "sm_80" else 99) << 10
+
+
+def fake_arguments(shape: Shape, fields: Any) -> tuple[Any, ...]:
+    """The arguments up to the stream, of a launch whose words are like `fields`."""
+    anchor = make_fake_compact_tensor(shape.dtype, (cute.sym_int64(),))
+    return anchor, (Int64(0),) * len(flatten(fields)), Float32(0), Float32(0)
+
+
+def launch(kernel: Any, stream: CUstream, blocks: Int32, threads: int, shared: int) -> None:
+    kernel.launch(grid=(blocks, 1, 1), block=(threads, 1, 1), smem=shared, stream=stream, min_blocks_per_mp=1)
 
 
 class PrefillKernel:
@@ -44,9 +54,7 @@ class PrefillKernel:
         )
 
     def fake_arguments(self) -> tuple[Any, ...]:
-        """The arguments up to the stream."""
-        anchor = make_fake_compact_tensor(self.recurrence.shape.dtype, (cute.sym_int64(),))
-        return anchor, (Int64(0),) * WORDS, Float32(0), Float32(0)
+        return fake_arguments(self.recurrence.shape, NO_PROBLEM)
 
     @cute.jit
     def __call__(
@@ -56,49 +64,42 @@ class PrefillKernel:
         self._launch(words, scale, gate, stream)
 
     def _launch(self, words: Words, scale: Float32, gate: Float32, stream: CUstream) -> None:
-        problem, shape = Problem.of(words), self.recurrence.shape
+        problem, shape = self._problem(words), self.recurrence.shape
 
-        def launch(
-            kernel: Any, blocks: Int32, threads: int = 64 * WARPS, shared: int = self.ring.size
-        ) -> None:
-            kernel.launch(
-                grid=(blocks, 1, 1), block=(threads, 1, 1), smem=shared, stream=stream, min_blocks_per_mp=1
-            )
+        def start(kernel: Any, scan: Scan) -> None:
+            launch(kernel(words, scale, gate), stream, scan.blocks(problem), 64 * WARPS, self.ring.size)
 
         def find_entry_states() -> None:
-            launch(self.summarise(words, scale, gate), self.summaries.blocks(problem))
-            blocks = Int32(problem.sequences * problem.heads) * (shape.value_size // chain.ROWS)
-            launch(self.chain_segments(words, gate), blocks, shape.key_size, 4 * chain.ROWS * shape.key_size)
+            start(self.summarise, self.summaries)
+            blocks, threads = chain.blocks(shape, problem), shape.key_size
+            launch(self.chain_segments(words, gate), stream, blocks, threads, 4 * chain.ROWS * threads)
 
         when(problem.segments > 1, find_entry_states)
         if (halves := self.halves) is None:
-            launch(self.prefill(words, scale, gate), self.main.blocks(problem))
+            start(self.prefill, self.main)
         else:
-            when(
-                problem.split == 0,
-                lambda: launch(self.prefill(words, scale, gate), self.main.blocks(problem)),
-            )
-            when(
-                problem.split != 0,
-                lambda: launch(self.split_prefill(words, scale, gate), halves.blocks(problem)),
-            )
+            when(problem.split == 0, lambda: start(self.prefill, self.main))
+            when(problem.split != 0, lambda: start(self.split_prefill, halves))
 
     @cute.kernel
     def summarise(self, words: Words, scale: Float32, gate: Float32) -> None:
-        _run(self.summaries, words, scale, gate)
+        self._run(self.summaries, words, scale, gate)
 
     @cute.kernel
     def chain_segments(self, words: Words, gate: Float32) -> None:
-        chain.chain(self.recurrence, Problem.of(words), gate)
+        chain.chain(self.recurrence, self._problem(words), cute.arch.block_idx()[0], gate)
 
     @cute.kernel
     def prefill(self, words: Words, scale: Float32, gate: Float32) -> None:
-        _run(self.main, words, scale, gate)
+        self._run(self.main, words, scale, gate)
 
     @cute.kernel
     def split_prefill(self, words: Words, scale: Float32, gate: Float32) -> None:
-        _run(self.halves, words, scale, gate)
+        self._run(self.halves, words, scale, gate)
 
+    def _run(self, scan: Any, words: Words, scale: Float32, gate: Float32) -> None:
+        scan.run(self._problem(words), cute.arch.block_idx()[0], scale, gate)
 
-def _run(scan: Any, words: Words, scale: Float32, gate: Float32) -> None:
-    scan.run(Problem.of(words), scale, gate)
+    def _problem(self, words: Words) -> Problem:
+        problem = unflatten(NO_PROBLEM, words)
+        return problem if self.recurrence.reverses else problem._replace(reverse=0)

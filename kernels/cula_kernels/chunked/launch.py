@@ -1,113 +1,135 @@
 """From checked torch tensors to a launch of the right compiled prefill kernel."""
 
-from collections.abc import Callable
-from functools import wraps
-from typing import Any, ParamSpec
+from dataclasses import dataclass, field
+from typing import Any, Generic, TypeVar
 
 import torch
 
 from cula_kernels.arguments import NUMERIC, Arguments
 from cula_kernels.checks import check_sequences
 from cula_kernels.chunked.kernel import PrefillKernel, shared_capacity
-from cula_kernels.chunked.problem import Problem, Shape, States, Tokens
+from cula_kernels.chunked.problem import Problem, Shape, States, Tokens, flatten
 from cula_kernels.chunked.recurrence import Recurrence
 from cula_kernels.device import device_of
-from cula_kernels.operators import compilable
 from cula_kernels.results import Result, new_output, new_states
 
-P = ParamSpec("P")
+R = TypeVar("R", bound=Recurrence)
 
 _SHORTEST_SEGMENT = 256
 _FEWEST_SEGMENTS = 4
 """Segments run the recurrence twice or more over, so fewer than this gain nothing."""
 
 
-def running(plan: Callable[P, Callable[[], Result]], name: str) -> Callable[P, Result]:
-    """The public function that checks a call with `plan` and then runs it. fla's dispatch needs the two apart."""
-
-    @wraps(plan, assigned=("__module__", "__doc__"))
-    def run(*args: P.args, **kwargs: P.kwargs) -> Result:
-        return plan(*args, **kwargs)()
-
-    run.__name__ = run.__qualname__ = plan.__qualname__ = name
-    return compilable("out", "final_state", detaches=False)(run)
-
-
 def checked_shape(arguments: Arguments, state_v_first: bool) -> Shape:
     """The shape of kernel that serves this call, or an `ArgumentError` for the first thing wrong with it."""
-    arguments.refuse_gradients()
     check_sequences(arguments, state_v_first)
     q, v = arguments.tensors["q"], arguments.tensors["v"]
     return Shape(q.shape[3], v.shape[3], NUMERIC[q.dtype])
 
 
-def prefill(
-    recurrence: Recurrence,
-    inputs: dict[str, torch.Tensor],
-    *,
-    initial_state: torch.Tensor | None,
-    output_final_state: bool,
-    state_v_first: bool,
-    cu_seqlens: torch.Tensor | None,
-    scale: float | None,
-    gate: float,
-    **settings: Any,
-) -> Result:
-    """Run `recurrence` over `inputs`, which are named as in `Problem`. So are `settings`."""
-    shape, v = recurrence.shape, inputs["v"]
-    batch, length, heads, _ = v.shape
-    sequences = batch if cu_seqlens is None else len(cu_seqlens) - 1
-    o = new_output(v)
-    final = new_states(inputs["q"], v, cu_seqlens, state_v_first) if output_final_state else None
-    if sequences == 0:
-        return o.zero_(), final
+class Addresses:
+    """Turns tensors into words, and keeps them alive until the launch."""
 
-    arch, processors = device = device_of(v)
-    longest = length // (1 if cu_seqlens is None else sequences)
-    blocks = sequences * heads * (shape.value_size // shape.block_rows)
-    segments = count_segments(blocks, longest, processors)
-    summary = (shape.value_size + recurrence.transition_rows) * shape.key_size
-    workspace = (
-        v.new_empty(sequences * heads * (segments - 1) * summary, dtype=torch.float32)
-        if segments > 1
-        else None
-    )
-    tensors = {name: _reachable(tensor) for name, tensor in inputs.items()}
-    problem = Problem(
-        **{
-            "g": Tokens(),
-            "beta": Tokens(),
-            **{name: _tokens(each) for name, each in (tensors | {"o": o}).items()},
-        },
-        initial=_states(initial_state, state_v_first),
-        final=_states(final, state_v_first),
-        sequences=sequences,
-        length=length,
-        heads=heads,
-        group=heads // inputs["q"].shape[2],
-        bounds=address(cu_seqlens),
-        bounds_stride=0 if cu_seqlens is None else cu_seqlens.stride(0) * cu_seqlens.element_size(),
-        segments=segments,
-        split=int(2 * blocks * segments <= processors),
-        workspace=address(workspace),
-        **settings,
-    )
-    # An empty tensor has no device for TVM-FFI, yet empty sequences still pass their states on.
-    anchor = o.view(-1) if length else v.new_empty(1)
-    factor = shape.key_size**-0.5 if scale is None else float(scale)
-    launch = device.launcher(PrefillKernel, recurrence, shared_capacity(arch))
-    launch(anchor, problem.words(), factor, float(gate))
-    return o, final
+    def __init__(self) -> None:
+        self._held: list[torch.Tensor] = []
+
+    def of(self, tensor: torch.Tensor | None) -> int:
+        if tensor is None:
+            return 0
+        self._held.append(tensor)
+        return tensor.data_ptr()
+
+    def tokens(self, tensor: torch.Tensor) -> Tokens:
+        """Those of `tensor`, or of a copy if the kernels cannot reach it."""
+        tensor = _reachable(tensor)
+        size, strides = tensor.element_size(), tensor.stride()
+        return Tokens(self.of(tensor), strides[0] * size, strides[1] * size, strides[2] * size)
+
+    def states(self, tensor: torch.Tensor | None, v_first: bool) -> States:
+        if tensor is None:
+            return States()
+        sequence, head, outer, inner = (4 * stride for stride in tensor.stride())
+        return States(self.of(tensor), sequence, head, *((outer, inner) if v_first else (inner, outer)))
+
+
+@dataclass(frozen=True)
+class Prefill(Generic[R]):
+    """A call that has been checked. The keys of `inputs`, `parameters` and `settings` are fields of `Problem`."""
+
+    recurrence: R
+    inputs: dict[str, torch.Tensor]
+    initial_state: torch.Tensor | None
+    output_final_state: bool
+    state_v_first: bool
+    cu_seqlens: torch.Tensor | None
+    scale: float | None
+    gate: float
+    parameters: dict[str, torch.Tensor | None]
+    settings: dict[str, int] = field(default_factory=dict)
+
+    @property
+    def sequences(self) -> int:
+        return len(self.inputs["v"]) if self.cu_seqlens is None else len(self.cu_seqlens) - 1
+
+    @property
+    def output_scale(self) -> float:
+        return self.recurrence.shape.key_size**-0.5 if self.scale is None else float(self.scale)
+
+    def run(self) -> Result:
+        o, addresses = new_output(self.inputs["v"]), Addresses()
+        final = self.new_states() if self.output_final_state else None
+        if self.sequences == 0:
+            return o.zero_(), final
+        self.launch(PrefillKernel, self.problem(addresses, o, final), o)
+        return o, final
+
+    def new_states(self) -> torch.Tensor:
+        return new_states(self.inputs["q"], self.inputs["v"], self.cu_seqlens, self.state_v_first)
+
+    def new_summaries(self, segments: int) -> torch.Tensor | None:
+        shape, v = self.recurrence.shape, self.inputs["v"]
+        size = (shape.value_size + self.recurrence.transition_rows) * shape.key_size
+        count = self.sequences * v.shape[2] * (segments - 1)
+        return v.new_empty(count * size, dtype=torch.float32) if count else None
+
+    def problem(
+        self, addresses: Addresses, o: torch.Tensor, final: torch.Tensor | None, side_by_side: int = 1
+    ) -> Problem:
+        """The words of a launch that runs `side_by_side` such problems."""
+        shape, bounds, sequences = self.recurrence.shape, self.cu_seqlens, self.sequences
+        (_, length, heads, _), processors = o.shape, device_of(o).processors
+        blocks = side_by_side * sequences * heads * (shape.value_size // shape.block_rows)
+        segments = count_segments(blocks, length // (1 if bounds is None else sequences), processors)
+        words: dict[str, Any] = {"g": Tokens(), "beta": Tokens(), **self.settings}
+        words |= {name: addresses.tokens(each) for name, each in (self.inputs | {"o": o}).items()}
+        for name, each in self.parameters.items():
+            words[name] = 0 if each is None else addresses.of(each.float().contiguous())
+        return Problem(
+            initial=addresses.states(self.initial_state, self.state_v_first),
+            final=addresses.states(final, self.state_v_first),
+            sequences=sequences,
+            length=length,
+            heads=heads,
+            group=heads // self.inputs["q"].shape[2],
+            bounds=addresses.of(bounds),
+            bounds_stride=0 if bounds is None else bounds.stride(0) * bounds.element_size(),
+            segments=segments,
+            split=int(2 * blocks * segments <= processors),
+            workspace=addresses.of(self.new_summaries(segments)),
+            **words,
+        )
+
+    def launch(self, kernel: Any, fields: Any, output: torch.Tensor) -> None:
+        # An empty tensor has no device for TVM-FFI, yet empty sequences still pass their states on.
+        anchor, device = output.view(-1) if output.numel() else output.new_empty(1), device_of(output)
+        launch = device.launcher(kernel, self.recurrence, shared_capacity(device.arch))
+        launch(anchor, flatten(fields), self.output_scale, float(self.gate))
 
 
 def count_segments(blocks: int, length: int, processors: int) -> int:
     """Into how many segments to cut each sequence, so that its `blocks` fill the card."""
     segments = min(processors // blocks, length // _SHORTEST_SEGMENT)
     return segments if segments >= _FEWEST_SEGMENTS else 1
-
-
-def address(tensor: torch.Tensor | None) -> int:
-    return 0 if tensor is None else tensor.data_ptr()
 
 
 def _reachable(tensor: torch.Tensor) -> torch.Tensor:
@@ -119,15 +141,3 @@ def _reachable(tensor: torch.Tensor) -> torch.Tensor:
         or (inner == 1 and not (tensor.data_ptr() // size | outer[0] | outer[1] | outer[2]) % (16 // size))
     )
     return tensor if fits else tensor.clone(memory_format=torch.contiguous_format)
-
-
-def _tokens(tensor: torch.Tensor) -> Tokens:
-    size, strides = tensor.element_size(), tensor.stride()
-    return Tokens(tensor.data_ptr(), strides[0] * size, strides[1] * size, strides[2] * size)
-
-
-def _states(tensor: torch.Tensor | None, v_first: bool) -> States:
-    if tensor is None:
-        return States()
-    sequence, head, outer, inner = (4 * stride for stride in tensor.stride())
-    return States(tensor.data_ptr(), sequence, head, *((outer, inner) if v_first else (inner, outer)))

@@ -1,14 +1,15 @@
 """What one launch works on. Every size, address and stride is a runtime value, so none causes a compile."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Any, Final, NamedTuple
+from typing import Any, Final, NamedTuple, TypeVar
 
 from cutlass import Numeric
 
 CHUNK: Final = 16
 """Tokens that one step of the recurrence covers."""
 
+T = TypeVar("T")
 Word = Any
 """An `int` on the host, and an `Int64` in a kernel."""
 
@@ -80,24 +81,30 @@ class Problem(NamedTuple):
     beta_ceiling: Word = 0
     """If not 0, beta is this number times the sigmoid of its input."""
 
-    def words(self) -> tuple[Word, ...]:
-        """The fields as one flat tuple, which is how they cross into compiled code."""
-        return (
-            *self.q,
-            *self.k,
-            *self.v,
-            *self.o,
-            *self.g,
-            *self.beta,
-            *self.initial,
-            *self.final,
-            *self[8:],
-        )
-
-    @classmethod
-    def of(cls, words: Sequence[Word]) -> "Problem":
-        tokens = [Tokens(*words[i : i + 4]) for i in range(0, 24, 4)]
-        return cls._make([*tokens, States(*words[24:29]), States(*words[29:34]), *words[34:]])
+    reverse: Word = 0
+    """Whether the segments, and the chunks of each, are taken from the last back, as a gradient flows."""
 
 
-WORDS: Final = 6 * len(Tokens._fields) + 2 * len(States._fields) + len(Problem._fields) - 8
+NO_PROBLEM: Final = Problem._make([*[Tokens()] * 6, States(), States(), *[0] * (len(Problem._fields) - 8)])
+
+
+def flatten(fields: Word) -> tuple[Word, ...]:
+    """Nested named tuples as one flat tuple, which is how they cross into compiled code."""
+    words: list[Word] = []
+    for field in fields:
+        if isinstance(field, tuple):
+            words += flatten(field)
+        else:
+            words.append(field)
+    return tuple(words)
+
+
+def unflatten(like: T, words: Iterable[Word]) -> T:
+    """The inverse of `flatten`."""
+    rest = iter(words)
+
+    def fill(field: Any) -> Any:
+        return field._make(map(fill, field)) if hasattr(field, "_make") else next(rest)
+
+    filled: T = fill(like)
+    return filled

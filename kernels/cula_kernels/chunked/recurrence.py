@@ -48,6 +48,10 @@ class Recurrence(Hashable, Protocol):
         """Whether preparing is so cheap that two blocks should share a head where the card has room."""
 
     @property
+    def reverses(self) -> bool:
+        """Whether its kernels heed `Problem.reverse`."""
+
+    @property
     def options(self) -> str:
         """Options for `cute.compile`."""
 

@@ -57,7 +57,7 @@ class Stage:
 
 @dataclass(frozen=True)
 class Ring:
-    """Chunk `c` goes through stage `c % stages`. There are at least as many stages as preparing warps."""
+    """The chunk of turn `c` goes through stage `c % stages`. There are at least as many stages as preparing warps."""
 
     key_size: int
     stages: int
@@ -86,27 +86,27 @@ class Ring:
             _base() + self.stages * self._stage + warp * Tile.size(self.key_size), self.key_size, lane
         )
 
-    def await_empty(self, chunk: Int32, lane: Int32) -> Stage:
-        return self._await(chunk, lane, 8, 1)
+    def await_empty(self, turn: Int32, lane: Int32) -> Stage:
+        return self._await(turn, lane, 8, 1)
 
-    def await_filled(self, chunk: Int32, lane: Int32) -> Stage:
-        return self._await(chunk, lane, 0, 0)
+    def await_filled(self, turn: Int32, lane: Int32) -> Stage:
+        return self._await(turn, lane, 0, 0)
 
-    def mark_filled(self, chunk: Int32) -> None:
+    def mark_filled(self, turn: Int32) -> None:
         """The stage counts as filled once this thread's asynchronous copies have landed too."""
-        ops.cp_async_mbarrier_arrive(self._filled(self._index(chunk)))
-        ops.mbarrier_arrive(self._filled(self._index(chunk)))
+        ops.cp_async_mbarrier_arrive(self._filled(self._index(turn)))
+        ops.mbarrier_arrive(self._filled(self._index(turn)))
 
-    def mark_empty(self, chunk: Int32) -> None:
-        ops.mbarrier_arrive(self._filled(self._index(chunk)) + 8)
+    def mark_empty(self, turn: Int32) -> None:
+        ops.mbarrier_arrive(self._filled(self._index(turn)) + 8)
 
-    def _await(self, chunk: Int32, lane: Int32, offset: int, flip: int) -> Stage:
-        index = self._index(chunk)
-        await_phase(self._filled(index) + offset, Int32(Uint32(chunk) // self.stages) & 1 ^ flip)
+    def _await(self, turn: Int32, lane: Int32, offset: int, flip: int) -> Stage:
+        index = self._index(turn)
+        await_phase(self._filled(index) + offset, Int32(Uint32(turn) // self.stages) & 1 ^ flip)
         return Stage(_base() + index * self._stage, self.key_size, lane)
 
-    def _index(self, chunk: Int32) -> Int32:
-        return mod(chunk, self.stages)
+    def _index(self, turn: Int32) -> Int32:
+        return mod(turn, self.stages)
 
     def _filled(self, index: Int32) -> Int32:
         """The barrier that says a stage is filled. The one that says it is empty follows it."""

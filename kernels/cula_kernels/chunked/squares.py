@@ -41,6 +41,11 @@ def transposed(square: Square) -> Operand:
     return words[0], words[2], words[1], words[3]
 
 
+def flipped(operand: Operand) -> Operand:
+    """The transpose of a right operand."""
+    return tuple(ops.movmatrix(operand[i]) for i in (0, 2, 1, 3))
+
+
 @dataclass(frozen=True)
 class Tile:
     """16 rows of `columns` bf16 at a shared `address`. The padding of its rows spreads them over the banks."""
@@ -72,8 +77,18 @@ class Tile:
 
     def right_transposed(self, block: int) -> Operand:
         """The transpose of the `block`th 16 columns, as a right operand."""
-        row, column = mod(self.lane, 8) + self.lane // 16 * 8, mod(self.lane // 8, 2) * 8
-        return tuple(ops.ldmatrix(self.at(row, column) + 32 * block, num=4))
+        return tuple(ops.ldmatrix(self._across(block), num=4))
+
+    def channels(self, block: Any) -> Operand:
+        """The transpose of the `block`th 16 columns, as a left operand: a row a channel and a column a token."""
+        return tuple(ops.ldmatrix(self._across(block), num=4, trans=True))
+
+    def store_channels(self, block: Any, words: Operand) -> None:
+        """The inverse of `channels`."""
+        ops.stmatrix(self._across(block), words, trans=True)
+
+    def _across(self, block: Any) -> Int32:
+        return self.at(mod(self.lane, 8) + self.lane // 16 * 8, mod(self.lane // 8, 2) * 8) + 32 * block
 
     def at(self, row: Any, column: Any) -> Int32:
         return self.address + 2 * column + row * (2 * self.columns + 16)

@@ -4,17 +4,18 @@ The state's rows never mix, so a square's rows may stand for any rows of it. The
 holds neighbouring ones: it then moves its share of a token's v and o in one access, with no transpose.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from cutlass import Float32, Int32, Int64
+from cutlass import Float32, Int32, Int64, Numeric
 
 from cula_core import ops
 from cula_kernels.chunked.problem import CHUNK, Shape
 from cula_kernels.chunked.ring import WARPS
 from cula_kernels.chunked.squares import Operand, Square, Tile, multiply, position, zeros
 from cula_kernels.chunked.work import Stream, narrow, widen
-from cula_kernels.flow import pick, when
+from cula_kernels.flow import pick
 from cula_kernels.indexing import mod
 
 State = tuple[tuple[Square, ...], ...]
@@ -71,12 +72,10 @@ class Rows:
             tuple(values[column(e)][2 * tile + e // 2 % 2] for e in range(8)) for tile in range(self.tiles)
         ]
 
-    def store_outputs(self, o: Stream, chunk: Int32, outputs: Columns) -> None:
+    def store_outputs(self, o: Stream, chunk: Int32, outputs: Columns, dtype: type[Numeric]) -> None:
         for token, element in zip(self.tokens, (0, 1, 4, 5), strict=True):
-            words = narrow(
-                [square[element + half] for square in outputs for half in (0, 2)], self.shape.dtype
-            )
-            _store_token(o, chunk * CHUNK + token, words)
+            words = narrow([square[element + half] for square in outputs for half in (0, 2)], dtype)
+            o.store(chunk * CHUNK + token, words)
 
     @property
     def _blocks(self) -> range:
@@ -102,16 +101,19 @@ def read(state: State, tiles: list[Tile]) -> list[Columns]:
     return answers
 
 
-def update(state: State, decay: Any, values: list[Operand], keys: Tile) -> State:
-    """`S Diag(decay) + U X`, for the columns U in `values` and the tile X. `decay(block)` gives four factors."""
+def update(state: State, decay: Any, *writes: tuple[list[Operand], Tile]) -> State:
+    """`S Diag(decay)`, plus `U X` for the columns U and the tile X of each write. `decay(block)` gives four factors."""
     blocks = []
     for block in range(len(state[0])):
-        factors, vectors = decay(block), keys.right(block)
-        decayed = [tuple(x * factors[column(e)] for e, x in enumerate(squares[block])) for squares in state]
-        blocks.append([multiply(u, vectors, square) for u, square in zip(values, decayed, strict=True)])
+        factors = decay(block)
+        squares = [tuple(x * factors[column(e)] for e, x in enumerate(each[block])) for each in state]
+        for values, keys in writes:
+            vectors = keys.right(block)
+            squares = [multiply(u, vectors, square) for u, square in zip(values, squares, strict=True)]
+        blocks.append(squares)
     return tuple(zip(*blocks, strict=True))
 
 
-def _store_token(o: Stream, token: Int32, words: tuple[Int32, ...]) -> None:
-    address = o.at(token)
-    when(token <= o.last, lambda: ops.st_global(address, words))
+def scaled(columns: Columns, factors: Sequence[Float32]) -> Columns:
+    """Each token's column times its factor."""
+    return [tuple(x * factors[column(e)] for e, x in enumerate(square)) for square in columns]

@@ -1,6 +1,6 @@
 """Which tokens of which head a block works on, and how its threads reach them."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import cutlass
@@ -8,7 +8,7 @@ from cutlass import Float16, Float32, Int32, Int64, Numeric, Uint32
 
 from cula_core import inline_ptx, ops
 from cula_kernels.chunked.problem import CHUNK, Problem, States, Tokens
-from cula_kernels.flow import either, pick
+from cula_kernels.flow import either, pick, when
 
 
 @dataclass(frozen=True)
@@ -22,21 +22,36 @@ class Work:
     batch: Int32
     first: Int32
     count: Int32
+    skipped: Int32
+    """How many tokens of the sequence lie before these."""
+
+    @classmethod
+    def whole(cls, problem: Problem, sequence: Int32, head: Int32) -> "Work":
+        start, stop = token_range(problem, sequence)
+        batch = pick(problem.bounds == 0, sequence, 0)
+        return cls(problem, sequence, Int32(0), head, batch, start, stop - start, Int32(0))
 
     @classmethod
     def of(cls, problem: Problem, sequence: Int32, segment: Int32, head: Int32) -> "Work":
-        start, stop = token_range(problem, sequence)
-        length = stop - start
-        span = ceil_div(ceil_div(length, CHUNK), Int32(problem.segments)) * CHUNK
-        skipped = cutlass.min(segment * span, length)
-        batch = pick(problem.bounds == 0, sequence, 0)
-        return cls(
-            problem, sequence, segment, head, batch, start + skipped, cutlass.min(span, length - skipped)
-        )
+        """Segments are counted in the order in which the state passes through them."""
+        whole, segments = cls.whole(problem, sequence, head), Int32(problem.segments)
+        place = pick(problem.reverse == 0, segment, segments - 1 - segment)
+        return replace(whole.part(place, ceil_div(whole.chunks, segments) * CHUNK), segment=segment)
+
+    def part(self, index: Int32, size: Int32) -> "Work":
+        """The `index`th run of `size` tokens of a whole sequence."""
+        skipped = cutlass.min(index * size, self.count)
+        count = cutlass.min(size, self.count - skipped)
+        return replace(self, first=self.first + skipped, count=count, skipped=skipped)
 
     @property
     def chunks(self) -> Int32:
         return ceil_div(self.count, CHUNK)
+
+    def chunk(self, turn: Int32) -> Int32:
+        """The chunk that the state passes through after `turn` others."""
+        chunk: Int32 = pick(self.problem.reverse == 0, turn, cutlass.max(self.chunks - 1 - turn, 0))
+        return chunk
 
     def stream(self, tokens: Tokens, offset: Any, *, grouped: bool = False) -> "Stream":
         """This segment of `tokens`, from `offset` bytes into each token's channels."""
@@ -73,6 +88,11 @@ class Stream:
 
     def load(self, token: Any, words: Any) -> tuple[Int32, ...]:
         return tuple(ops.ld_global(self.at(token), num=words))
+
+    def store(self, token: Int32, values: Any) -> None:
+        """Nothing is written past the end."""
+        address = self.at(token)
+        when(token <= self.last, lambda: ops.st_global(address, values))
 
     def load_chunk(self, chunk: Int32, words: int) -> tuple[tuple[Int32, ...], ...]:
         return tuple(self.load(chunk * CHUNK + token, words) for token in range(CHUNK))

@@ -38,6 +38,7 @@ class Kda:
     g_dtype: type[Numeric]
     beta_dtype: type[Numeric]
     splits = False
+    reverses = False
     options = assembler_options(crowded=True)
     segment_decay = None
 
@@ -64,8 +65,8 @@ class Kda:
         if outputs:
             scores = stage.scores()
             sums = [multiply(u, scores, answer) for u, answer in zip(corrections, answers[0], strict=True)]
-            results = [tuple(x * of_output[column(e)] for e, x in enumerate(square)) for square in sums]
-        return states.update(state, stage.decay, corrections, stage.updates), results
+            results = states.scaled(sums, of_output)
+        return states.update(state, stage.decay, (corrections, stage.updates)), results
 
 
 def example() -> tuple[object, ...]:

@@ -11,6 +11,7 @@ from cutlass import Float32, Int32, Int64, Numeric, cute
 
 from cula_core import ops
 from cula_core.plugin import raw
+from cula_kernels.chunked.lanes import share, sum_over_lanes
 from cula_kernels.chunked.problem import CHUNK, Shape, Tokens
 from cula_kernels.chunked.recurrence import Job
 from cula_kernels.chunked.ring import Stage
@@ -62,8 +63,10 @@ class Preparer:
         for token, factor in to_end(decay, range(CHUNK)):
             stage.updates.store_row(token, key := times(widen(vectors[0][token], self.shape.dtype), factor))
             job.scratch.store_row(token, times(key, growth))
-        squared = _sum_over_lanes(squares, lane)
-        strength = self._store_factors(stage, beta, squared, mod(lane, 16) < count)
+        squared = sum_over_lanes(squares, lane)
+        strength = self._store_factors(
+            chunk, stage, *self._beta_and_norm(beta, squared, mod(lane, 16) < count)
+        )
         cute.arch.sync_warp()
         pairs = tuple(inner_products(lefts, job.scratch))
         cute.arch.sync_warp()
@@ -92,7 +95,7 @@ class Preparer:
             for tile, vector in zip(tiles, widened, strict=True):
                 tile.store_row(token, times(vector, factor))
             own = [reduce(add, (x * x for x in vector)) for vector in widened]
-            squares.append(_share(own[0], own[-1], self.job.lane, 16))
+            squares.append(share(own[0], own[-1], self.job.lane, 16))
         return decay, total, squares
 
     def _halved(self, chunk: Int32, stage: Stage, zero: Int32, decay: Any) -> tuple[Square, ...]:
@@ -121,15 +124,22 @@ class Preparer:
             return tuple(pick(is_token, floor, 0) * ops.rcp(1.0 + power, ftz=True) for power in powers)
         return tuple(pick(is_token, x, 0) for x in logs)
 
-    def _store_factors(self, stage: Stage, beta: Any, squared: Float32, is_token: Any) -> Float32:
-        """Write what multiplies each token's value, recalled value and output. Returns the second, in lane t."""
+    def _beta_and_norm(self, beta: Any, squared: Float32, is_token: Any) -> tuple[Float32, Float32]:
+        """Beta in lane t and the scale in lane 16 + t, or 0 past the end; and what normalises the lane's vector."""
         job, problem = self.job, self.job.work.problem
         beta = beta.to(Float32)
         beta = pick(problem.beta_ceiling != 0, Float32(problem.beta_ceiling) * sigmoid(beta), beta)
         norm = pick(problem.l2norm != 0, ops.rsqrt(squared + 1e-6, ftz=True), 1)
-        first = norm * pick(job.lane < 16, pick(is_token, beta, 0), job.scale)
-        stage.store_factors(first, first * norm)
-        return first * norm
+        return pick(is_token, pick(job.lane < 16, beta, job.scale), 0), norm
+
+    def _store_factors(self, chunk: Int32, stage: Stage, beta: Float32, norm: Float32) -> Float32:
+        """Write what multiplies each token's value, recalled value and output. Returns the second, in lane t."""
+        stage.store_factors(beta * norm, strength := beta * norm * norm)
+        return strength
+
+    def _weights(self, strength: Float32, row: Int32, column: Int32) -> tuple[Float32, Float32]:
+        """What multiplies an entry of A in the system, and the entry to its right."""
+        return (ops.shfl(strength, row),) * 2
 
     def _store_mixer(self, stage: Stage, products: Square, strength: Float32) -> None:
         """Invert `I + Diag(strength) A` by substitution in fp32, which repeated keys cannot upset.
@@ -139,22 +149,22 @@ class Preparer:
         lane, system = self.job.lane, self.job.scratch.address
         for element in range(0, 8, 2):
             row, column = position(lane, element)
-            factor = ops.shfl(strength, row)
+            entries = zip(self._weights(strength, row, column), products[element : element + 2], strict=True)
             ops.st_shared(
                 system + row * _SYSTEM_PITCH + 4 * column,
-                [-factor * x for x in products[element : element + 2]],
+                [-weight * x for weight, x in entries],
             )
         cute.arch.sync_warp()
         solution: list[Float32] = []
         below: list[Float32] = []
         for row in range(CHUNK):
-            entries = [
+            known = [
                 x
                 for i in range(0, row, 4)
                 for x in ops.ld_shared(system + row * _SYSTEM_PITCH + 4 * i, num=4, dtype=Float32)
             ]
             below.append(
-                reduce(add, (entry * x for entry, x in zip(entries, solution, strict=False)))
+                reduce(add, (entry * x for entry, x in zip(known, solution, strict=False)))
                 if row
                 else Float32(0)
             )
@@ -162,18 +172,3 @@ class Preparer:
         half = narrow([pick(lane < 16, below[i], below[8 + i]) for i in range(8)])
         ops.st_shared(stage.mixer.at(mod(lane, 16), lane // 16 * 8), half)
         cute.arch.sync_warp()
-
-
-def _sum_over_lanes(values: list[Float32], lane: Int32) -> Float32:
-    """Sum each of n values over groups of n lanes, leaving the `i`th sum in lane `i`. It takes n - 1 shuffles."""
-    while half := len(values) // 2:
-        values = [
-            _share(low, high, lane, half) for low, high in zip(values[:half], values[half:], strict=True)
-        ]
-    return values[0]
-
-
-def _share(low: Float32, high: Float32, lane: Int32, distance: int) -> Float32:
-    """Of two lanes `distance` apart, the lower gets the sum of their `low` and the upper that of their `high`."""
-    upper = (lane & distance) != 0
-    return pick(upper, high, low) + ops.shfl(pick(upper, low, high), distance, mode="bfly")

@@ -1,16 +1,16 @@
 """`chunk_kda`: fla's interface over the chunked KDA kernel."""
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
 
 from cula_kernels.arguments import NUMERIC, Arguments
-from cula_kernels.chunked.launch import address, checked_shape, prefill, running
+from cula_kernels.chunked.autograd import differentiable
+from cula_kernels.chunked.launch import Prefill, checked_shape
+from cula_kernels.kda.backward.launch import gradients
 from cula_kernels.kda.call import beta_ceiling
 from cula_kernels.kda.prefill import Kda
 from cula_kernels.kda.rule import gate_kind
-from cula_kernels.results import Result
 
 
 def plan_chunk_kda(
@@ -41,8 +41,8 @@ def plan_chunk_kda(
     dt_bias: torch.Tensor | None = None,
     chunk_size: int = 64,
     transpose_state_layout: bool = False,
-) -> Callable[[], Result]:
-    """Run Kimi Delta Attention over whole sequences, forward only, with the arguments of fla's `chunk_kda`.
+) -> Prefill[Kda]:
+    """Run Kimi Delta Attention over whole sequences, with the arguments of fla's `chunk_kda`.
 
     q and k are `[B, T, H, K]`, v is `[B, T, HV, V]`, g is `[B, T, HV, K]` and beta is `[B, T, HV]`. Returns the
     output, and the final state in fp32 if `output_final_state`. Anything wrong with the arguments raises
@@ -61,25 +61,23 @@ def plan_chunk_kda(
             f"lower_bound is {lower_bound}, but the bounded gate and safe_gate need a negative one"
         )
     shape = checked_shape(arguments, v_first)
-
-    def run() -> Result:
-        rates, biases = (None if each is None else each.float().contiguous() for each in (A_log, dt_bias))
-        return prefill(
-            Kda(shape, gate_kind(use_gate_in_kernel, lower_bound), NUMERIC[g.dtype], NUMERIC[beta.dtype]),
-            inputs,
-            initial_state=initial_state,
-            output_final_state=output_final_state,
-            state_v_first=v_first,
-            cu_seqlens=cu_seqlens,
-            scale=scale,
-            gate=lower_bound or 0.0,
-            rates=address(rates),
-            dt_bias=address(biases),
-            l2norm=int(bool(use_qk_l2norm_in_kernel)),
-            beta_ceiling=ceiling,
-        )
-
-    return run
+    return Prefill(
+        Kda(shape, gate_kind(use_gate_in_kernel, lower_bound), NUMERIC[g.dtype], NUMERIC[beta.dtype]),
+        inputs,
+        initial_state=initial_state,
+        output_final_state=output_final_state,
+        state_v_first=v_first,
+        cu_seqlens=cu_seqlens,
+        scale=scale,
+        gate=lower_bound or 0.0,
+        parameters={"rates": A_log, "dt_bias": dt_bias},
+        settings={"l2norm": int(bool(use_qk_l2norm_in_kernel)), "beta_ceiling": ceiling},
+    )
 
 
-chunk_kda = running(plan_chunk_kda, "chunk_kda")
+def _differentiated(arguments: dict[str, Any]) -> list[str]:
+    gate = ["A_log", "dt_bias"] if arguments["use_gate_in_kernel"] else []
+    return ["q", "k", "v", "g", "beta", "initial_state", *gate]
+
+
+chunk_kda = differentiable("chunk_kda", plan_chunk_kda, gradients, _differentiated)

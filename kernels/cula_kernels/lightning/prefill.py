@@ -6,6 +6,9 @@ With a head's decay `r` a token, the state S of shape `[V, K]` and a chunk of n 
     S  <- r^n S + sum_j r^(n-1-j) v_j k_j^T
 
 No exponent is positive, so nothing overflows however fast a head decays.
+
+In reverse, the same kernel carries the gradient of S. With k in the place of q, q of k and do of v, it gives dv: the
+factors of the reads and of the writes change places, and each token sees the later ones.
 """
 
 import math
@@ -24,7 +27,7 @@ from cula_kernels.chunked.problem import CHUNK, Shape
 from cula_kernels.chunked.recurrence import Job
 from cula_kernels.chunked.ring import Stage
 from cula_kernels.chunked.squares import inner_products, multiply, position, transposed
-from cula_kernels.chunked.state import Columns, Rows, State, column
+from cula_kernels.chunked.state import Columns, Rows, State
 from cula_kernels.chunked.work import Work, narrow, parameters, widen
 from cula_kernels.compiled import as_target
 from cula_kernels.flow import pick
@@ -38,6 +41,7 @@ class Lightning:
     shape: Shape
     transition_rows = 0
     splits = True
+    reverses = True
     options = assembler_options(crowded=False)
 
     def preparer(self, job: Job) -> "Preparer":
@@ -46,15 +50,16 @@ class Lightning:
     def step(
         self, rows: Rows, stage: Stage, state: State, v: Columns, outputs: bool
     ) -> tuple[State, Columns]:
-        to_end, chunk_decay, from_start, _ = zip(*map(stage.factors, rows.tokens), strict=True)
+        of_write, chunk_decay, of_read, _ = zip(*map(stage.factors, rows.tokens), strict=True)
         results = []
         if outputs:
             (answers,), scores = states.read(state, [stage.queries]), stage.scores()
-            for answer, values in zip(answers, v, strict=True):
-                earlier = tuple(x * from_start[column(e)] for e, x in enumerate(answer))
-                results.append(multiply(narrow(values), scores, earlier))
-        writes = [narrow([x * to_end[column(e)] for e, x in enumerate(values)]) for values in v]
-        return states.update(state, lambda _: chunk_decay, writes, stage.updates), results
+            earlier = states.scaled(answers, of_read)
+            results = [
+                multiply(narrow(values), scores, each) for values, each in zip(v, earlier, strict=True)
+            ]
+        writes = list(map(narrow, states.scaled(v, of_write)))
+        return states.update(state, lambda _: chunk_decay, (writes, stage.updates)), results
 
     def segment_decay(self, work: Work, gate: Float32) -> Float32:
         return ops.ex2(_log_decay(work, gate) * Float32(work.count), ftz=True)
@@ -83,18 +88,20 @@ class Preparer:
         following = load_next()
 
         count, token = cutlass.min(job.work.count - chunk * CHUNK, CHUNK), mod(job.lane, 16)
-        to_end = pick(token < count, self._power(count - 1 - token), 0)
-        stage.store_factors(
-            pick(job.lane < 16, to_end, job.scale * self._power(token + 1)), self._power(count)
-        )
+        forward = job.work.problem.reverse == 0
+        to_end, from_start = self._power(count - 1 - token), job.scale * self._power(token + 1)
+        factor = pick((job.lane < 16) == forward, to_end, from_start)
+        stage.store_factors(pick(token < count, factor, 0), self._power(count))
         if job.outputs:
             cute.arch.sync_warp()
             (products,) = inner_products([stage.queries], stage.updates)
-            gaps = [row - column for row, column in (position(job.lane, e) for e in range(8))]
-            scores = [
-                pick(gap >= 0, x * (job.scale * self._power(gap)), 0)
-                for gap, x in zip(gaps, products, strict=True)
-            ]
+            scores = []
+            for element, product in enumerate(products):
+                row, column = position(job.lane, element)
+                gap = pick(forward, row - column, column - row)
+                scores.append(
+                    pick((gap >= 0) & (column < count), product * (job.scale * self._power(gap)), 0)
+                )
             stage.store_scores(transposed(tuple(scores)))
         return following
 

@@ -1,14 +1,13 @@
 """`chunk_lightning_attn`: fla's interface over the chunked Lightning kernel."""
 
-from collections.abc import Callable
-
 import torch
 
 from cula_kernels.arguments import Arguments
-from cula_kernels.chunked.launch import address, checked_shape, prefill, running
+from cula_kernels.chunked.autograd import differentiable
+from cula_kernels.chunked.launch import Prefill, checked_shape
+from cula_kernels.lightning.backward import gradients
 from cula_kernels.lightning.layers import checked_slope
 from cula_kernels.lightning.prefill import Lightning
-from cula_kernels.results import Result
 
 
 def plan_chunk_lightning_attn(
@@ -26,8 +25,8 @@ def plan_chunk_lightning_attn(
     cu_seqlens_cpu: torch.Tensor | None = None,
     state_v_first: bool = False,
     g_gamma: torch.Tensor | None = None,
-) -> Callable[[], Result]:
-    """Run Lightning Attention over whole sequences, forward only, with the arguments of fla's function.
+) -> Prefill[Lightning]:
+    """Run Lightning Attention over whole sequences, with the arguments of fla's function.
 
     q and k are `[B, T, H, K]`, and v is `[B, T, H, V]`. Head h decays by `exp(-8 h / H * (1 - layer_idx /
     num_layers))` a token, unless `g_gamma` gives each head's log-decay. Returns the output, and the final state in
@@ -38,22 +37,19 @@ def plan_chunk_lightning_attn(
     arguments = Arguments("chunk_lightning_attn", inputs, optional, {"scale": scale})
     slope = checked_slope(arguments, layer_idx, num_layers)
     shape = checked_shape(arguments, state_v_first)
-
-    def run() -> Result:
-        rates = None if g_gamma is None else g_gamma.contiguous()
-        return prefill(
-            Lightning(shape),
-            inputs,
-            initial_state=initial_state,
-            output_final_state=output_final_state,
-            state_v_first=state_v_first,
-            cu_seqlens=cu_seqlens,
-            scale=scale,
-            gate=slope / q.shape[2],
-            rates=address(rates),
-        )
-
-    return run
+    return Prefill(
+        Lightning(shape),
+        inputs,
+        initial_state=initial_state,
+        output_final_state=output_final_state,
+        state_v_first=state_v_first,
+        cu_seqlens=cu_seqlens,
+        scale=scale,
+        gate=slope / q.shape[2],
+        parameters={"rates": g_gamma},
+    )
 
 
-chunk_lightning_attn = running(plan_chunk_lightning_attn, "chunk_lightning_attn")
+chunk_lightning_attn = differentiable(
+    "chunk_lightning_attn", plan_chunk_lightning_attn, gradients, lambda _: ["q", "k", "v", "initial_state"]
+)

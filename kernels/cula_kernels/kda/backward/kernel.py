@@ -1,0 +1,82 @@
+"""The launches of KDA's backward pass."""
+
+from typing import Any
+
+from cuda.bindings.driver import CUstream
+from cutlass import BFloat16, Float32, Int32, Int64, cute
+
+from cula_kernels.chunked import chain
+from cula_kernels.chunked.kernel import Words, fake_arguments, launch
+from cula_kernels.chunked.problem import NO_PROBLEM, Problem, Shape, flatten, unflatten
+from cula_kernels.chunked.ring import WARPS, Ring
+from cula_kernels.compiled import as_target
+from cula_kernels.flow import pick, repeat, when
+from cula_kernels.kda.backward import gradients
+from cula_kernels.kda.backward.problem import Backward
+from cula_kernels.kda.backward.stages import Memory
+from cula_kernels.kda.backward.sweeps import Sweeps
+from cula_kernels.kda.prefill import Kda
+
+
+class BackwardKernel:
+    """The jit function for one form of KDA, in `capacity` bytes of shared memory."""
+
+    def __init__(self, kda: Kda, capacity: int = 99 << 10) -> None:
+        self.kda, self.options = kda, kda.options
+        self.ring, self.memory = Ring.fitting(kda.shape.key_size, capacity), Memory.fitting(kda, capacity)
+
+    def fake_arguments(self) -> tuple[Any, ...]:
+        return fake_arguments(self.kda.shape, Backward())
+
+    @cute.jit
+    def __call__(
+        self, anchor: cute.Tensor, words: Words, scale: Float32, gate: Float32, stream: CUstream
+    ) -> None:
+        self._launch(words, scale, gate, stream)
+
+    def _launch(self, words: Words, scale: Float32, gate: Float32, stream: CUstream) -> None:
+        backward, keys = unflatten(Backward(), words), self.kda.shape.key_size
+        problem = backward.problem
+
+        def one_pass(outputs: Int32) -> None:
+            blocks = 2 * Sweeps(self.kda, self.ring, backward, outputs != 0).blocks(problem)
+            launch(self.sweep(words, scale, gate, outputs), stream, blocks, 64 * WARPS, self.ring.size)
+            blocks = 2 * chain.blocks(self.kda.shape, problem)
+            when(
+                outputs == 0,
+                lambda: launch(self.chain_segments(words, gate), stream, blocks, keys, 4 * chain.ROWS * keys),
+            )
+
+        # A loop, because each launch that is traced compiles its kernel anew.
+        repeat(pick(problem.segments > 1, Int32(0), 1), 2, 1, one_pass)
+        blocks = Int32(backward.spans * problem.heads)
+        when(blocks > 0, lambda: launch(self.gather(words, gate), stream, blocks, 2 * keys, self.memory.size))
+
+    @cute.kernel
+    def sweep(self, words: Words, scale: Float32, gate: Float32, outputs: Int32) -> None:
+        backward = unflatten(Backward(), words)
+        Sweeps(self.kda, self.ring, backward, outputs != 0).run(*_direction(backward), scale, gate)
+
+    @cute.kernel
+    def chain_segments(self, words: Words, gate: Float32) -> None:
+        chain.chain(self.kda, *_direction(unflatten(Backward(), words)), gate)
+
+    @cute.kernel
+    def gather(self, words: Words, gate: Float32) -> None:
+        gradients.run(self.memory, unflatten(Backward(), words), gate)
+
+
+def _direction(backward: Backward) -> tuple[Problem, Int32]:
+    """The problem of this block, and its index among that one's. Odd blocks go in reverse."""
+    block = cute.arch.block_idx()[0]
+    # The state needs no queries, so reading the keys twice saves their traffic.
+    forward = backward.problem._replace(q=backward.problem.k, reverse=0)
+    pairs = zip(flatten(forward), flatten(backward.adjoint()), strict=True)
+    return unflatten(
+        NO_PROBLEM, [a if a is b else pick(block & 1 == 0, Int64(a), b) for a, b in pairs]
+    ), block >> 1
+
+
+def example() -> tuple[object, ...]:
+    """A target for `cula compare`: the backward pass of `kda.prefill.example`."""
+    return as_target(BackwardKernel(Kda(Shape(128, 128, BFloat16), "bounded", BFloat16, BFloat16)))

@@ -1,0 +1,134 @@
+"""The backward passes against autograd through a float64 recurrence."""
+
+# ruff: noqa: E402
+
+import pytest
+
+torch = pytest.importorskip("torch", exc_type=ImportError)
+
+import cula_core
+from tests.kernels.gradient_cases import assert_gradients_match, seeds_for
+from tests.kernels.prefill_cases import families, form, make_call
+
+pytestmark = pytest.mark.gpu
+FAMILIES = families("-backward")
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+
+
+@pytest.mark.parametrize("length", [1, 15, 16, 17, 33, 63, 300])
+@pytest.mark.parametrize("family", FAMILIES)
+def test_any_length(family, length):
+    assert_gradients_match(make_call(family, length, batch=2, shift=-3))
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_packed_sequences_with_empty_ones(family):
+    call = make_call(family, lengths=[0, 1, 15, 0, 17, 63, 200, 64, 0], shift=-3)
+    call["cu_seqlens"] = call["cu_seqlens"].int()
+    found = assert_gradients_match(call, seeds := seeds_for(call))
+    assert torch.equal(found["initial_state"][[0, 3, 8]], seeds[1][[0, 3, 8]])
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_either_result_alone_and_either_layout(family):
+    call = make_call(family, 40, shift=-4) | {"state_v_first": True, "scale": 0.5}
+    do, d_final = seeds_for(call)
+    assert_gradients_match(call, (None, d_final))
+    assert_gradients_match(call, (do, None))
+    assert_gradients_match(call | {"initial_state": None, "output_final_state": False}, (do, None))
+
+
+@pytest.mark.parametrize("shift", [0, -10])
+@pytest.mark.parametrize("family", FAMILIES)
+def test_segments_drop_no_history(family, shift):
+    call = make_call(family, lengths=[1500, 0, 5, 2700], shift=shift)
+    if family == "kda":
+        call["beta"] -= 3
+    assert_gradients_match(call)
+
+
+@form("kda-backward")
+@pytest.mark.parametrize("shift", [-10, 0, 10])
+def test_the_bounded_gate_from_weak_to_its_bound(shift):
+    assert_gradients_match(make_call("kda", 300, heads=8, shift=shift))
+
+
+@form("softplus-backward")
+@pytest.mark.parametrize("shift", [-10, 0, 5, 30])
+def test_the_softplus_gate_however_steep(shift):
+    call = make_call("kda", 200, heads=4, gate="softplus", shift=shift)
+    assert_gradients_match(call)
+    # Steep and flat tokens side by side, in every channel.
+    g = torch.where(torch.rand_like(call["g"]) < 0.1, 100, -8).to(call["g"].dtype)
+    assert_gradients_match(call | {"g": g, "dt_bias": 0 * call["dt_bias"]})
+
+
+@form("kda-backward")
+@pytest.mark.parametrize("initial", [False, True])
+@pytest.mark.parametrize("shift", [-10, 0])
+@pytest.mark.parametrize("noise", [0.1, 0.01])
+def test_nearly_repeated_keys_with_beta_near_1(noise, shift, initial):
+    call = make_call("kda", 200, heads=4, shift=shift)
+    call["k"] = call["k"][:, :1] + noise * call["k"]
+    call["beta"] = torch.full_like(call["beta"], 8)
+    assert_gradients_match(call if initial else call | {"initial_state": None}, (seeds_for(call)[0], None))
+
+
+@form("kda-backward")
+def test_beta_up_to_2_and_of_exactly_0():
+    call = make_call("kda", 70, shift=-3)
+    assert_gradients_match(call | {"allow_neg_eigval": True})
+    call |= {"use_beta_sigmoid_in_kernel": False, "beta": call["beta"].sigmoid()}
+    call["beta"][:, ::2] = 0
+    assert_gradients_match(call)
+
+
+@form("kda-backward")
+@pytest.mark.parametrize("size", [0, 1e-4, 1e4])
+def test_l2norm_at_any_size(size):
+    call = make_call("kda", 50, shift=-2)
+    call["q"][:, ::2] *= size
+    call["k"][:, ::3] *= size
+    assert_gradients_match(call)
+
+
+@pytest.mark.parametrize("size", [1e-12, 1e12])
+@pytest.mark.parametrize("family", FAMILIES)
+def test_gradients_of_any_size(family, size):
+    call = make_call(family, 50, shift=5)
+    assert_gradients_match(call, [size * each for each in seeds_for(call)])
+
+
+@form("kda-backward")
+def test_grouped_values_and_absent_gate_parameters():
+    call = make_call("kda", 70, heads=2, value_heads=6)
+    assert_gradients_match(call)
+    assert_gradients_match({name: x for name, x in call.items() if name not in ("A_log", "dt_bias")})
+
+
+@pytest.mark.parametrize(
+    ("family", "sizes", "dtype", "gate", "backend"),
+    [
+        pytest.param(*case, marks=form("-".join(map(str, (case[0], *case[1], case[4], "backward")))))
+        for case in [
+            ("kda", (128, 128), torch.float16, "ready", "asm"),
+            ("kda", (64, 64), torch.bfloat16, "ready", "cute"),
+            ("kda", (64, 128), torch.float16, "softplus", "primitives"),
+            ("kda", (128, 64), torch.float16, "bounded", "asm"),
+            ("lightning", (64, 128), torch.float16, None, "asm"),
+        ]
+    ],
+)
+def test_other_forms_and_backends(family, sizes, dtype, gate, backend):
+    if backend == "primitives":
+        pytest.importorskip("cutlass.experimental.primitives", reason="needs CuTeDSL 4.7")
+    with cula_core.use(backend), cula_core.record() as decisions:
+        for lengths, shift in (([33, 0, 90], 3), ([1100], -6)):
+            assert_gradients_match(
+                make_call(family, lengths=lengths, sizes=sizes, dtype=dtype, gate=gate, shift=shift)
+            )
+    assert {each.backend for each in decisions if each.op == "mma_sync"} == {backend}
