@@ -55,6 +55,15 @@ class DeviceClock:
 CLOCK = DeviceClock()
 
 
+def peak_mib(call):
+    """The most that `call` has allocated at once, its results included, after a first call has tuned it."""
+    call()
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    call()
+    return (torch.cuda.max_memory_allocated() - before) / 2**20
+
+
 def hold_to_target(benchmark, target_us):
     """Targets are set for the H100 SXM. On any other GPU the time is only reported."""
     benchmark.extra_info["gpu"] = gpu = torch.cuda.get_device_name()

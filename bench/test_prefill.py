@@ -3,7 +3,6 @@
 # ruff: noqa: E402
 
 from functools import partial
-from typing import NamedTuple
 
 import pytest
 
@@ -12,27 +11,10 @@ if not torch.cuda.is_available():
     pytest.skip("needs a CUDA GPU", allow_module_level=True)
 
 import cula_kernels
-from bench.device_clock import CLOCK, hold_to_target
+from bench.device_clock import CLOCK, hold_to_target, peak_mib
+from bench.sequences import SIZE, UNEVEN, Case, arguments, function_of
 
 pytestmark = [pytest.mark.gpu, pytest.mark.filterwarnings("default"), pytest.mark.benchmark(timer=CLOCK)]
-
-SIZE = 128
-UNEVEN = (4096, 17, 1500, 300, 1, 2048, 230)
-
-
-class Case(NamedTuple):
-    family: str
-    batch: int
-    length: int
-    heads: int
-    target_us: float | None = None
-    gate: str = "strong"
-    packed: bool = False
-
-    def __str__(self):
-        notes = [self.gate] * (self.gate != "strong") + ["packed"] * self.packed
-        return " ".join([self.family, f"{self.batch}x{self.length}x{self.heads}", *notes])
-
 
 KDA = [
     Case("KDA", *row)
@@ -46,34 +28,10 @@ CASES = [
     *(Case("KDA", 1, 8192, 64, gate=gate) for gate in ("softplus", "steep softplus")),
     *(Case(family, 1, sum(UNEVEN), 64, packed=True) for family in ("Lightning", "KDA")),
 ]
-BIAS = {"strong": 0, "weak": -10, "softplus": 0, "steep softplus": 100}
-
-
-def arguments(case):
-    def randn(*shape):
-        return torch.randn(*shape, device="cuda", dtype=torch.bfloat16)
-
-    shape = (case.batch, case.length, case.heads)
-    call = {name: randn(*shape, SIZE) for name in "qkv"} | {"output_final_state": True}
-    if case.packed:
-        call["cu_seqlens"] = torch.tensor([0, *UNEVEN], device="cuda").cumsum(0)
-    if case.family == "Lightning":
-        return call | {"layer_idx": 12, "num_layers": 24}
-    return call | {
-        "g": randn(*shape, SIZE),
-        "beta": randn(*shape).sigmoid(),
-        "A_log": 0.1 * randn(case.heads).float(),
-        "dt_bias": randn(case.heads * SIZE).float() + BIAS[case.gate],
-        "use_qk_l2norm_in_kernel": True,
-        "use_gate_in_kernel": True,
-        **({} if "softplus" in case.gate else {"lower_bound": -5.0, "safe_gate": True}),
-    }
 
 
 def library(module, case):
-    return partial(
-        module.chunk_kda if case.family == "KDA" else module.chunk_lightning_attn, **arguments(case)
-    )
+    return partial(function_of(module, case), **arguments(case))
 
 
 def moved_bytes(case):
@@ -105,14 +63,7 @@ def test_prefill(benchmark, kernel, case):
     benchmark.group = str(case)
     # Inputs that L2 could hold are taken in turn from several sets.
     calls = [kernel(case) for _ in range(8 if moved_bytes(case) < 256 << 20 else 1)]
-    calls[0]()
-    torch.cuda.reset_peak_memory_stats()
-    before = torch.cuda.memory_allocated()
-    calls[0]()
-    benchmark.extra_info |= {
-        "kernel": kernel.__name__,
-        "peak_mib": (torch.cuda.max_memory_allocated() - before) / 2**20,
-    }
+    benchmark.extra_info |= {"kernel": kernel.__name__, "peak_mib": peak_mib(calls[0])}
     benchmark.pedantic(CLOCK.replayer(calls), rounds=3 if case.length > 8192 else 9, warmup_rounds=1)
     if kernel is cula and case.target_us:
         hold_to_target(benchmark, case.target_us)

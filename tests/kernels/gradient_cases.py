@@ -45,6 +45,5 @@ def assert_gradients_match(call, seeds=None, function=run):
         name: (call[name].shape, call[name].dtype) for name in found
     }
     measured = errors(found, gradients(call, seeds, reference))
-    print({name: round(error, 4) for name, error in measured.items()})
     assert {name: error for name, error in measured.items() if not error <= LIMITS[name]} == {}
     return found

@@ -36,7 +36,12 @@ from tests.kernels.prefill_cases import make_call, run
             "allow_neg_eigval",
         ),
         ("kda", lambda c: {"return_intermediate_states": True}, "have no kernel here"),
-        ("kda", lambda c: {"A_log": c["A_log"].requires_grad_()}, r"A_log requires a gradient.*no_grad"),
+        ("kda", lambda c: {"A_log": c["A_log"][1:].requires_grad_()}, "A_log has shape"),
+        (
+            "lightning",
+            lambda c: {"g_gamma": torch.zeros(2, requires_grad=True)},
+            "g_gamma requires a gradient",
+        ),
         ("lightning", lambda c: {}, "chunk_lightning_attn: q is on cpu"),
         ("lightning", lambda c: {"layer_idx": 25}, "layer 25 of 24"),
         ("lightning", lambda c: {"layer_idx": None}, "layer None of 24"),

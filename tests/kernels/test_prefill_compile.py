@@ -6,7 +6,7 @@ from cutlass.cute.runtime import make_fake_stream
 
 import cula_core
 from cula_kernels.chunked.kernel import PrefillKernel, shared_capacity
-from cula_kernels.chunked.problem import WORDS, Problem, Shape
+from cula_kernels.chunked.problem import NO_PROBLEM, Shape, flatten, unflatten
 from cula_kernels.chunked.ring import WARPS, Ring
 from cula_kernels.kda.prefill import Kda
 from cula_kernels.lightning.prefill import Lightning
@@ -23,7 +23,9 @@ def test_the_ring_fits_shared_memory(arch, kib, key_size):
 
 
 def test_a_problem_survives_flattening():
-    assert Problem.of(range(WORDS)).words() == tuple(range(WORDS))
+    words = tuple(range(len(flatten(NO_PROBLEM))))
+    assert flatten(problem := unflatten(NO_PROBLEM, words)) == words
+    assert problem.k.address == 4
 
 
 @pytest.mark.parametrize(

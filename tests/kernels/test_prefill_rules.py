@@ -7,7 +7,7 @@ import pytest
 torch = pytest.importorskip("torch", exc_type=ImportError)
 
 import cula_core
-from tests.kernels.prefill_cases import TOKENS, assert_matches, families, form, make_call, run
+from tests.kernels.prefill_cases import TOKENS, assert_matches, families, make_call, run
 
 pytestmark = pytest.mark.gpu
 FAMILIES = families("-rules")
@@ -113,13 +113,12 @@ def test_fla_dispatches_to_our_kernels(family, launches):
     assert [type(recurrence).__name__.lower() for _, recurrence, _ in launches] == [family]
 
 
-@form("kda")
-def test_the_verifier_leaves_training_to_fla():
+def test_the_verifier_leaves_other_calls_to_fla():
     from cula_kernels import fla
     from cula_kernels.kda.prefill_launch import plan_chunk_kda
 
     verify, call = fla._verifier(plan_chunk_kda), make_call("kda")
     assert verify(**call) == (True, None)
-    accepted, reason = verify(**call | {"v": call["v"].requires_grad_()})
+    accepted, reason = verify(**make_call("kda", sizes=(256, 128)))
     assert not accepted
-    assert "forward only" in reason
+    assert "head size 256" in reason

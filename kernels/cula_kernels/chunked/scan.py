@@ -119,8 +119,8 @@ class Scan:
             when(self.outputs, lambda: rows.store_outputs(o, chunk, outputs, dtype))
             return state
 
-        state = fold(0, work.chunks, 1, one, state)
-        return state
+        after: State = fold(0, work.chunks, 1, one, state)
+        return after
 
     def _entry_state(self, work: Work, rows: Rows) -> State:
         # The rows that stand for values have no part in the identity.

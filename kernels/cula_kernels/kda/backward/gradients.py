@@ -80,7 +80,6 @@ class _Span:
         adjoint = slabs.retreat(adjoint, stage, decays, a, w)
         flows, dg = through_pairs(decays, a, w, flows, times(passing, decays.total), exchange.products)
 
-        gated = self._decays(chunk, stage)[0] if RELOAD else gated
         by_input, by_rate = (times(dg, each) for each in list(zip(*gated, strict=True))[1:])
         by_input, by_rate = (
             tuple(map(pick, self._is_token(chunk), each, [0] * 8)) for each in (by_input, by_rate)
@@ -192,6 +191,3 @@ class _Span:
         cute.arch.sync_warp()
         words = ops.ld_shared(scratch.at(token, first), num=4)
         work.stream(tokens, 2 * first).store(chunk * CHUNK + token, words)
-
-
-RELOAD = False

@@ -21,7 +21,7 @@ _WHOLE = 16
 
 
 class Flows(NamedTuple):
-    """The gradients of a, of w where it reads the state, and of w where it is written. The second has its sign turned."""
+    """The gradients of a, of -w where it reads the state, and of w where it is written."""
 
     query: Square
     recall: Square
