@@ -54,8 +54,7 @@ class Layer(nn.Module):
             lower_bound=-5.0,
         )
         x = x + self.out(self.head_norm(o.float()).flatten(2))
-        x = x + self.mlp(x)
-        return x
+        return x + self.mlp(x)
 
 
 def train(chunk_kda: Attention, text: Tensor, steps: int) -> list[float]:
@@ -70,7 +69,7 @@ def train(chunk_kda: Attention, text: Tensor, steps: int) -> list[float]:
         with torch.autocast("cuda", torch.bfloat16):
             loss = F.cross_entropy(model(tokens[:, :-1]).flatten(0, 1), tokens[:, 1:].flatten())
         optimizer.zero_grad()
-        torch.autograd.backward(loss)
+        loss.backward()
         nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         optimizer.step()
         schedule.step()
