@@ -49,6 +49,12 @@ def either(condition: Boolean, then: Callable[[], Any], otherwise: Callable[[], 
     return like
 
 
+def seldom(condition: Boolean, then: Callable[[], Any]) -> None:
+    """`when`, for straight code that ptxas would turn into predicates. See `rarely`."""
+    (rounds,) = ops.reg_fence((pick(condition, Int32(1), 0),))
+    repeat(0, rounds, 1, lambda _: then())
+
+
 def rarely(condition: Boolean, then: Callable[[Int32, Any], Any], inputs: Any, otherwise: Any) -> Any:
     """The result of `then(zero, inputs)` if `condition` holds, and else the values `otherwise`.
 

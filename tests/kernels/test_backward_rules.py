@@ -181,4 +181,6 @@ def test_fla_trains_with_our_kernels(family, launches):
     function = fla.chunk_kda if family == "kda" else fla.chunk_lightning_attn
     assert_gradients_match(make_call(family, heads=8), function=lambda call: function(**call))
     kernels = [kernel.__name__ for kernel, *_ in launches]
-    assert kernels == (["PrefillKernel", "BackwardKernel"] if family == "kda" else ["PrefillKernel"] * 4)
+    assert kernels == (
+        ["PrefillKernel", "SweepKernel", "GradientKernel"] if family == "kda" else ["PrefillKernel"] * 4
+    )

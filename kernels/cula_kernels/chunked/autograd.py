@@ -106,7 +106,7 @@ def differentiable(
             return forward(*args, **kwargs)
         bound = signature.bind(*args, **kwargs)
         bound.apply_defaults()
-        result: Result = Eager.apply(*map(bound.arguments.get, names))  # type: ignore[no-untyped-call]
+        result: Result = Eager.apply(*map(bound.arguments.get, names))
         return result
 
     return call

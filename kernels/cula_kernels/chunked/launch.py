@@ -37,7 +37,7 @@ class Addresses:
         if tensor is None:
             return 0
         self._held.append(tensor)
-        return tensor.data_ptr()
+        return int(tensor.data_ptr())
 
     def tokens(self, tensor: torch.Tensor) -> Tokens:
         """Those of `tensor`, or of a copy if the kernels cannot reach it."""

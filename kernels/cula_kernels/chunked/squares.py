@@ -4,7 +4,9 @@ A `Square` is a tensor-core accumulator. Its element `e` lies in row `lane // 4 
 column `2 * (lane % 4) + e % 2 + 8 * (e // 4)`. Rounded to bf16 with `narrow`, it is a left operand as it stands.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
+from operator import add, mul
 from typing import Any
 
 from cutlass import Float32, Int32
@@ -12,6 +14,7 @@ from cutlass import Float32, Int32
 from cula_core import ops
 from cula_kernels.chunked.problem import CHUNK
 from cula_kernels.chunked.work import narrow
+from cula_kernels.flow import pick
 from cula_kernels.indexing import mod
 
 Square = tuple[Float32, ...]
@@ -25,6 +28,31 @@ def zeros() -> Square:
 def position(lane: Int32, element: int) -> tuple[Int32, Int32]:
     """The row and the column of one of a lane's elements."""
     return lane // 4 + 8 * (element // 2 % 2), 2 * mod(lane, 4) + element % 2 + 8 * (element // 4)
+
+
+def column(element: int) -> int:
+    """Which of a lane's four columns an element of a square is in."""
+    return element % 2 + element // 4 * 2
+
+
+def by_column(lane: Int32, function: Callable[[Int32], Any]) -> tuple[Any, ...]:
+    """`function` of each element's column."""
+    values = [function(position(lane, element)[1]) for element in (0, 1, 4, 5)]
+    return tuple(values[column(element)] for element in range(8))
+
+
+def on_diagonal(square: Square, lane: Int32) -> Square:
+    """The diagonal's entries in the lane's two rows. They are right where `lane % 4` is `lane // 8`."""
+    return tuple(pick((lane & 4) == 0, square[e], square[e + 1]) for e in (0, 6))
+
+
+def times(a: Square, b: Square) -> Square:
+    """Element by element, as is `plus`."""
+    return tuple(map(mul, a, b))
+
+
+def plus(a: Square, b: Square) -> Square:
+    return tuple(map(add, a, b))
 
 
 def multiply(a: Operand, b: Operand, c: Square) -> Square:
@@ -103,3 +131,15 @@ def inner_products(lefts: list[Tile], right: Tile) -> list[Square]:
             multiply(left.left(block), operand, each) for left, each in zip(lefts, products, strict=True)
         ]
     return products
+
+
+def half_products(left: Tile, right: Tile, first: Int32) -> Square:
+    """The 8 columns of `left right^T` from column `first` on. All is loaded first, to keep the latency short."""
+    lane, blocks = right.lane, range(right.columns // 16)
+    row = right.at(first + mod(lane, 8), lane // 8 * 8)
+    rights = [word for block in blocks[::2] for word in ops.ldmatrix(row + 32 * block, num=4)]
+    lefts, sums = [left.left(block) for block in blocks], [zeros()[:4]] * 2
+    for block, a in enumerate(lefts):
+        b = rights[2 * block : 2 * block + 2]
+        sums[block % 2] = tuple(ops.mma_sync(a, b, sums[block % 2], shape="m16n8k16", atype="bf16"))
+    return plus(*sums)

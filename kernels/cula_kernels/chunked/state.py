@@ -13,7 +13,7 @@ from cutlass import Float32, Int32, Int64, Numeric
 from cula_core import ops
 from cula_kernels.chunked.problem import CHUNK, Shape
 from cula_kernels.chunked.ring import WARPS
-from cula_kernels.chunked.squares import Operand, Square, Tile, multiply, position, zeros
+from cula_kernels.chunked.squares import Operand, Square, Tile, column, multiply, position, zeros
 from cula_kernels.chunked.work import Stream, narrow, widen
 from cula_kernels.flow import pick
 from cula_kernels.indexing import mod
@@ -83,11 +83,6 @@ class Rows:
 
     def _place(self, tile: int, block: int, element: int) -> tuple[Int32, Int32]:
         return self.first + 2 * tile + element // 2 % 2, position(self.lane, element)[1] + 16 * block
-
-
-def column(element: int) -> int:
-    """Which of a lane's four columns an element of a square is in."""
-    return element % 2 + element // 4 * 2
 
 
 def read(state: State, tiles: list[Tile]) -> list[Columns]:

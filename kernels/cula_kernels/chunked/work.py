@@ -59,6 +59,12 @@ class Work:
         address = tokens.address + self.batch * tokens.batch + self.first * tokens.token + head * tokens.head
         return Stream(address + offset, Uint32(tokens.token), self.count - 1)
 
+    def dense(self, tokens: Tokens, size: int, offset: Any) -> "Stream":
+        """The same for a contiguous tensor with `size` bytes a head. All such streams share their registers."""
+        heads = Int32(self.problem.heads)
+        row = (self.batch * Int32(self.problem.length) + self.first) * heads + self.head
+        return DenseStream(tokens.address, Uint32(size), self.count - 1, row, heads, offset)
+
     def state(self, states: States) -> Int64:
         """The address of this head's state."""
         return states.address + self.sequence * states.sequence + self.head * states.head
@@ -82,9 +88,7 @@ class Stream:
 
     def at(self, token: Any) -> Int64:
         """The address of a token. Those past the end read the last one again, so no load needs a guard."""
-        # Written as arithmetic, it becomes a 64-bit product.
-        operands = cutlass.min(token, self.last), self.stride, self.address
-        return inline_ptx("mad.wide.u32 $0, $1, $2, $3;", *operands, outputs=Int64, pure=True)
+        return stepped(self.address, cutlass.min(token, self.last), self.stride)
 
     def load(self, token: Any, words: Any) -> tuple[Int32, ...]:
         return tuple(ops.ld_global(self.at(token), num=words))
@@ -96,6 +100,19 @@ class Stream:
 
     def load_chunk(self, chunk: Int32, words: int) -> tuple[tuple[Int32, ...], ...]:
         return tuple(self.load(chunk * CHUNK + token, words) for token in range(CHUNK))
+
+
+@dataclass(frozen=True)
+class DenseStream(Stream):
+    """Its rows, one for each head of each token, are counted in 32 bits: 2^32 of them would fill 512 GiB."""
+
+    row: Int32
+    heads: Int32
+    offset: Any
+
+    def at(self, token: Any) -> Int64:
+        row = cutlass.min(token, self.last) * self.heads + self.row
+        return stepped(self.address, row, self.stride) + Int64(Uint32(self.offset))
 
 
 def token_range(problem: Problem, sequence: Int32) -> tuple[Int32, Int32]:
@@ -140,6 +157,11 @@ def narrow(values: Any, dtype: type[Numeric] = cutlass.BFloat16) -> tuple[Int32,
 
 def ceil_div(a: Int32, b: Any) -> Int32:
     return Int32((Uint32(a) + Uint32(b) - 1) // Uint32(b))
+
+
+def stepped(address: Int64, index: Int32, stride: Uint32) -> Int64:
+    """`address + index * stride`. Written as arithmetic, it becomes a 64-bit product."""
+    return inline_ptx("mad.wide.u32 $0, $1, $2, $3;", index, stride, address, outputs=Int64, pure=True)
 
 
 def _format(dtype: type[Numeric]) -> Any:

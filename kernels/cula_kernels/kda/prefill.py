@@ -21,8 +21,8 @@ from cula_kernels.chunked.kernel import PrefillKernel
 from cula_kernels.chunked.problem import Shape
 from cula_kernels.chunked.recurrence import Job
 from cula_kernels.chunked.ring import Stage
-from cula_kernels.chunked.squares import multiply
-from cula_kernels.chunked.state import Columns, Rows, State, column
+from cula_kernels.chunked.squares import column, multiply
+from cula_kernels.chunked.state import Columns, Rows, State
 from cula_kernels.chunked.work import narrow
 from cula_kernels.compiled import as_target
 from cula_kernels.kda.prefill_chunk import Preparer
@@ -69,6 +69,9 @@ class Kda:
         return states.update(state, stage.decay, (corrections, stage.updates)), results
 
 
+EXAMPLE = Kda(Shape(128, 128, BFloat16), "bounded", BFloat16, BFloat16)
+
+
 def example() -> tuple[object, ...]:
     """A target for `cula compare`: heads of 128 in bf16, with the bounded gate. It ships with `Kda.options`."""
-    return as_target(PrefillKernel(Kda(Shape(128, 128, BFloat16), "bounded", BFloat16, BFloat16)))
+    return as_target(PrefillKernel(EXAMPLE))

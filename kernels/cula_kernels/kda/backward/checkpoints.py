@@ -8,13 +8,13 @@ from dataclasses import dataclass
 from typing import Any
 
 import cutlass
-from cutlass import Float32, Int32, Int64
+from cutlass import Float32, Int32, Int64, Uint32
 
 from cula_core import ops
 from cula_kernels.chunked.problem import CHUNK, Problem, Shape
 from cula_kernels.chunked.squares import Operand
 from cula_kernels.chunked.state import Rows, State
-from cula_kernels.chunked.work import Work, ceil_div, narrow, token_range
+from cula_kernels.chunked.work import Work, ceil_div, narrow, stepped, token_range
 from cula_kernels.flow import either, fold, pick
 from cula_kernels.indexing import mod
 
@@ -60,33 +60,34 @@ class Checkpoints:
 
     shape: Shape
     address: Int64
-    stride: Int64
+    first: Int32
+    """Where the first is among all the launch's, which lie by slot and then by head."""
+    heads: Int32
 
     @classmethod
     def of(cls, shape: Shape, work: Work, address: Int64, chunks: Any) -> "Checkpoints":
-        size = 2 * shape.key_size * shape.value_size
-        stride = work.problem.heads * size
-        first = first_slot(work.problem, work.sequence, chunks)
-        return cls(shape, address + first * stride + Int64(work.head) * size, stride)
+        heads = Int32(work.problem.heads)
+        return cls(shape, address, first_slot(work.problem, work.sequence, chunks) * heads + work.head, heads)
 
     def store(self, run: Int32, rows: Rows, state: State) -> None:
         within = rows.first // 8 * 256 + mod(rows.lane, 4) * 64 + mod(rows.first, 8) * 4
-        address = self._at(run) + within
+        address = self._at(run, within)
         for block in range(len(state[0])):
             for channel in (0, 1):
                 values = [each[block][channel + e] for each in state for e in (0, 2, 4, 6)]
                 ops.st_global(address + (block * self._slab + 32 * channel), narrow(values))
 
     def load(self, run: Int32, block: Int32, lane: Int32) -> Slab:
-        address = self._at(run) + (block * self._slab + 8 * lane)
+        address = self._at(run, block * self._slab + 8 * lane)
         halves = [ops.ld_global(address + offset, num=2) for offset in range(0, self._slab, 256)]
         return tuple((*low, *high) for low, high in zip(halves[::2], halves[1::2], strict=True))
 
     def prefetch(self, run: Int32, block: Int32, lane: Int32) -> None:
-        ops.prefetch(self._at(run) + (block * self._slab + lane * (self._slab // 32)))
+        ops.prefetch(self._at(run, block * self._slab + lane * (self._slab // 32)))
 
-    def _at(self, run: Int32) -> Int64:
-        return self.address + run * self.stride
+    def _at(self, run: Int32, offset: Int32) -> Int64:
+        size = Uint32(2 * self.shape.key_size * self.shape.value_size)
+        return stepped(self.address, self.first + run * self.heads, size) + Int64(Uint32(offset))
 
     @property
     def _slab(self) -> int:

@@ -1,21 +1,16 @@
 """The gate and its derivatives, on squares with a row a channel."""
 
-from typing import NamedTuple
+import math
 
 from cutlass import Float32, Int32, Int64
 
-from cula_kernels.chunked.squares import Square
+from cula_core import ops
+from cula_kernels.chunked.squares import Square, zeros
 from cula_kernels.chunked.work import Work, parameters
 from cula_kernels.kda.prefill import Kda
 from cula_kernels.recurrent.functions import exp, sigmoid, softplus
 
-
-class Gated(NamedTuple):
-    """One log-decay, and its derivatives by the gate's input and by `A_log`."""
-
-    log_decay: Float32
-    by_input: Float32
-    by_rate: Float32
+_LOG2_E = math.log2(math.e)
 
 
 class Gate:
@@ -27,16 +22,30 @@ class Gate:
         self.rate = exp(parameters(problem.rates, Int64(work.head), 1)[0])
         self.biases = [parameters(problem.dt_bias, first + offset, 1)[0] for offset in (0, 8)]
 
-    def __call__(self, g: Square) -> list[Gated]:
-        return [self._one(x, self.biases[e // 2 % 2]) for e, x in enumerate(g)]
-
-    def _one(self, g: Float32, bias: Float32) -> Gated:
+    def decay(self, g: Square) -> Square:
         if self.kind == "ready":
-            return Gated(g, Float32(1), Float32(0))
-        x = g + bias
-        if self.kind == "softplus":
-            log_decay = -self.rate * softplus(x)
-            return Gated(log_decay, -self.rate * sigmoid(x), log_decay)
-        share = sigmoid(self.rate * x)
-        slope = self.lower_bound * self.rate * (share - share * share)
-        return Gated(self.lower_bound * share, slope, slope * x)
+            return tuple(map(exp, g))
+        factor, shape = (-self.rate, softplus) if self.kind == "softplus" else (self.lower_bound, self._share)
+        return tuple(ops.ex2(_LOG2_E * factor * shape(x), ftz=True) for x in self._biased(g))
+
+    def gradients(self, g: Square, of_log_decay: Square) -> tuple[Square, Square]:
+        """The gradient of g, and each element's term in that of `A_log`."""
+        if self.kind == "ready":
+            return of_log_decay, zeros()
+        by_input, by_rate = [], []
+        for x, gradient in zip(self._biased(g), of_log_decay, strict=True):
+            if self.kind == "softplus":
+                by_input.append(-self.rate * gradient * sigmoid(x))
+                by_rate.append(-self.rate * gradient * softplus(x))
+            else:
+                share = self._share(x)
+                by_input.append(self.lower_bound * self.rate * gradient * (share - share * share))
+                by_rate.append(by_input[-1] * x)
+        return tuple(by_input), tuple(by_rate)
+
+    def _biased(self, g: Square) -> list[Float32]:
+        return [x + self.biases[e // 2 % 2] for e, x in enumerate(g)]
+
+    def _share(self, x: Float32) -> Float32:
+        """How much of the lower bound the log-decay is."""
+        return ops.rcp(1.0 + ops.ex2(-_LOG2_E * self.rate * x, ftz=True), ftz=True)

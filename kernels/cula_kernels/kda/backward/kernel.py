@@ -1,13 +1,15 @@
 """The launches of KDA's backward pass."""
 
+from abc import ABC, abstractmethod
 from typing import Any
 
 from cuda.bindings.driver import CUstream
-from cutlass import BFloat16, Float32, Int32, Int64, cute
+from cutlass import Float32, Int32, Int64, cute
 
 from cula_kernels.chunked import chain
+from cula_kernels.chunked.assembler import assembler_options
 from cula_kernels.chunked.kernel import Words, fake_arguments, launch
-from cula_kernels.chunked.problem import NO_PROBLEM, Problem, Shape, flatten, unflatten
+from cula_kernels.chunked.problem import NO_PROBLEM, Problem, flatten, unflatten
 from cula_kernels.chunked.ring import WARPS, Ring
 from cula_kernels.compiled import as_target
 from cula_kernels.flow import pick, repeat, when
@@ -15,15 +17,14 @@ from cula_kernels.kda.backward import gradients
 from cula_kernels.kda.backward.problem import Backward
 from cula_kernels.kda.backward.stages import Memory
 from cula_kernels.kda.backward.sweeps import Sweeps
-from cula_kernels.kda.prefill import Kda
+from cula_kernels.kda.prefill import EXAMPLE, Kda
 
 
-class BackwardKernel:
-    """The jit function for one form of KDA, in `capacity` bytes of shared memory."""
+class _Kernel(ABC):
+    """A jit function for one form of KDA. The two are apart because they assemble at different levels."""
 
-    def __init__(self, kda: Kda, capacity: int = 99 << 10) -> None:
-        self.kda, self.options = kda, kda.options
-        self.ring, self.memory = Ring.fitting(kda.shape.key_size, capacity), Memory.fitting(kda, capacity)
+    def __init__(self, kda: Kda, *, crowded: bool) -> None:
+        self.kda, self.options = kda, assembler_options(crowded=crowded)
 
     def fake_arguments(self) -> tuple[Any, ...]:
         return fake_arguments(self.kda.shape, Backward())
@@ -33,6 +34,15 @@ class BackwardKernel:
         self, anchor: cute.Tensor, words: Words, scale: Float32, gate: Float32, stream: CUstream
     ) -> None:
         self._launch(words, scale, gate, stream)
+
+    @abstractmethod
+    def _launch(self, words: Words, scale: Float32, gate: Float32, stream: CUstream) -> None: ...
+
+
+class SweepKernel(_Kernel):
+    def __init__(self, kda: Kda, capacity: int = 99 << 10) -> None:
+        super().__init__(kda, crowded=True)
+        self.ring = Ring.fitting(kda.shape.key_size, capacity)
 
     def _launch(self, words: Words, scale: Float32, gate: Float32, stream: CUstream) -> None:
         backward, keys = unflatten(Backward(), words), self.kda.shape.key_size
@@ -49,8 +59,6 @@ class BackwardKernel:
 
         # A loop, because each launch that is traced compiles its kernel anew.
         repeat(pick(problem.segments > 1, Int32(0), 1), 2, 1, one_pass)
-        blocks = Int32(backward.spans * problem.heads)
-        when(blocks > 0, lambda: launch(self.gather(words, gate), stream, blocks, 2 * keys, self.memory.size))
 
     @cute.kernel
     def sweep(self, words: Words, scale: Float32, gate: Float32, outputs: Int32) -> None:
@@ -61,8 +69,19 @@ class BackwardKernel:
     def chain_segments(self, words: Words, gate: Float32) -> None:
         chain.chain(self.kda, *_direction(unflatten(Backward(), words)), gate)
 
+
+class GradientKernel(_Kernel):
+    def __init__(self, kda: Kda, capacity: int = 99 << 10) -> None:
+        super().__init__(kda, crowded=False)
+        self.memory = Memory.fitting(kda, capacity)
+
+    def _launch(self, words: Words, scale: Float32, gate: Float32, stream: CUstream) -> None:
+        backward, threads = unflatten(Backward(), words), 2 * self.kda.shape.key_size
+        blocks = Int32(backward.spans * backward.problem.heads)
+        when(blocks > 0, lambda: launch(self.spans(words, gate), stream, blocks, threads, self.memory.size))
+
     @cute.kernel
-    def gather(self, words: Words, gate: Float32) -> None:
+    def spans(self, words: Words, gate: Float32) -> None:
         gradients.run(self.memory, unflatten(Backward(), words), gate)
 
 
@@ -77,6 +96,10 @@ def _direction(backward: Backward) -> tuple[Problem, Int32]:
     ), block >> 1
 
 
-def example() -> tuple[object, ...]:
-    """A target for `cula compare`: the backward pass of `kda.prefill.example`."""
-    return as_target(BackwardKernel(Kda(Shape(128, 128, BFloat16), "bounded", BFloat16, BFloat16)))
+def sweep_example() -> tuple[object, ...]:
+    """With `gradient_example`, the backward pass of `kda.prefill.example`, as targets for `cula compare`."""
+    return as_target(SweepKernel(EXAMPLE))
+
+
+def gradient_example() -> tuple[object, ...]:
+    return as_target(GradientKernel(EXAMPLE))

@@ -6,7 +6,7 @@ from cula_kernels.chunked.launch import Addresses, Prefill
 from cula_kernels.chunked.problem import CHUNK
 from cula_kernels.device import device_of
 from cula_kernels.kda.backward.checkpoints import count_slots
-from cula_kernels.kda.backward.kernel import BackwardKernel
+from cula_kernels.kda.backward.kernel import GradientKernel, SweepKernel
 from cula_kernels.kda.backward.problem import STATE_CHUNKS, Backward
 from cula_kernels.kda.prefill import Kda
 from cula_kernels.results import Gradients, new_output
@@ -36,19 +36,21 @@ def gradients(call: Prefill[Kda], do: torch.Tensor, d_final: torch.Tensor | None
         addresses = Addresses()
         problem = call.problem(addresses, new_output(v), None, side_by_side=2)
         factors = v.new_empty((batch, length, heads, 4), dtype=torch.float32)
+        tokens = {"do": do, "dq": dq, "dk": dk, "dv": dv, "dg": dg, "dbeta": dbeta, "factors": factors}
         backward = Backward(
             problem,
-            *map(addresses.tokens, (do, dq, dk, dv, dg, dbeta, factors)),
-            *(addresses.states(each, call.state_v_first) for each in (d_final, d_initial)),
-            *map(
-                addresses.of,
-                (call.new_summaries(problem.segments), checkpoints(STATE_CHUNKS), checkpoints(span)),
-            ),
+            **{name: addresses.tokens(each) for name, each in tokens.items()},
+            d_final=addresses.states(d_final, call.state_v_first),
+            d_initial=addresses.states(d_initial, call.state_v_first),
+            workspace=addresses.of(call.new_summaries(problem.segments)),
+            states=addresses.of(checkpoints(STATE_CHUNKS)),
+            adjoints=addresses.of(checkpoints(span)),
             span_chunks=span,
             spans=slots(span),
             gate_sums=addresses.of(gate_sums),
         )
-        call.launch(BackwardKernel, backward, dv)
+        for kernel in (SweepKernel, GradientKernel):
+            call.launch(kernel, backward, dv)
 
     if call.sequences:
         launch()

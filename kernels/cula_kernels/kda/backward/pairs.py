@@ -6,13 +6,12 @@ gets the terms of the pairs that pass over it and no others, so nothing has to c
 """
 
 from functools import reduce
-from operator import add, mul
 from typing import Any, NamedTuple
 
 from cutlass import Float32, Int32
 
 from cula_core import ops
-from cula_kernels.chunked.squares import Operand, Square, Tile, position
+from cula_kernels.chunked.squares import Operand, Square, Tile, plus, position, times
 from cula_kernels.chunked.work import narrow
 from cula_kernels.flow import pick
 
@@ -75,21 +74,13 @@ def through_pairs(
         query, recall, write = map(list, flows)
         for late, early in ((1, 0),) if run == 8 else ((0, 0), (1, 1)):
             for flow, words in zip((query, recall), by_writer, strict=True):
-                pairs = words[2 * late + early] & _mask(lane, run, reader_by_lane=True)
+                pairs = _between(words[2 * late + early], lane, run, reader_by_lane=True)
                 _accumulate(flow, late, written[2 * early : 2 * early + 2], [pairs])
-            both = [words[2 * early + late] & _mask(lane, run, reader_by_lane=False) for words in by_reader]
+            both = [_between(words[2 * early + late], lane, run, reader_by_lane=False) for words in by_reader]
             _accumulate(write, early, [x for each in readers for x in each[2 * late : 2 * late + 2]], both)
         flows = Flows(tuple(query), tuple(recall), tuple(write))
-    flows = Flows(times(flows.query, decays.decay), times(flows.recall, decays.decay), flows.write)
-    return flows, plus(dg, _read_terms(a, w, flows))
-
-
-def times(a: Square, b: Square) -> Square:
-    return tuple(map(mul, a, b))
-
-
-def plus(a: Square, b: Square) -> Square:
-    return tuple(map(add, a, b))
+    dg = plus(dg, _read_terms(queries, keys, flows))
+    return Flows(times(flows.query, decays.decay), times(flows.recall, decays.decay), flows.write), dg
 
 
 def _read_terms(queries: Square, keys: Square, flows: Flows) -> Square:
@@ -112,15 +103,15 @@ def _accumulate(flow: list[Float32], half: int, a: Any, b: Operand | list[Int32]
     )
 
 
-def _mask(lane: Int32, run: int, *, reader_by_lane: bool) -> Int32:
-    """The bits of a word of an 8 x 8 block of products that hold pairs which split between runs of `run`."""
+def _between(word: Int32, lane: Int32, run: int, *, reader_by_lane: bool) -> Int32:
+    """Of a word of an 8 x 8 block of products, the pairs that split between runs of `run`."""
     if run == 8:
-        return Int32(-1)
-    halves = []
+        return word
+    mask = Int32(0)
     for element, bits in enumerate((0xFFFF, -0x10000)):
         reader, writer = position(lane, element)[:: 1 if reader_by_lane else -1]
-        halves.append(pick((reader > writer) & ((reader ^ writer) // run == 1), Int32(bits), 0))
-    return halves[0] | halves[1]
+        mask |= pick((reader > writer) & ((reader ^ writer) // run == 1), Int32(bits), 0)
+    return word & mask
 
 
 def _is_later(lane: Int32, run: int) -> list[Any]:

@@ -1,13 +1,12 @@
 """16 channels of the state and of its gradient, with a row a channel, and what a chunk does with them."""
 
-from cutlass import BFloat16, Int32
+from cutlass import BFloat16
 
 from cula_core import ops
-from cula_kernels.chunked.squares import Square, multiply, zeros
+from cula_kernels.chunked.squares import Square, multiply, on_diagonal, times, zeros
 from cula_kernels.chunked.work import narrow, widen
-from cula_kernels.flow import pick
 from cula_kernels.kda.backward.checkpoints import Slab
-from cula_kernels.kda.backward.pairs import Decays, Flows, times
+from cula_kernels.kda.backward.pairs import Decays, Flows
 from cula_kernels.kda.backward.stages import Stage
 
 Adjoint = tuple[Square, ...]
@@ -45,8 +44,3 @@ def from_ends(state: Slab, adjoint: Adjoint, stage: Stage) -> tuple[Flows, Squar
     holder = stage.lane // 4 * 4 + stage.lane // 8
     diagonal = [ops.shfl(each, holder) for each in on_diagonal(both, stage.lane)]
     return Flows(query, recall, write), tuple(diagonal[e // 2 % 2] for e in range(8))
-
-
-def on_diagonal(square: Square, lane: Int32) -> Square:
-    """The diagonal's entries in the lane's two rows. They are right where `lane % 4` is `lane // 8`."""
-    return tuple(pick((lane & 4) == 0, square[e], square[e + 1]) for e in (0, 6))

@@ -1,19 +1,15 @@
-"""The shared memory of a block of `gradients`, and the copies that fill it."""
+"""The shared memory of a block of `gradients`."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
-from cutlass import BFloat16, Float32, Int32, cute
+from cutlass import Float32, Int32, cute
 
 from cula_core import ops
 from cula_kernels.chunked.problem import CHUNK
-from cula_kernels.chunked.squares import Square, Tile, position
-from cula_kernels.chunked.work import Work, narrow, widen
-from cula_kernels.flow import pick, when
+from cula_kernels.chunked.squares import Square, Tile, by_column, position
+from cula_kernels.chunked.work import widen
 from cula_kernels.indexing import mod
-from cula_kernels.kda.backward.problem import Backward
 from cula_kernels.kda.prefill import Kda
 
 
@@ -31,6 +27,10 @@ class Stage:
     def factors(self, token: Int32) -> tuple[Float32, ...]:
         """Those of `Backward.factors`, or zeros past the last token."""
         return tuple(ops.ld_shared(self.factors_address + 16 * token, num=4, dtype=Float32))
+
+    def column_factors(self) -> list[Square]:
+        """Each of the four, for a square with a column a token."""
+        return list(zip(*by_column(self.lane, self.factors), strict=True))
 
     def vectors(self, tile: Tile, block: Int32) -> Square:
         """16 channels of q, k or g, with a row a channel."""
@@ -69,7 +69,12 @@ class Memory:
 
     @property
     def size(self) -> int:
-        return self._scratch + Tile.size(self.kda.shape.key_size)
+        return self._scratch + Tile.size(self.kda.shape.key_size) + 32
+
+    @property
+    def table(self) -> Int32:
+        """Room for four addresses."""
+        return _base() + self.size - 32
 
     def stage(self, chunk: Int32, lane: Int32) -> Stage:
         return Stage(self.kda, _base() + mod(chunk, self.stages) * self._stage, lane)
@@ -92,79 +97,6 @@ class Memory:
     @property
     def _scratch(self) -> int:
         return self.stages * self._stage + 2 * self._exchange
-
-
-@dataclass(frozen=True)
-class Copier:
-    """A thread's part in moving whole tiles, 16 bytes at a time."""
-
-    memory: Memory
-    backward: Backward
-    work: Work
-    thread: Int32
-
-    def fetch(self, chunk: Int32) -> None:
-        """Start the copies of a chunk, if the span has it. They make one group either way."""
-        when(chunk >= 0, lambda: self._fetch(chunk))
-        ops.cp_async_commit_group()
-
-    def settle(self, chunk: Int32, pending: int) -> None:
-        """Wait for this thread's copies of a chunk, after which `pending` others were fetched."""
-        ops.cp_async_wait_group(pending)
-        if (dtype := self.memory.kda.shape.dtype) is not BFloat16:
-            do = self._stage(chunk).do
-
-            def convert(token: Int32, column: Int32) -> None:
-                words = ops.ld_shared(address := do.at(token, column), num=4)
-                ops.st_shared(address, narrow(widen(words, dtype)))
-
-            when(chunk >= 0, lambda: self._each_piece(do, convert))
-
-    def store_dv(self, chunk: Int32) -> None:
-        stage = self._stage(chunk)
-
-        def store(token: Int32, column: Int32) -> None:
-            x, beta = (
-                widen(ops.ld_shared(stage.x.at(token, column), num=4), BFloat16),
-                stage.factors(token)[1],
-            )
-            words = narrow([beta * each for each in x], self.memory.kda.shape.dtype)
-            self.work.stream(self.backward.dv, 2 * column).store(chunk * CHUNK + token, words)
-
-        self._each_piece(stage.x, store)
-
-    def _fetch(self, chunk: Int32) -> None:
-        backward, problem, stage = self.backward, self.backward.problem, self._stage(chunk)
-
-        def copy(tile: Tile, tokens: Any, token: Int32, column: Int32) -> None:
-            stream = self.work.stream(tokens, 2 * column, grouped=tile is stage.q or tile is stage.k)
-            ops.cp_async(tile.at(token, column), stream.at(chunk * CHUNK + token), size=16, cop="cg")
-
-        tiles = stage.q, stage.k, stage.g, stage.do, stage.r, stage.x
-        sources = problem.q, problem.k, problem.g, backward.do, problem.o, backward.dv
-        for tile, tokens in zip(tiles, sources, strict=True):
-            self._each_piece(tile, partial(copy, tile, tokens))
-
-        def copy_factors() -> None:
-            token = chunk * CHUNK + self.thread
-            source, wanted = self.work.stream(backward.factors, 0).at(token), token < self.work.count
-            address = stage.factors_address + 16 * self.thread
-            ops.cp_async(address, source, size=16, cop="cg", src_size=pick(wanted, Int32(16), 0))
-
-        when(self.thread < CHUNK, copy_factors)
-
-    def _each_piece(self, tile: Tile, action: Callable[[Int32, Int32], None]) -> None:
-        """Call `action(token, column)` for this thread's pieces of a tile."""
-        lanes = tile.columns // 8
-        token, column = self.thread // lanes, mod(self.thread, lanes) * 8
-        if (rows := 2 * self.memory.kda.shape.key_size // lanes) > CHUNK:
-            when(token < CHUNK, lambda: action(token, column))
-        else:
-            for first in range(0, CHUNK, rows):
-                action(first + token, column)
-
-    def _stage(self, chunk: Int32) -> Stage:
-        return self.memory.stage(chunk, mod(self.thread, 32))
 
 
 def _base() -> Int32:

@@ -11,7 +11,7 @@ Neither is multiplied by beta, so a token with a beta of 0 still gets its gradie
 
 from typing import Any
 
-from cutlass import BFloat16, Float32, Int32
+from cutlass import BFloat16, Float32, Int32, Uint32
 
 from cula_core import ops
 from cula_kernels.chunked import state as states
@@ -19,10 +19,10 @@ from cula_kernels.chunked.problem import CHUNK, Tokens
 from cula_kernels.chunked.recurrence import Job
 from cula_kernels.chunked.ring import Ring, Stage
 from cula_kernels.chunked.scan import Scan, zero_padding
-from cula_kernels.chunked.squares import Operand, flipped, multiply
-from cula_kernels.chunked.state import Columns, Rows, State, column, scaled
+from cula_kernels.chunked.squares import Operand, column, flipped, multiply
+from cula_kernels.chunked.state import Columns, Rows, State, scaled
 from cula_kernels.chunked.work import Work, narrow
-from cula_kernels.flow import either, pick, when
+from cula_kernels.flow import either, pick, seldom, when
 from cula_kernels.indexing import mod
 from cula_kernels.kda.backward.checkpoints import Checkpoints
 from cula_kernels.kda.backward.problem import STATE_CHUNKS, Backward
@@ -48,7 +48,7 @@ class Sweeps(Scan):
 
             def step(chunk: Int32, stage: Stage, state: State) -> tuple[State, Columns]:
                 due = self._with_outputs(mod(skipped + chunk, STATE_CHUNKS) == 0)
-                when(due, lambda: checkpoints.store((skipped + chunk) // STATE_CHUNKS, rows, state))
+                seldom(due, lambda: checkpoints.store((skipped + chunk) // STATE_CHUNKS, rows, state))
                 return _step(rows, stage, state)
 
             return self._each_chunk(work, rows, state, step, BFloat16)
@@ -63,7 +63,7 @@ class Sweeps(Scan):
             def step(chunk: Int32, stage: Stage, state: State) -> tuple[State, Columns]:
                 chunk += skipped
                 due = self._with_outputs(((chunk + 1) & (span - 1) == 0) | (chunk == last))
-                when(due, lambda: checkpoints.store(chunk // span, rows, state))
+                seldom(due, lambda: checkpoints.store(Int32(Uint32(chunk) // Uint32(span)), rows, state))
                 return _step_back(rows, stage, state)
 
             return self._each_chunk(work, rows, state, step, BFloat16)
