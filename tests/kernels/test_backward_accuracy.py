@@ -7,8 +7,8 @@ import pytest
 torch = pytest.importorskip("torch", exc_type=ImportError)
 
 import cula_core
-from tests.kernels.gradient_cases import assert_gradients_match, seeds_for
-from tests.kernels.prefill_cases import families, form, make_call
+from tests.kernels.gradient_cases import LIMITS, assert_gradients_match, errors, gradients, seeds_for
+from tests.kernels.prefill_cases import TOKENS, families, form, make_call, reference
 
 pytestmark = pytest.mark.gpu
 FAMILIES = families("-backward")
@@ -67,15 +67,46 @@ def test_the_softplus_gate_however_steep(shift):
     assert_gradients_match(call | {"g": g, "dt_bias": 0 * call["dt_bias"]})
 
 
+def repeating_keys(noise, shift, heads, initial=False):
+    call = make_call("kda", 200, heads=heads, shift=shift) | ({} if initial else {"initial_state": None})
+    call |= {"k": call["k"][:, :1] + noise * call["k"], "beta": torch.full_like(call["beta"], 8)}
+    return call, (seeds_for(call)[0], None)
+
+
 @form("kda-backward")
-@pytest.mark.parametrize("initial", [False, True])
-@pytest.mark.parametrize("shift", [-10, 0])
+@pytest.mark.parametrize("shift", [-3, 0])
 @pytest.mark.parametrize("noise", [0.1, 0.01])
-def test_nearly_repeated_keys_with_beta_near_1(noise, shift, initial):
-    call = make_call("kda", 200, heads=4, shift=shift)
-    call["k"] = call["k"][:, :1] + noise * call["k"]
-    call["beta"] = torch.full_like(call["beta"], 8)
-    assert_gradients_match(call if initial else call | {"initial_state": None}, (seeds_for(call)[0], None))
+def test_nearly_repeated_keys_with_beta_near_1(noise, shift):
+    assert_gradients_match(*repeating_keys(noise, shift, heads=8))
+
+
+@form("beside-fla")
+@pytest.mark.hardware
+@pytest.mark.filterwarnings("default")  # fla and Triton warn on import
+@pytest.mark.parametrize("initial", [False, True])
+@pytest.mark.parametrize("noise", [0.1, 0.01])
+def test_nearly_repeated_keys_under_weak_gates_are_no_worse_than_in_fla(noise, initial, monkeypatch):
+    """Here the rounding of bf16 operands gathers in the state, since nothing makes it forget."""
+    fla = pytest.importorskip("fla.ops")
+    monkeypatch.setenv("FLA_CULA", "0")
+    call, seeds = repeating_keys(noise, -10, heads=64, initial=initial)
+    expected = gradients(call, seeds, reference)
+    ours = errors(gradients(call, seeds), expected)
+    theirs = errors(gradients(call, seeds, lambda call: fla.chunk_kda(**call, safe_gate=True)), expected)
+    print({name: f"{ours[name]:.4f} / {theirs[name]:.4f}" for name in ours})
+    assert ours != theirs
+    assert [name for name in ours if not ours[name] <= max(LIMITS[name], theirs[name])] == []
+
+
+@form("kda-64-backward")
+def test_a_log_decay_of_minus_infinity_lets_no_gradient_through():
+    call = make_call("kda", 60, sizes=(64, 64), gate="ready", shift=-5)
+    call["g"][:, 21] = -torch.inf
+    do, d_final = seeds_for(call)
+    do[:, :21] = 0
+    found = assert_gradients_match(call, (do, d_final))
+    assert not any(found[name][:, :21].any() for name in TOKENS)
+    assert not found["initial_state"].any()
 
 
 @form("kda-backward")
@@ -90,7 +121,7 @@ def test_beta_up_to_2_and_of_exactly_0():
 @form("kda-backward")
 @pytest.mark.parametrize("size", [0, 1e-4, 1e4])
 def test_l2norm_at_any_size(size):
-    call = make_call("kda", 50, shift=-2)
+    call = make_call("kda", 50, heads=8, shift=-2)
     call["q"][:, ::2] *= size
     call["k"][:, ::3] *= size
     assert_gradients_match(call)

@@ -111,10 +111,6 @@ class Tile:
         """The transpose of the `block`th 16 columns, as a left operand: a row a channel and a column a token."""
         return tuple(ops.ldmatrix(self._across(block), num=4, trans=True))
 
-    def store_channels(self, block: Any, words: Operand) -> None:
-        """The inverse of `channels`."""
-        ops.stmatrix(self._across(block), words, trans=True)
-
     def _across(self, block: Any) -> Int32:
         return self.at(mod(self.lane, 8) + self.lane // 16 * 8, mod(self.lane // 8, 2) * 8) + 32 * block
 

@@ -84,8 +84,8 @@ class _Span:
 
         self.copier.settle(chunk - 2, self.memory.stages - 3)
         cute.arch.sync_threads()
-        self.copier.fetch(chunk - self.memory.stages)
         finish_vectors()
+        self.copier.fetch(chunk - self.memory.stages)
         return adjoint, state, sums
 
     def _run(self, chunk: Int32) -> Int32:

@@ -86,14 +86,16 @@ class GradientKernel(_Kernel):
 
 
 def _direction(backward: Backward) -> tuple[Problem, Int32]:
-    """The problem of this block, and its index among that one's. Odd blocks go in reverse."""
-    block = cute.arch.block_idx()[0]
+    """The problem of this block, and its index among that one's. The second half of the grid goes in reverse.
+
+    Taking the directions in turn measured 15% slower on an H100.
+    """
+    block, half = cute.arch.block_idx()[0], cute.arch.grid_dim()[0] >> 1
     # The state needs no queries, so reading the keys twice saves their traffic.
     forward = backward.problem._replace(q=backward.problem.k, reverse=0)
     pairs = zip(flatten(forward), flatten(backward.adjoint()), strict=True)
-    return unflatten(
-        NO_PROBLEM, [a if a is b else pick(block & 1 == 0, Int64(a), b) for a, b in pairs]
-    ), block >> 1
+    words = [a if a is b else pick(block < half, Int64(a), b) for a, b in pairs]
+    return unflatten(NO_PROBLEM, words), pick(block < half, block, block - half)
 
 
 def sweep_example() -> tuple[object, ...]:

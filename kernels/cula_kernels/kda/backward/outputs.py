@@ -5,13 +5,13 @@ from dataclasses import dataclass
 from functools import reduce
 from operator import add
 
-from cutlass import Float32, Int32, Int64, Numeric, Uint32, cute
+from cutlass import Float32, Int32, Int64, Numeric, cute
 
 from cula_core import ops
 from cula_kernels.chunked.lanes import sum_over_lanes
 from cula_kernels.chunked.problem import CHUNK, Tokens
 from cula_kernels.chunked.squares import Square, by_column, column, position, times
-from cula_kernels.chunked.work import Work, narrow, stepped
+from cula_kernels.chunked.work import Work, narrow
 from cula_kernels.flow import pick
 from cula_kernels.indexing import mod
 from cula_kernels.kda.backward.pairs import Flows
@@ -39,12 +39,12 @@ class Outputs:
                 stream = work.dense(tokens, size, 4 * self.channel + 32 * (e // 2 % 2))
                 stream.store(chunk * CHUNK + position(lane, e)[1], (value,))
             return
-        scratch, token, first = self.memory.scratch(lane), mod(lane, 16), 16 * self.warp + lane // 16 * 8
-        cute.arch.sync_warp()
-        scratch.store_channels(self.warp, narrow(square, dtype))
-        cute.arch.sync_warp()
-        words = ops.ld_shared(scratch.at(token, first), num=4)
-        work.dense(tokens, size, 2 * first).store(chunk * CHUNK + token, words)
+        # Transposed, a lane has two channels of each 8. It trades with its neighbour to have four in a row.
+        words, odd = [ops.movmatrix(word) for word in narrow(square, dtype)], (lane & 1) != 0
+        stream = work.dense(tokens, size, 32 * self.warp + (lane & 1) * 16 + (lane & 2) * 4)
+        for first, (low, high) in ((0, words[:2]), (8, words[2:])):
+            traded = ops.shfl(pick(odd, low, high), 1, mode="bfly")
+            stream.store(chunk * CHUNK + first + lane // 4, (pick(odd, traded, low), pick(odd, high, traded)))
 
     def begin_vectors(self, chunk: Int32, flows: Flows) -> Callable[[], None]:
         """Begin on dq and dk. The function that is returned writes them, once the warps have met."""
@@ -74,7 +74,7 @@ class Outputs:
         size, which = self.memory.kda.shape.key_size, mod(self.lane, 4)
         address = self.backward.gate_sums + Int64(cute.arch.block_idx()[0]) * (8 * size)
         place = which // 2 * size + self.channel + 8 * mod(which, 2)
-        ops.st_global(stepped(address, place, Uint32(4)), sum_over_lanes(list(sums), self.lane))
+        ops.st_global(address + 4 * place, sum_over_lanes(list(sums), self.lane))
 
     def _share_sums(self, exchange: Exchange, *squares: Square) -> None:
         """Sum two squares over this warp's channels. Lanes `4 i` to `4 i + 3` get the `i`th of their eight columns."""

@@ -69,7 +69,7 @@ class Memory:
 
     @property
     def size(self) -> int:
-        return self._scratch + Tile.size(self.kda.shape.key_size) + 32
+        return self.stages * self._stage + 2 * self._exchange + 32
 
     @property
     def table(self) -> Int32:
@@ -82,10 +82,6 @@ class Memory:
     def exchange(self, chunk: Int32, lane: Int32) -> Exchange:
         return Exchange(self.kda, _base() + self.stages * self._stage + (chunk & 1) * self._exchange, lane)
 
-    def scratch(self, lane: Int32) -> Tile:
-        """A tile of which each warp has its own 16 columns to itself."""
-        return Tile(_base() + self._scratch, self.kda.shape.key_size, lane)
-
     @property
     def _stage(self) -> int:
         return int(Stage(self.kda, 0, None).end)
@@ -93,10 +89,6 @@ class Memory:
     @property
     def _exchange(self) -> int:
         return int(Exchange(self.kda, 0, None).end)
-
-    @property
-    def _scratch(self) -> int:
-        return self.stages * self._stage + 2 * self._exchange
 
 
 def _base() -> Int32:
