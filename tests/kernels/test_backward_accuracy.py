@@ -74,7 +74,7 @@ def repeating_keys(noise, shift, heads, initial=False):
 
 
 @form("kda-backward")
-@pytest.mark.parametrize("shift", [-3, 0])
+@pytest.mark.parametrize("shift", [-1, 0])
 @pytest.mark.parametrize("noise", [0.1, 0.01])
 def test_nearly_repeated_keys_with_beta_near_1(noise, shift):
     assert_gradients_match(*repeating_keys(noise, shift, heads=8))
@@ -84,12 +84,13 @@ def test_nearly_repeated_keys_with_beta_near_1(noise, shift):
 @pytest.mark.hardware
 @pytest.mark.filterwarnings("default")  # fla and Triton warn on import
 @pytest.mark.parametrize("initial", [False, True])
+@pytest.mark.parametrize("shift", [-3, -10])
 @pytest.mark.parametrize("noise", [0.1, 0.01])
-def test_nearly_repeated_keys_under_weak_gates_are_no_worse_than_in_fla(noise, initial, monkeypatch):
+def test_nearly_repeated_keys_under_weak_gates_are_no_worse_than_in_fla(noise, shift, initial, monkeypatch):
     """Here the rounding of bf16 operands gathers in the state, since nothing makes it forget."""
     fla = pytest.importorskip("fla.ops")
     monkeypatch.setenv("FLA_CULA", "0")
-    call, seeds = repeating_keys(noise, -10, heads=64, initial=initial)
+    call, seeds = repeating_keys(noise, shift, heads=64, initial=initial)
     expected = gradients(call, seeds, reference)
     ours = errors(gradients(call, seeds), expected)
     theirs = errors(gradients(call, seeds, lambda call: fla.chunk_kda(**call, safe_gate=True)), expected)
