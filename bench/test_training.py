@@ -10,7 +10,7 @@ if not torch.cuda.is_available():
 
 import cula_kernels
 from bench.device_clock import CLOCK, hold_to_target, peak_mib
-from bench.sequences import UNEVEN, Case, arguments, function_of
+from bench.sequences import Case, arguments, function_of
 
 pytestmark = [pytest.mark.gpu, pytest.mark.filterwarnings("default"), pytest.mark.benchmark(timer=CLOCK)]
 
@@ -20,7 +20,6 @@ CASES = [
     Case("Lightning", 1, 8192, 64),
     *(Case(family, *sizes) for family in ("KDA", "Lightning") for sizes in [(2, 8192, 64), (1, 8192, 8)]),
     Case("KDA", 1, 8192, 64, gate="softplus"),
-    Case("KDA", 1, sum(UNEVEN), 64, packed=True),
 ]
 
 

@@ -45,6 +45,15 @@ def test_views_and_broadcast_gradients_give_the_bits_of_contiguous_tensors(famil
 
 
 @pytest.mark.parametrize("family", FAMILIES)
+def test_one_token_cut_from_a_projection_of_odd_width(family):
+    """Such a view counts as contiguous, and tensors made like it get its unaligned strides."""
+    call = make_call(family, 1)
+    v = call["v"].new_empty(259).as_strided((1, 1, 2, 128), (259, 259, 128, 1)).copy_(call["v"])
+    assert_same(run(call | {"v": v}), run(call))
+    assert_same(gradients(call | {"v": v}, seeds := seeds_for(call)), gradients(call, seeds))
+
+
+@pytest.mark.parametrize("family", FAMILIES)
 def test_padding_gets_zeros_and_is_never_read(family):
     call = make_call(family, lengths=[100, 60, 40], shift=-3)
     call["cu_seqlens"] = torch.tensor([70, 85, 150, 150], device="cuda")

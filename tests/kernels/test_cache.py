@@ -155,6 +155,18 @@ def test_precompile_fills_the_cache_from_meta_tensors(directory, monkeypatch):
         pool_cases.decode(**call)
 
 
+def test_a_backward_pass_on_meta_tensors_asks_for_its_kernels(monkeypatch):
+    pytest.importorskip("torch", exc_type=ImportError)
+    from tests.kernels.gradient_cases import gradients, seeds_for
+    from tests.kernels.prefill_cases import make_call
+
+    stored = []
+    monkeypatch.setattr(compiled, "store", lambda arch, kernel, *_: stored.append((arch, kernel.__name__)))
+    with cula_kernels.precompile("sm_90a"):
+        gradients(call := make_call("kda", device="meta"), seeds_for(call))
+    assert stored == [("sm_90a", name) for name in ("PrefillKernel", "SweepKernel", "GradientKernel")]
+
+
 @pytest.mark.gpu
 @pytest.mark.hardware
 def test_kernels_compiled_with_no_gpu_run_on_one():

@@ -40,8 +40,6 @@ class Addresses:
         return int(tensor.data_ptr())
 
     def tokens(self, tensor: torch.Tensor) -> Tokens:
-        """Those of `tensor`, or of a copy if the kernels cannot reach it."""
-        tensor = _reachable(tensor)
         size, strides = tensor.element_size(), tensor.stride()
         return Tokens(self.of(tensor), strides[0] * size, strides[1] * size, strides[2] * size)
 
@@ -101,10 +99,11 @@ class Prefill(Generic[R]):
         blocks = side_by_side * sequences * heads * (shape.value_size // shape.block_rows)
         segments = count_segments(blocks, length // (1 if bounds is None else sequences), processors)
         words: dict[str, Any] = {"g": Tokens(), "beta": Tokens(), **self.settings}
-        words |= {name: addresses.tokens(each) for name, each in (self.inputs | {"o": o}).items()}
+        words |= {name: addresses.tokens(reachable(each)) for name, each in self.inputs.items()}
         for name, each in self.parameters.items():
             words[name] = 0 if each is None else addresses.of(each.float().contiguous())
         return Problem(
+            o=addresses.tokens(o),
             initial=addresses.states(self.initial_state, self.state_v_first),
             final=addresses.states(final, self.state_v_first),
             sequences=sequences,
@@ -132,7 +131,7 @@ def count_segments(blocks: int, length: int, processors: int) -> int:
     return segments if segments >= _FEWEST_SEGMENTS else 1
 
 
-def _reachable(tensor: torch.Tensor) -> torch.Tensor:
+def reachable(tensor: torch.Tensor) -> torch.Tensor:
     """`tensor`, or a copy if the kernel cannot reach its channels 16 bytes at a time."""
     *outer, inner = tensor.stride()
     size = tensor.element_size()

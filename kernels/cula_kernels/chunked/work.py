@@ -155,6 +155,13 @@ def narrow(values: Any, dtype: type[Numeric] = cutlass.BFloat16) -> tuple[Int32,
     return tuple(ops.pack(values[i], values[i + 1], fmt=_format(dtype)) for i in range(0, len(values), 2))
 
 
+def remainder(values: Any) -> tuple[Float32, ...]:
+    """What rounding to bf16 takes from `values`."""
+    return tuple(
+        x - rounded for x, rounded in zip(values, widen(narrow(values), cutlass.BFloat16), strict=True)
+    )
+
+
 def ceil_div(a: Int32, b: Any) -> Int32:
     return Int32((Uint32(a) + Uint32(b) - 1) // Uint32(b))
 

@@ -2,7 +2,7 @@
 
 import torch
 
-from cula_kernels.chunked.launch import Addresses, Prefill
+from cula_kernels.chunked.launch import Addresses, Prefill, reachable
 from cula_kernels.chunked.problem import CHUNK
 from cula_kernels.device import device_of
 from cula_kernels.kda.backward.checkpoints import count_slots
@@ -36,7 +36,15 @@ def gradients(call: Prefill[Kda], do: torch.Tensor, d_final: torch.Tensor | None
         addresses = Addresses()
         problem = call.problem(addresses, new_output(v), None, side_by_side=2)
         factors = v.new_empty((batch, length, heads, 4), dtype=torch.float32)
-        tokens = {"do": do, "dq": dq, "dk": dk, "dv": dv, "dg": dg, "dbeta": dbeta, "factors": factors}
+        tokens = {
+            "do": reachable(do),
+            "dq": dq,
+            "dk": dk,
+            "dv": dv,
+            "dg": dg,
+            "dbeta": dbeta,
+            "factors": factors,
+        }
         backward = Backward(
             problem,
             **{name: addresses.tokens(each) for name, each in tokens.items()},

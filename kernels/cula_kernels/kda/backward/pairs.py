@@ -6,6 +6,7 @@ gets the terms of the pairs that pass over it and no others, so nothing has to c
 """
 
 from functools import reduce
+from itertools import product
 from typing import Any, NamedTuple
 
 from cutlass import Float32, Int32
@@ -55,13 +56,12 @@ def through_pairs(
     """The gradients of the tokens' own vectors, less each token's pair with itself, and of their log-decays.
 
     `flows` is what the chunk's two ends give the vectors as decayed to them, and `passing` what the state that goes
-    from one end to the other gives every log-decay. `products` hold `do_t . r_j` and `x_t . r_j` in row t.
+    from one end to the other gives every log-decay. `products` hold `do_t . r_j` and `x_t . r_j` in row t,
+    each as the sum of two blocks.
     """
     lane = decays.lane
-    by_writer, by_reader = (
-        [each.right_transposed(0) for each in products],
-        [each.right(0) for each in products],
-    )
+    by_writer = [[each.right_transposed(part) for each in products] for part in (0, 1)]
+    by_reader = [[each.right(part) for each in products] for part in (0, 1)]
     dg = passing
     for run in reversed(_RUNS):
         queries, keys, writes = decays.from_start(a, run), decays.from_start(w, run), decays.to_end(w, run)
@@ -72,11 +72,14 @@ def through_pairs(
 
         readers, written = (narrow(queries), narrow([-x for x in keys])), narrow(writes)
         query, recall, write = map(list, flows)
-        for late, early in ((1, 0),) if run == 8 else ((0, 0), (1, 1)):
-            for flow, words in zip((query, recall), by_writer, strict=True):
+        for (late, early), part in product(((1, 0),) if run == 8 else ((0, 0), (1, 1)), (0, 1)):
+            for flow, words in zip((query, recall), by_writer[part], strict=True):
                 pairs = _between(words[2 * late + early], lane, run, reader_by_lane=True)
                 _accumulate(flow, late, written[2 * early : 2 * early + 2], [pairs])
-            both = [_between(words[2 * early + late], lane, run, reader_by_lane=False) for words in by_reader]
+            both = [
+                _between(words[2 * early + late], lane, run, reader_by_lane=False)
+                for words in by_reader[part]
+            ]
             _accumulate(write, early, [x for each in readers for x in each[2 * late : 2 * late + 2]], both)
         flows = Flows(tuple(query), tuple(recall), tuple(write))
     dg = plus(dg, _read_terms(queries, keys, flows))
@@ -91,8 +94,9 @@ def _read_terms(queries: Square, keys: Square, flows: Flows) -> Square:
 
 def _apply(vectors: Square, factors: dict[int, Square], run: int) -> Square:
     """The factors of runs longer than 1 are the same for neighbouring tokens, so those are multiplied first."""
-    shorter = [factors[each] for each in _RUNS if each < run]
-    return reduce(times, [*shorter[:1], *([reduce(times, shorter[1:])] if shorter[1:] else [])], vectors)
+    longer = [factors[each] for each in _RUNS if 1 < each < run]
+    vectors = times(vectors, factors[1]) if run > 1 else vectors
+    return times(vectors, reduce(times, longer)) if longer else vectors
 
 
 def _accumulate(flow: list[Float32], half: int, a: Any, b: Operand | list[Int32]) -> None:

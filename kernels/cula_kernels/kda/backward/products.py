@@ -5,7 +5,7 @@ from cutlass import Float32, Int32
 from cula_core import ops
 from cula_kernels.chunked.problem import CHUNK
 from cula_kernels.chunked.squares import Tile, half_products, on_diagonal
-from cula_kernels.chunked.work import narrow
+from cula_kernels.chunked.work import narrow, remainder
 from cula_kernels.flow import pick, when
 from cula_kernels.indexing import mod
 from cula_kernels.kda.backward.outputs import Outputs
@@ -19,8 +19,10 @@ def share_products(outputs: Outputs, chunk: Int32) -> None:
     def multiply() -> None:
         left = Tile(pick(of_do, stage.do.address, stage.x.address), stage.x.columns, lane)
         products = half_products(left, stage.r, first)
-        target = Tile(pick(of_do, *(each.address for each in exchange.products)), 16, lane)
-        ops.stmatrix(target.at(mod(lane, 16), first), narrow(products))
+        target = Tile(pick(of_do, *(each.address for each in exchange.products)), 32, lane)
+        ops.stmatrix(
+            target.at(mod(lane, 16), first + lane // 16 * 16), narrow(products + remainder(products))
+        )
 
         token, is_holder = first + lane // 4, mod(lane, 4) == lane // 8
         product = pick(first == 0, *on_diagonal(products + products, lane))

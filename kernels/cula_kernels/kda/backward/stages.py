@@ -48,8 +48,9 @@ class Exchange:
     """What the warps tell each other of one chunk."""
 
     def __init__(self, kda: Kda, address: Any, lane: Any) -> None:
-        self.products = Tile(address, 16, lane), Tile(address + Tile.size(16), 16, lane)
-        self.diagonal = address + 2 * Tile.size(16)
+        self.products = Tile(address, 32, lane), Tile(address + Tile.size(32), 32, lane)
+        """Each has 16 columns in bf16, and then what the rounding left of them."""
+        self.diagonal = address + 2 * Tile.size(32)
         """Each token's `do . r`, in fp32."""
         self.sums = self.diagonal + 4 * CHUNK
         """For each lane, one fp32 from each warp."""
