@@ -67,6 +67,16 @@ def rarely(condition: Boolean, then: Callable[[Int32, Any], Any], inputs: Any, o
     return fold(0, rounds, 1, lambda zero, carried: (then(zero, carried[1]), spent), (otherwise, inputs))[0]
 
 
+def finished(rows: Any) -> Any:
+    """`rows` of scalars, computed before anything that follows. The grid must be flat.
+
+    ptxas interleaves straight code until the registers run out, and then some. A loop that never runs parts it.
+    """
+    rows = tuple(tuple(ops.reg_fence(row)) for row in rows)
+    repeat(1, cute.arch.grid_dim()[1], 1, lambda _: ops.nanosleep(1))
+    return rows
+
+
 @cute.jit
 def await_phase(barrier: Int32, parity: Int32) -> None:
     done = ops.mbarrier_try_wait(barrier, parity)

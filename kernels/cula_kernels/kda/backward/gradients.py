@@ -12,7 +12,7 @@ from cutlass import BFloat16, Float32, Int32, cute
 from cula_kernels.chunked.problem import CHUNK
 from cula_kernels.chunked.squares import Square, by_column, plus, times, zeros
 from cula_kernels.chunked.work import Work, widen
-from cula_kernels.flow import fold, pick, when
+from cula_kernels.flow import finished, fold, pick, when
 from cula_kernels.indexing import mod
 from cula_kernels.kda.backward import slabs
 from cula_kernels.kda.backward.checkpoints import Checkpoints, Slab, first_slot, owner
@@ -21,7 +21,6 @@ from cula_kernels.kda.backward.gate import Gate
 from cula_kernels.kda.backward.outputs import Outputs
 from cula_kernels.kda.backward.pairs import Decays, through_pairs
 from cula_kernels.kda.backward.problem import STATE_CHUNKS, Backward
-from cula_kernels.kda.backward.products import share_products
 from cula_kernels.kda.backward.stages import Memory, Stage
 
 
@@ -55,7 +54,7 @@ class _Span:
         for i in (0, 1):
             self.copier.settle(last - i, stages - 1 - i)
         cute.arch.sync_threads()
-        share_products(self.outputs, last)
+        self.outputs.multiply_tokens(last)
         cute.arch.sync_threads()
         carried = adjoint, state, (Float32(0),) * 4
         *_, sums = fold(0, last + 1, 1, lambda turn, each: self._chunk(last - turn, *each), carried)
@@ -69,7 +68,7 @@ class _Span:
         flows, passing = slabs.from_ends(state, adjoint, stage)
         decays, (a, w) = self._decays(chunk, stage), self._operands(stage)
         flows, dg = through_pairs(decays, a, w, flows, times(passing, decays.total), exchange.products)
-        adjoint = slabs.retreat(adjoint, stage, decays, a, w)
+        adjoint = finished(slabs.retreat(adjoint, stage, decays, a, w))
 
         # There are not the registers to keep q, k and g. This stops ptxas from merging their second loads.
         cute.arch.sync_warp()
@@ -79,7 +78,7 @@ class _Span:
         self.outputs.store(self.backward.dg, chunk, terms[0], self.memory.kda.g_dtype)
         sums = plus(sums, tuple(x[e] + x[e + 1] + x[e + 4] + x[e + 5] for x in terms for e in (0, 2)))
         finish_vectors = self.outputs.begin_vectors(chunk, flows)
-        when(chunk > 0, lambda: share_products(self.outputs, chunk - 1))
+        when(chunk > 0, lambda: self.outputs.multiply_tokens(chunk - 1))
         self.copier.store_dv(chunk)
 
         self.copier.settle(chunk - 2, self.memory.stages - 3)

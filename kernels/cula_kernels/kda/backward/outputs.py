@@ -1,4 +1,4 @@
-"""A warp's last steps with its 16 channels of dq, dk and dg: back through the l2norm, and out to memory."""
+"""The steps of `gradients` that reach beyond a warp: what it tells the others, and what it writes to memory."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -10,9 +10,18 @@ from cutlass import Float32, Int32, Int64, Numeric, cute
 from cula_core import ops
 from cula_kernels.chunked.lanes import sum_over_lanes
 from cula_kernels.chunked.problem import CHUNK, Tokens
-from cula_kernels.chunked.squares import Square, by_column, column, position, times
+from cula_kernels.chunked.squares import (
+    Square,
+    Tile,
+    by_column,
+    column,
+    half_products,
+    on_diagonal,
+    position,
+    times,
+)
 from cula_kernels.chunked.work import Work, narrow
-from cula_kernels.flow import pick
+from cula_kernels.flow import pick, when
 from cula_kernels.indexing import mod
 from cula_kernels.kda.backward.pairs import Flows
 from cula_kernels.kda.backward.problem import Backward
@@ -68,6 +77,25 @@ class Outputs:
                 self.store(tokens, chunk, projected, self.memory.kda.shape.dtype)
 
         return finish
+
+    def multiply_tokens(self, chunk: Int32) -> None:
+        """Warps 0 and 1 multiply do by eight tokens of r each. Warps 2 and 3 multiply x, which gives dbeta too."""
+        lane, of_do, half = self.lane, self.warp < 2, self.warp & 1
+        stage, exchange = self.memory.stage(chunk, lane), self.memory.exchange(chunk, lane)
+
+        def multiply() -> None:
+            left = Tile(pick(of_do, stage.do.address, stage.x.address), stage.x.columns, lane)
+            columns = half_products(left, stage.r, 8 * half)
+            exchange.products.store(self.warp >> 1, half, columns)
+            token, is_holder = 8 * half + lane // 4, mod(lane, 4) == lane // 8
+            product = pick(half == 0, *on_diagonal(columns + columns, lane))
+            when(is_holder & of_do, lambda: ops.st_shared(exchange.diagonal + 4 * token, product))
+            ceiling, beta = Float32(self.work.problem.beta_ceiling), stage.factors(token)[1]
+            dbeta = product * pick(ceiling != 0, beta - beta * beta * ops.rcp(ceiling, ftz=True), 1)
+            stream = self.work.dense(self.backward.dbeta, 4, 0)
+            when(is_holder & ~of_do, lambda: stream.store(chunk * CHUNK + token, (dbeta,)))
+
+        when(self.warp < 4, multiply)
 
     def store_gate_sums(self, sums: Square) -> None:
         """`sums` are the lane's share of the gradients of `dt_bias`, and then of `A_log`, for its two channels."""

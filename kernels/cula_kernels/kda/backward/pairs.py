@@ -6,17 +6,16 @@ gets the terms of the pairs that pass over it and no others, so nothing has to c
 """
 
 from functools import reduce
-from itertools import product
 from typing import Any, NamedTuple
 
 from cutlass import Float32, Int32
 
 from cula_core import ops
-from cula_kernels.chunked.squares import Operand, Square, Tile, plus, position, times
+from cula_kernels.chunked.squares import Operand, Square, plus, times
 from cula_kernels.chunked.work import narrow
 from cula_kernels.flow import pick
+from cula_kernels.kda.backward.products import RUNS, Products
 
-_RUNS = (1, 2, 4, 8)
 _WHOLE = 16
 
 
@@ -36,7 +35,7 @@ class Decays:
         self.before: dict[int, Square] = {}
         """For a token in the later of two runs, the decay over the earlier. 1 for the others."""
         self.after: dict[int, Square] = {}
-        for run in _RUNS:
+        for run in RUNS:
             other, later = _across(self.total, run), _is_later(lane, run)
             self.before[run] = tuple(pick(each, x, 1) for each, x in zip(later, other, strict=True))
             self.after[run] = tuple(pick(each, Float32(1), x) for each, x in zip(later, other, strict=True))
@@ -51,19 +50,16 @@ class Decays:
 
 
 def through_pairs(
-    decays: Decays, a: Square, w: Square, flows: Flows, passing: Square, products: tuple[Tile, Tile]
+    decays: Decays, a: Square, w: Square, flows: Flows, passing: Square, products: Products
 ) -> tuple[Flows, Square]:
     """The gradients of the tokens' own vectors, less each token's pair with itself, and of their log-decays.
 
     `flows` is what the chunk's two ends give the vectors as decayed to them, and `passing` what the state that goes
-    from one end to the other gives every log-decay. `products` hold `do_t . r_j` and `x_t . r_j` in row t,
-    each as the sum of two blocks.
+    from one end to the other gives every log-decay.
     """
     lane = decays.lane
-    by_writer = [[each.right_transposed(part) for each in products] for part in (0, 1)]
-    by_reader = [[each.right(part) for each in products] for part in (0, 1)]
     dg = passing
-    for run in reversed(_RUNS):
+    for run in reversed(RUNS):
         queries, keys, writes = decays.from_start(a, run), decays.from_start(w, run), decays.to_end(w, run)
         before, after = decays.before[run], decays.after[run]
         flows = Flows(times(flows.query, before), times(flows.recall, before), times(flows.write, after))
@@ -72,15 +68,13 @@ def through_pairs(
 
         readers, written = (narrow(queries), narrow([-x for x in keys])), narrow(writes)
         query, recall, write = map(list, flows)
-        for (late, early), part in product(((1, 0),) if run == 8 else ((0, 0), (1, 1)), (0, 1)):
-            for flow, words in zip((query, recall), by_writer[part], strict=True):
-                pairs = _between(words[2 * late + early], lane, run, reader_by_lane=True)
-                _accumulate(flow, late, written[2 * early : 2 * early + 2], [pairs])
-            both = [
-                _between(words[2 * early + late], lane, run, reader_by_lane=False)
-                for words in by_reader[part]
-            ]
-            _accumulate(write, early, [x for each in readers for x in each[2 * late : 2 * late + 2]], both)
+        for late, early in ((1, 0),) if run == 8 else ((0, 0), (1, 1)):
+            by_writer, by_reader = (products.load(run, early, transposed=each) for each in (False, True))
+            reading = [x for each in readers for x in each[2 * late : 2 * late + 2]]
+            for term in (0, 1):
+                for flow, word in zip((query, recall), by_writer[term::2], strict=True):
+                    _accumulate(flow, late, written[2 * early : 2 * early + 2], [word])
+                _accumulate(write, early, reading, by_reader[term::2])
         flows = Flows(tuple(query), tuple(recall), tuple(write))
     dg = plus(dg, _read_terms(queries, keys, flows))
     return Flows(times(flows.query, decays.decay), times(flows.recall, decays.decay), flows.write), dg
@@ -94,7 +88,7 @@ def _read_terms(queries: Square, keys: Square, flows: Flows) -> Square:
 
 def _apply(vectors: Square, factors: dict[int, Square], run: int) -> Square:
     """The factors of runs longer than 1 are the same for neighbouring tokens, so those are multiplied first."""
-    longer = [factors[each] for each in _RUNS if 1 < each < run]
+    longer = [factors[each] for each in RUNS if 1 < each < run]
     vectors = times(vectors, factors[1]) if run > 1 else vectors
     return times(vectors, reduce(times, longer)) if longer else vectors
 
@@ -105,17 +99,6 @@ def _accumulate(flow: list[Float32], half: int, a: Any, b: Operand | list[Int32]
     flow[4 * half : 4 * half + 4] = ops.mma_sync(
         a, b, flow[4 * half : 4 * half + 4], shape=shape, atype="bf16"
     )
-
-
-def _between(word: Int32, lane: Int32, run: int, *, reader_by_lane: bool) -> Int32:
-    """Of a word of an 8 x 8 block of products, the pairs that split between runs of `run`."""
-    if run == 8:
-        return word
-    mask = Int32(0)
-    for element, bits in enumerate((0xFFFF, -0x10000)):
-        reader, writer = position(lane, element)[:: 1 if reader_by_lane else -1]
-        mask |= pick((reader > writer) & ((reader ^ writer) // run == 1), Int32(bits), 0)
-    return word & mask
 
 
 def _is_later(lane: Int32, run: int) -> list[Any]:
@@ -134,7 +117,7 @@ def _across(values: Square, run: int) -> Square:
 
 
 def _sum_runs(values: Square, run: int) -> Square:
-    for shorter in _RUNS[: _RUNS.index(run)]:
+    for shorter in RUNS[: RUNS.index(run)]:
         values = plus(values, _across(values, shorter))
     return values
 

@@ -10,6 +10,7 @@ from cula_kernels.chunked.problem import CHUNK
 from cula_kernels.chunked.squares import Square, Tile, by_column, position
 from cula_kernels.chunked.work import widen
 from cula_kernels.indexing import mod
+from cula_kernels.kda.backward.products import Products
 from cula_kernels.kda.prefill import Kda
 
 
@@ -48,9 +49,8 @@ class Exchange:
     """What the warps tell each other of one chunk."""
 
     def __init__(self, kda: Kda, address: Any, lane: Any) -> None:
-        self.products = Tile(address, 32, lane), Tile(address + Tile.size(32), 32, lane)
-        """Each has 16 columns in bf16, and then what the rounding left of them."""
-        self.diagonal = address + 2 * Tile.size(32)
+        self.products = Products(address, lane)
+        self.diagonal = address + Products.size
         """Each token's `do . r`, in fp32."""
         self.sums = self.diagonal + 4 * CHUNK
         """For each lane, one fp32 from each warp."""
