@@ -3,7 +3,7 @@
 import pytest
 
 import cula_core
-from cula_core.analysis import probe
+from cula_core.binary import probe
 from cula_core.dispatch.query import complete
 from cula_core.dispatch.scope import current_registry
 from cula_kernels.kda.decode import example

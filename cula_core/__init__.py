@@ -12,13 +12,13 @@ from cula_core.errors import CulaError
 
 if TYPE_CHECKING:
     from cula_core import ops
-    from cula_core.analysis.artifact import Artifact, compile
-    from cula_core.analysis.export import export
+    from cula_core.binary.artifact import Artifact, compile
     from cula_core.dispatch.decision import Decision
     from cula_core.dispatch.fingerprint import fingerprint
     from cula_core.dispatch.query import explain, supports
     from cula_core.dispatch.scope import record, use
     from cula_core.dsl.inline import inline_ptx
+    from cula_core.export.files import export
     from cula_core.tensor_map import TensorMap
 
 __all__ = [
@@ -38,9 +38,9 @@ __all__ = [
 ]
 
 _HOMES = {
-    "Artifact": "analysis.artifact",
-    "compile": "analysis.artifact",
-    "export": "analysis.export",
+    "Artifact": "binary.artifact",
+    "compile": "binary.artifact",
+    "export": "export.files",
     "Decision": "dispatch.decision",
     "fingerprint": "dispatch.fingerprint",
     "explain": "dispatch.query",
@@ -52,6 +52,9 @@ _HOMES = {
 }
 
 if not TYPE_CHECKING:
+    # Python binds a subpackage to its name here on its first import only. Spend that now: `export` is the function.
+    import_module("cula_core.export")
+    del globals()["export"]
 
     def __getattr__(name: str) -> Any:
         if name not in __all__:

@@ -31,6 +31,14 @@ def test_every_public_name_loads():
     assert all(getattr(cula_core, name) is not None for name in cula_core.__all__)
 
 
+def test_a_public_function_outlasts_the_import_of_a_folder_with_its_name():
+    done = python(
+        "import cula_core.export.files, cula_core; from cula_core import export; "
+        "print(export is cula_core.export, type(export).__name__)"
+    )
+    assert done.stdout.split() == ["True", "function"], done.stderr
+
+
 def test_the_core_imports_no_backend_and_no_kernel():
     assert [
         each for each in imports("cula_core") if each[1].startswith(("cula_backends", "cula_kernels"))

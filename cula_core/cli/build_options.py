@@ -4,7 +4,7 @@ from typing import Annotated
 
 import typer
 
-from cula_core.analysis import worker
+from cula_core.compare import worker
 from cula_core.errors import ArgumentError
 from cula_core.matrix.builds import BuildName
 

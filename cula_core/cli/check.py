@@ -7,9 +7,10 @@ from typing import Annotated, Any
 
 import typer
 
-from cula_core.analysis import baseline, guard, worker
-from cula_core.analysis.guard import Outcome
+from cula_core.check import baseline, guard
+from cula_core.check.guard import Outcome
 from cula_core.cli import build_options, check_view, options, output
+from cula_core.compare import worker
 from cula_core.errors import ArgumentError, CulaError
 from cula_core.matrix import builds
 

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from rich.text import Text
 
-from cula_core.analysis.guard import Outcome
+from cula_core.check.guard import Outcome
 from cula_core.cli import output, remark_view
 
 _STATUS = {"same": "green", "changed": "cyan", "regressed": "bold red", "new": "yellow", "failed": "bold red"}

@@ -6,9 +6,9 @@ from typing import Annotated
 
 import typer
 
-from cula_core.analysis.columns import collect
-from cula_core.analysis.comparison import compare_measurements
 from cula_core.cli import build_options, compare_view, options, output
+from cula_core.compare.columns import collect
+from cula_core.compare.comparison import compare_measurements
 
 
 def compare(

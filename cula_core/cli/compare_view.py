@@ -4,10 +4,10 @@ from collections import Counter
 
 from rich.text import Text
 
-from cula_core.analysis import remarks, synchronisation
-from cula_core.analysis.comparison import Comparison, Difference
-from cula_core.analysis.measurement import Measurement
+from cula_core.binary import remarks, synchronisation
 from cula_core.cli import output, remark_view
+from cula_core.compare.comparison import Comparison, Difference
+from cula_core.compare.measurement import Measurement
 
 # A longer diff is summarised by its largest changes in instruction counts.
 _SHORT_DIFF, _LARGEST_CHANGES = 16, 6

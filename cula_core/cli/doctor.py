@@ -4,8 +4,8 @@ from dataclasses import asdict
 
 import typer
 
-from cula_core.analysis.health import BackendState, Health, examine
 from cula_core.cli import options, output
+from cula_core.doctor.health import BackendState, Health, examine
 
 
 def doctor(as_json: options.Json = False) -> None:

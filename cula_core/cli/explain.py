@@ -23,8 +23,8 @@ def explain(
     Example: cula explain tcgen05_ld num=8 dtype=Float32 --arch sm_100a
     """
     with options.working(backend):
-        from cula_core.analysis.calls import read_call
         from cula_core.dispatch import resolver, scope
+        from cula_core.subject.calls import read_call
 
         resolution = resolver.resolve(read_call(op, arguments or []), target(arch), scope.current_scope())
     decision = resolution.decision

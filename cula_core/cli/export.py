@@ -7,9 +7,9 @@ from typing import Annotated
 
 import typer
 
-from cula_core.analysis.failure import describe
 from cula_core.cli import options, output
 from cula_core.errors import CompileError, CulaError
+from cula_core.failure import describe
 
 
 def export(
@@ -34,13 +34,14 @@ def export(
     Example: cula export cula_kernels.kda.decode:example --name kda_decode -o build --arch sm_90a
     """
     with options.working(backend):
-        from cula_core.analysis import export, subject
+        from cula_core.export import files
+        from cula_core.subject import load
 
-        found = subject.load(target, arguments or [], arch)
+        found = load.load(target, arguments or [], arch)
         if name is None:
             name = re.findall(r"\w+", target.rpartition(":")[2])[0]
         try:
-            written = export.export(
+            written = files.export(
                 found.function,
                 *found.arguments,
                 directory=directory,

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from cula_core.analysis.remarks import Remark
+from cula_core.binary.remarks import Remark
 from cula_core.cli import output
 
 _STYLES = {"error": "bold red", "warning": "bold yellow", "remark": "bold cyan"}

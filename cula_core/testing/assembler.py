@@ -3,8 +3,8 @@
 from collections.abc import Iterable, Iterator
 from contextlib import closing
 
-from cula_core.analysis import probe
-from cula_core.analysis.artifact import compile
+from cula_core.binary import probe
+from cula_core.binary.artifact import compile
 from cula_core.dispatch.backend import API, Backend
 from cula_core.dispatch.scope import current_registry, registered
 from cula_core.errors import CompileError

@@ -8,8 +8,8 @@ from typing import Any
 
 import cutlass
 
-from cula_core.analysis import probe
-from cula_core.analysis.probe import Probe
+from cula_core.binary import probe
+from cula_core.binary.probe import Probe
 from cula_core.spec import Form, Slot
 from cula_core.spec.op import Request
 from cula_core.testing import spelling

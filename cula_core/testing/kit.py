@@ -6,8 +6,8 @@ from contextlib import closing
 from dataclasses import dataclass, replace
 from typing import Literal
 
-from cula_core.analysis import probe
-from cula_core.analysis.artifact import compile
+from cula_core.binary import probe
+from cula_core.binary.artifact import compile
 from cula_core.dispatch import resolver
 from cula_core.dispatch.scope import current_registry, current_scope, use
 from cula_core.dsl.target import canonical, known_archs

@@ -5,7 +5,7 @@ import pytest
 
 import cula_core
 from cula_core import ops
-from cula_core.analysis import probe
+from cula_core.binary import probe
 from cula_core.dispatch.scope import current_registry
 from tests.support import build
 

@@ -3,7 +3,7 @@
 import pytest
 
 import cula_core
-from cula_core.analysis import launches, ptx, sass
+from cula_core.binary import launches, ptx, sass
 from cula_core.errors import UnsupportedError
 from cula_kernels.blackwell.nvfp4 import example
 

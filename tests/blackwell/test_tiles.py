@@ -8,7 +8,7 @@ from cutlass.cute.nvgpu import tcgen05
 
 import cula_core
 from cula_core import ops
-from cula_core.analysis import sass
+from cula_core.binary import sass
 from cula_core.dsl import raw
 from cula_core.dsl.target import target
 from cula_kernels.blackwell import tiles

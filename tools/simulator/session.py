@@ -32,7 +32,7 @@ def simulate(arch: str = "sm_90a", *, processors: int = 132, reverse: bool = Fal
     card = device.Device(canonical(arch), processors, reverse)
     with ExitStack() as stack:
         for module, name, value in (
-            ("cula_core.analysis.artifact", "compile_to_binary", _compile),
+            ("cula_core.binary.artifact", "compile_to_binary", _compile),
             ("cuda.bindings.driver", "cuTensorMapEncodeTiled", encode_tiled),
             ("cula_core.dsl.compiler", "has_gpu", lambda: False),
             ("cula_core.dsl.target", "_configured", lambda: card.arch),

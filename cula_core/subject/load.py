@@ -11,12 +11,12 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from cula_core.analysis import probe
-from cula_core.analysis.calls import read_call
-from cula_core.analysis.failure import describe
+from cula_core.binary import probe
 from cula_core.dsl.target import known_archs, target
 from cula_core.errors import ArgumentError, UnknownNameError
+from cula_core.failure import describe
 from cula_core.spec import targets
+from cula_core.subject.calls import read_call
 
 _CONTRACT = "It must take nothing and return (jit_function, *compile_arguments)."
 _FORMS = "Write an op's name, file.py:function or module:function."

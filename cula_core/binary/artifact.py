@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
-from cula_core.analysis import cubin as cubins
+from cula_core.binary import cubin as cubins
 from cula_core.dispatch.decision import Decision
 from cula_core.dispatch.scope import record, use
 from cula_core.dsl.compiler import compile_to_binary

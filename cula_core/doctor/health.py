@@ -12,7 +12,7 @@ from tempfile import TemporaryDirectory
 
 import importlib_metadata
 
-from cula_core.analysis import sass
+from cula_core.binary import sass
 from cula_core.dsl import installation
 from cula_core.dsl.installation import Finding
 
@@ -20,9 +20,7 @@ SETTINGS = ("CULA_BACKEND", "CULA_LOG", "CULA_ALLOW_UNTESTED", "CUTE_DSL_ARCH")
 TIME_LIMIT = 300
 
 # The child searches for modules exactly where this process does.
-_CHILD = (
-    "import sys; sys.path[:] = sys.argv[2:]; from cula_core.analysis.survey import main; main(sys.argv[1])"
-)
+_CHILD = "import sys; sys.path[:] = sys.argv[2:]; from cula_core.doctor.survey import main; main(sys.argv[1])"
 
 
 @dataclass(frozen=True)

@@ -9,14 +9,14 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any, NamedTuple
 
-from cula_core.analysis import c_parameters
-from cula_core.analysis.artifact import compile
-from cula_core.analysis.c_header import header
+from cula_core.binary.artifact import compile
 from cula_core.dispatch.fingerprint import fingerprint
 from cula_core.dispatch.scope import use
 from cula_core.dsl import host_code
 from cula_core.dsl.build import current_build
 from cula_core.errors import ArgumentError, UnsupportedError
+from cula_core.export import c_parameters
+from cula_core.export.c_header import header
 
 VERSION = 1
 """Of the manifest."""

@@ -1,8 +1,9 @@
 import pytest
 
-from cula_core.analysis import diff, ptx, sass, synchronisation
-from cula_core.analysis.failure import describe
+from cula_core.binary import ptx, sass, synchronisation
+from cula_core.compare import diff
 from cula_core.errors import BuildError
+from cula_core.failure import describe
 
 PTX = """
 // Generated

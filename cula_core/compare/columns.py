@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
-from cula_core.analysis import tasks, worker
-from cula_core.analysis.measurement import Measurement
+from cula_core.compare import tasks, worker
+from cula_core.compare.measurement import Measurement
 from cula_core.errors import CulaError
 from cula_core.matrix.builds import BuildName
 

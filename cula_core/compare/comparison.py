@@ -4,9 +4,9 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from cula_core.analysis import ptx
-from cula_core.analysis.diff import unified
-from cula_core.analysis.measurement import Measurement
+from cula_core.binary import ptx
+from cula_core.compare.diff import unified
+from cula_core.compare.measurement import Measurement
 
 
 @dataclass(frozen=True)

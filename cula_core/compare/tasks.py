@@ -4,11 +4,11 @@ from collections.abc import Sequence
 from functools import cache
 from typing import TYPE_CHECKING
 
-from cula_core.analysis.measurement import Measurement
+from cula_core.compare.measurement import Measurement
 from cula_core.dsl.build import current_build
 
 if TYPE_CHECKING:
-    from cula_core.analysis.subject import Subject
+    from cula_core.subject.load import Subject
 
 
 def build() -> str:
@@ -40,13 +40,13 @@ def identify(target: str, words: tuple[str, ...], arch: str | None) -> tuple[str
 
 def measure(target: str, words: tuple[str, ...], arch: str | None, policy: str, options: str) -> Measurement:
     """Compile a target under `policy`."""
-    from cula_core.analysis.measure import measure
+    from cula_core.compare.measure import measure
 
     return measure(load(target, words, arch), policy, options)
 
 
 @cache
 def load(target: str, words: tuple[str, ...], arch: str | None) -> "Subject":
-    from cula_core.analysis import subject
+    from cula_core.subject.load import load
 
-    return subject.load(target, words, arch)
+    return load(target, words, arch)

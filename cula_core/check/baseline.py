@@ -13,7 +13,7 @@ import tomlkit
 from filelock import FileLock
 from tomlkit.exceptions import TOMLKitError
 
-from cula_core.analysis.entry import RESOURCES, Figures, Key
+from cula_core.check.entry import RESOURCES, Figures, Key
 from cula_core.errors import ArgumentError
 from cula_core.matrix.builds import BuildName
 

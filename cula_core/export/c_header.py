@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from itertools import count
 from typing import Any
 
-from cula_core.analysis.c_parameters import Dimensions, Parameter, Value
+from cula_core.export.c_parameters import Dimensions, Parameter, Value
 
 # Parameters get a trailing underscore, so that no Python name meets a C keyword or a name used here.
 _TEMPLATE = """\

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import TypedDict
 
-from cula_core.analysis.remarks import Remark
+from cula_core.binary.remarks import Remark
 
 
 class KernelFigures(TypedDict):

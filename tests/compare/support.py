@@ -6,7 +6,8 @@ from types import SimpleNamespace
 
 import pytest
 
-from cula_core.analysis import remarks, tasks, worker
+from cula_core.binary import remarks
+from cula_core.compare import tasks, worker
 from cula_core.dsl.build import current_build
 
 TARGETS = Path(__file__).with_name("targets.py")

@@ -4,9 +4,9 @@ from dataclasses import replace
 
 import pytest
 
-from cula_core.analysis import baseline
-from cula_core.analysis.entry import Figures, Key, changes
-from cula_core.analysis.measurement import Measurement
+from cula_core.check import baseline
+from cula_core.check.entry import Figures, Key, changes
+from cula_core.compare.measurement import Measurement
 from cula_core.errors import ArgumentError
 
 KERNEL = {"registers": 40, "spill_stores": 0, "spill_loads": 0, "stack": 0, "shared": 8, "instructions": 100}

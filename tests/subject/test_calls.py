@@ -1,9 +1,9 @@
 import pytest
 from cutlass import Float32, Int64
 
-from cula_core.analysis.calls import read_call
 from cula_core.dispatch.query import complete
 from cula_core.errors import ArgumentError
+from cula_core.subject.calls import read_call
 
 
 @pytest.mark.parametrize(

@@ -13,8 +13,8 @@ from multiprocessing import Pipe
 from multiprocessing.connection import Connection
 from typing import Any, ParamSpec, TypeVar
 
-from cula_core.analysis.failure import describe
 from cula_core.errors import CulaError
+from cula_core.failure import describe
 from cula_core.matrix import builds
 from cula_core.matrix.builds import BuildName
 
@@ -27,7 +27,7 @@ TIME_LIMIT = 1800
 # Given this process's search path, the child finds modules exactly where this process does.
 _CHILD = (
     "import sys; sys.path[:] = sys.argv[2:] or sys.path; "
-    "from cula_core.analysis.worker import serve; serve(int(sys.argv[1]))"
+    "from cula_core.compare.worker import serve; serve(int(sys.argv[1]))"
 )
 
 

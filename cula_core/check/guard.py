@@ -7,10 +7,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
-from cula_core.analysis import columns, tasks
-from cula_core.analysis.entry import Change, Figures, Key, changes
-from cula_core.analysis.remarks import Remark
-from cula_core.analysis.worker import Worker
+from cula_core.binary.remarks import Remark
+from cula_core.check.entry import Change, Figures, Key, changes
+from cula_core.compare import columns, tasks
+from cula_core.compare.worker import Worker
 from cula_core.errors import CulaError
 
 Status = Literal["same", "changed", "regressed", "new", "failed"]

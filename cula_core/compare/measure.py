@@ -7,16 +7,16 @@ from collections import Counter
 from collections.abc import Sequence
 from contextlib import redirect_stderr
 
-from cula_core.analysis import cubin, launches, ptx, remarks, sass, synchronisation
-from cula_core.analysis.artifact import Artifact, compile
-from cula_core.analysis.failure import describe
-from cula_core.analysis.measurement import KernelFigures, Measurement
-from cula_core.analysis.subject import Subject
+from cula_core.binary import cubin, launches, ptx, remarks, sass, synchronisation
+from cula_core.binary.artifact import Artifact, compile
+from cula_core.compare.measurement import KernelFigures, Measurement
 from cula_core.dispatch.decision import Decision
 from cula_core.dispatch.policy import parse
 from cula_core.dispatch.scope import current_registry, record
 from cula_core.dsl.build import current_build
 from cula_core.errors import CompileError
+from cula_core.failure import describe
+from cula_core.subject.load import Subject
 
 
 def measure(subject: Subject, policy: str, options: str = "") -> Measurement:

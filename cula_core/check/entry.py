@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
-from cula_core.analysis.measurement import Measurement
-from cula_core.analysis.remarks import is_hazard
+from cula_core.binary.remarks import is_hazard
+from cula_core.compare.measurement import Measurement
 
 RESOURCES = ("registers", "spill_stores", "spill_loads", "stack", "shared", "instructions")
 

@@ -4,12 +4,13 @@ import time
 
 import pytest
 
-from cula_core.analysis import remarks, worker
-from cula_core.analysis.artifact import compile
-from cula_core.analysis.measure import measure
-from cula_core.analysis.subject import load
+from cula_core.binary import remarks
+from cula_core.binary.artifact import compile
+from cula_core.compare import worker
+from cula_core.compare.measure import measure
 from cula_core.dsl.build import current_build
-from tests.analysis.support import TARGETS, line_of, needs_remarks
+from cula_core.subject.load import load
+from tests.compare.support import TARGETS, line_of, needs_remarks
 
 
 @pytest.fixture(autouse=True)

@@ -9,12 +9,12 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from cula_core.analysis.failure import describe
-from cula_core.analysis.health import BackendState, Health
 from cula_core.dispatch import log
+from cula_core.doctor.health import BackendState, Health
 from cula_core.dsl import build, installation, mlir, releases, target
 from cula_core.dsl.installation import Finding
 from cula_core.errors import BuildError, CulaError, UntestedBuildWarning
+from cula_core.failure import describe
 
 
 def main(path: str) -> None:

@@ -1,1 +1,0 @@
-"""Compile kernels and look at what came out."""

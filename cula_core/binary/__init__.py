@@ -1,0 +1,1 @@
+"""One compile, and what came out of it."""

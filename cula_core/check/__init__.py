@@ -1,0 +1,1 @@
+"""`cula check`: judge compiles by their saved figures."""

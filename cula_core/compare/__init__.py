@@ -1,0 +1,1 @@
+"""`cula compare`: measure compiles, and set them side by side."""

@@ -1,0 +1,1 @@
+"""`cula doctor`: the state of this environment."""

@@ -1,0 +1,1 @@
+"""`cula export`: a compiled function for callers in C."""
