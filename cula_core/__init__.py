@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from cula_core.dispatch.query import explain, supports
     from cula_core.dispatch.scope import record, use
     from cula_core.dsl.inline import inline_ptx
+    from cula_core.dsl.trace import in_kernel
     from cula_core.export.files import export
     from cula_core.tensor_map import TensorMap
 
@@ -30,6 +31,7 @@ __all__ = [
     "explain",
     "export",
     "fingerprint",
+    "in_kernel",
     "inline_ptx",
     "ops",
     "record",
@@ -48,6 +50,7 @@ _HOMES = {
     "record": "dispatch.scope",
     "use": "dispatch.scope",
     "inline_ptx": "dsl.inline",
+    "in_kernel": "dsl.trace",
     "TensorMap": "tensor_map",
 }
 

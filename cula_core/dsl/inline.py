@@ -19,6 +19,11 @@ _REGISTERS = {
     cutlass.Float32: ("f", cutlass.Float32),
     cutlass.Float64: ("d", cutlass.Float64),
     **dict.fromkeys((cutlass.Int16, cutlass.Uint16, cutlass.Float16, cutlass.BFloat16), ("h", cutlass.Int16)),
+    # LLVM has no 8-bit register for PTX.
+    **dict.fromkeys(
+        (cutlass.Int8, cutlass.Uint8, cutlass.Float8E4M3FN, cutlass.Float8E5M2, cutlass.Float8E8M0FNU),
+        ("h", cutlass.Int16),
+    ),
     **dict.fromkeys((cutlass.Int32, cutlass.Uint32), ("r", cutlass.Int32)),
     **dict.fromkeys((cutlass.Int64, cutlass.Uint64), ("l", cutlass.Int64)),
 }
@@ -30,6 +35,7 @@ def inline_ptx(
     *inputs: Any,
     outputs: Any = (),
     inout: Sequence[Any] = (),
+    keep: Sequence[Any] = (),
     predicate: Any = None,
     pure: bool = False,
     loc: Any = None,
@@ -39,15 +45,17 @@ def inline_ptx(
 
     An operand is a DSL scalar, a Python constant or a `cute.Pointer`; an output is a DSL numeric class. A
     sequence of either counts as one operand and is written `{a, b, ...}`. `inout` operands are read and
-    written in place. Where `predicate` is false nothing runs and `inout` keeps its values. `pure` code may
-    be merged, moved or deleted; other code keeps its place among memory accesses.
+    written in place, and `keep` operands have no number and are only kept alive. Where `predicate` is false
+    nothing runs and `inout` keeps its values. `pure` code may be merged, moved or deleted; other code keeps
+    its place among memory accesses, so the empty template is a barrier to the compiler.
 
     Returns the outputs and then the new `inout` values as a tuple, or None if there are none. With one class
     as `outputs` and no `inout`, returns that scalar.
     """
     trace.require_kernel("inline_ptx")
-    if not isinstance(inout, (tuple, list)):
-        raise ArgumentError("inline_ptx: `inout` is a tuple of operands; write `inout=(x,)` for one.")
+    for name, operands in (("inout", inout), ("keep", keep)):
+        if not isinstance(operands, (tuple, list)):
+            raise ArgumentError(f"inline_ptx: `{name}` is a tuple of operands; write `{name}=(x,)` for one.")
     single = not isinstance(outputs, (tuple, list))
     written = [_output(entry) for entry in ((outputs,) if single else outputs)]
     if pure and not (written or inout):
@@ -63,11 +71,12 @@ def inline_ptx(
         numbers = count()
         names = [_name(entry, numbers) for entry in (*written, *tied, *read)]
         text = template.expand(code, names, optional=range(len(written), len(written) + len(tied)))
-        if not (text or tied):
-            raise ArgumentError("inline_ptx: the template holds no instruction.")
+        if code and not (text or tied or keep):
+            raise ArgumentError('inline_ptx: the template holds no instruction. For a barrier, write "".')
         if guards:
             text = template.guard(text, _name(guards[0], numbers))
-        flat = iter(_emit(text, _flatten(written), _flatten(tied), _flatten([*read, *guards]), pure))
+        read += [*guards, *map(_input, keep)]
+        flat = iter(_emit(text, _flatten(written), _flatten(tied), _flatten(read), pure))
     results = tuple(
         tuple(next(flat) for _ in entry) if isinstance(entry, list) else next(flat)
         for entry in (*written, *tied)
@@ -77,7 +86,10 @@ def inline_ptx(
 
 def _emit(text: str, written: list[Any], tied: list[Any], read: list[Any], pure: bool) -> list[Any]:
     dtypes = [*written, *map(type, tied)]
-    letters = [f"={_REGISTERS[dtype][0]}" for dtype in dtypes]
+    # LLVM assumes that all inputs are read before any result is written, and lets them share registers. That
+    # holds for one instruction only; `&` keeps a result's register apart.
+    mode = "=&" if template.instruction_count(text) > 1 else "="
+    letters = [mode + _REGISTERS[dtype][0] for dtype in dtypes]
     letters += [_REGISTERS[type(value)][0] for value in read]
     letters += [str(len(written) + i) for i in range(len(tied))]
     carriers = [_REGISTERS[dtype][1] for dtype in dtypes]
@@ -86,7 +98,7 @@ def _emit(text: str, written: list[Any], tied: list[Any], read: list[Any], pure:
     )
     result = mlir.llvm.inline_asm(
         result_type,
-        [raw.reinterpret(value, _REGISTERS[type(value)][1]).ir_value() for value in (*read, *tied)],
+        [_to_register(value).ir_value() for value in (*read, *tied)],
         text,
         ",".join(letters if pure else [*letters, "~{memory}"]),
         has_side_effects=not pure,
@@ -98,9 +110,22 @@ def _emit(text: str, written: list[Any], tied: list[Any], read: list[Any], pure:
     else:
         values = [result] * len(carriers)
     return [
-        raw.reinterpret(carrier(value), dtype)
+        _from_register(carrier(value), dtype)
         for carrier, value, dtype in zip(carriers, values, dtypes, strict=True)
     ]
+
+
+def _to_register(value: Any) -> Any:
+    """An `Int8` is extended by its sign, and any other byte by zeros."""
+    carrier = _REGISTERS[type(value)][1]
+    if value.width != 8:
+        return raw.reinterpret(value, carrier)
+    wide = carrier(raw.reinterpret(value, cutlass.Int8))
+    return wide if type(value) is cutlass.Int8 else wide & carrier(0xFF)
+
+
+def _from_register(value: Any, dtype: Any) -> Any:
+    return raw.reinterpret(cutlass.Int8(value) if dtype.width == 8 else value, dtype)
 
 
 def _output(entry: Any) -> Any:
@@ -142,7 +167,7 @@ def _register_type(dtype: Any) -> Any:
     if not isinstance(dtype, type) or dtype not in _REGISTERS:
         raise ArgumentError(
             f"inline_ptx: PTX has no register for {getattr(dtype, '__name__', repr(dtype))}. "
-            "Use Boolean or a 16-, 32- or 64-bit DSL numeric type; pack narrower values into an Int32."
+            "Use Boolean or an 8-, 16-, 32- or 64-bit DSL numeric type; pack narrower values into an Int32."
         )
     return dtype
 

@@ -7,7 +7,7 @@ from cula_core.errors import ArgumentError
 
 MAX_LENGTH = 1 << 20
 
-_REFERENCE = re.compile(r"\$(?:(?P<dollar>\$)|(?P<bare>\d{1,6})|\{(?P<braced>\d{1,6})\}|)")
+_REFERENCE = re.compile(r"\$(?:(?P<kept>\$|\{:uid\})|(?P<bare>\d{1,6})|\{(?P<braced>\d{1,6})\}|)")
 _COMMENT = re.compile(r"//[^\n]*|/\*.*?(?:\*/|\Z)", re.DOTALL)
 _FOREIGN = {
     r"\{\$(?:r|w|rw)\d+\}": "uses the syntax of `cute.arch.inline_ptx`; write operands as $0, $1, ...",
@@ -31,8 +31,8 @@ def expand(template: str, operands: Sequence[str], optional: range) -> str:
     used = set()
 
     def replace(match: re.Match[str]) -> str:
-        if match["dollar"]:
-            return "$$"
+        if match["kept"]:
+            return match[0]
         if not (digits := match["bare"] or match["braced"]):
             raise _error(code, "has a `$` that is not an operand; write a literal dollar as $$")
         if int(digits) >= len(operands):
@@ -48,6 +48,11 @@ def expand(template: str, operands: Sequence[str], optional: range) -> str:
     if unused := [n for n in range(len(operands)) if n not in used and n not in optional]:
         raise _error(code, f"never uses ${unused[0]}; refer to that operand or remove it")
     return text
+
+
+def instruction_count(text: str) -> int:
+    """The statements of an expanded template, not counting declarations."""
+    return sum(not statement.lstrip("{} \t\r\n").startswith(".") for statement in text.split(";")[:-1])
 
 
 def guard(text: str, predicate: str) -> str:

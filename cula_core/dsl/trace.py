@@ -14,15 +14,16 @@ def tracing() -> bool:
     return _insertion_point() is not None
 
 
+def in_kernel() -> bool:
+    """Whether device code is being traced, so that one helper can serve both kernels and the host."""
+    return any(operation.name == "gpu.module" for operation in _enclosing())
+
+
 def require_kernel(what: str) -> None:
     """Raise unless device code is being traced. CuTeDSL itself lets a device op into a host function."""
-    point = _insertion_point()
-    operation = None if point is None else point.block.owner.operation
-    while operation is not None:
-        if operation.name == "gpu.module":
-            return
-        operation = operation.parent
-    place = "outside any traced function" if point is None else "in host code"
+    if in_kernel():
+        return
+    place = "in host code" if tracing() else "outside any traced function"
     raise ArgumentError(
         f"{what} was called {place}, but it emits a GPU instruction. "
         "Call it from a @cute.kernel function, or from a function that one calls."
@@ -50,6 +51,15 @@ def here() -> Any:
 def compile_serially() -> None:
     """Keep this compile on one thread: 4.4.2 deadlocks when one of several kernels fails verification."""
     mlir.ir.Context.current.enable_multithreading(False)
+
+
+def _enclosing() -> Iterator[Any]:
+    """The operations around the point that is being traced, the innermost first."""
+    point = _insertion_point()
+    operation = None if point is None else point.block.owner.operation
+    while operation is not None:
+        yield operation
+        operation = operation.parent
 
 
 def _insertion_point() -> Any:

@@ -1,14 +1,15 @@
 import re
 
+import cutlass
 import pytest
-from cutlass import BFloat16, Boolean, Float32, Float64, Int8, Int32, Int64, Uint32, cute
+from cutlass import BFloat16, Boolean, Float4E2M1FN, Float32, Float64, Int8, Int32, Int64, Uint8, Uint32, cute
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from cula_core import inline_ptx, ops
+from cula_core import in_kernel, inline_ptx, ops
 from cula_core.dsl import template
 from cula_core.errors import ArgumentError
-from tests.support import build
+from tests.support import build, inputs_of
 
 
 def test_each_type_gets_its_register_class():
@@ -48,6 +49,73 @@ def test_a_tied_operand_is_read_and_written():
     assert re.search(rf"st.global\S*\s+\S+ {register};", ptx)
 
 
+def test_a_result_never_shares_a_register_with_an_input_that_is_read_later():
+    @cute.jit
+    def body(pointer, word):
+        low, high = ops.ld_global(pointer, num=2)
+        for _ in cutlass.range(word, unroll=1):
+            low, high = inline_ptx(
+                "mul.lo.u32 $0, $2, 7; mul.hi.u32 $1, $2, 7;", low, outputs=(Int32, Int32), pure=True
+            )
+        ops.st_global(pointer, (low, high))
+        ops.st_global(pointer + 2, inline_ptx("not.b32 $0, $0; sub.s32 $0, $0, $1;", word, inout=[word]))
+
+    ptx = build(body).ptx
+    for pattern in (r"mul.lo.u32 (%r\d+), (%r\d+)", r"sub.s32 (%r\d+), \1, (%r\d+)"):
+        result, source = re.search(pattern, ptx).groups()
+        assert result != source
+
+
+@pytest.mark.parametrize(
+    ("text", "count"),
+    [("", 0), ("exit;", 1), ("{ .reg .b32 t; .reg .pred p; mov.b32 t, {a, b}; }", 1), ("{ a; } { b; }", 2)],
+)
+def test_declarations_are_not_instructions(text, count):
+    assert template.instruction_count(text) == count
+
+
+def test_each_use_of_a_template_gets_labels_of_its_own():
+    def body(pointer, word):
+        for _ in range(2):
+            inline_ptx("again${:uid}: @$0 bra again${:uid};", word > 0)
+
+    assert len(set(re.findall(r"(again\d+): @%p\d+ bra \1;", build(body).ptx))) == 2
+
+
+def test_a_byte_travels_in_a_16_bit_register():
+    def body(x):
+        (byte,) = inline_ptx("", inout=[Uint8(x)])
+        assert type(byte) is Uint8
+        inline_ptx("st.shared.v2.b16 [$0], {$1, $2};", x, Int8(x), byte)
+
+    assert inputs_of("st.", body, 0x1F0) == [(0x1F0, 0x00F0_FFF0)]
+
+
+def test_the_empty_template_keeps_memory_accesses_apart():
+    def body(pointer, word):
+        cell = cute.make_tensor(pointer, cute.make_layout(1))
+        cell[0] = 1.0
+        if barrier:
+            inline_ptx("")
+        cell[0] = 2.0
+
+    for barrier in (False, True):
+        assert build(body).ptx.count("st.global") == 1 + barrier
+
+
+def test_a_kept_operand_is_computed_though_nothing_reads_it():
+    def body(pointer, word):
+        inline_ptx("", keep=[inline_ptx("popc.b32 $0, $1;", word, outputs=Int32, pure=True)])
+
+    assert "popc" in build(body).ptx
+
+
+def test_a_helper_can_tell_a_kernel_from_the_host():
+    seen = [in_kernel()]
+    build(lambda pointer, word: seen.append(in_kernel()))
+    assert seen == [False, True]
+
+
 def test_a_predicate_guards_every_statement():
     def body(pointer, word):
         inline_ptx("red.global.add.u32 [$0], 1;", pointer, predicate=word > 0)
@@ -83,12 +151,13 @@ def test_only_pure_code_is_deleted_when_unused(pure, count):
         (lambda w: inline_ptx(" "), "no instruction"),
         (lambda w: inline_ptx("exit;" * 300_000), "longer than the limit"),
         (lambda w: inline_ptx("exit;", pure=True), "would be deleted"),
-        (lambda w: inline_ptx("mov.b32 $0, 1;", outputs=Int8), "no register for Int8"),
+        (lambda w: inline_ptx("mov.b32 $0, 1;", outputs=Float4E2M1FN), "no register for Float4"),
         (lambda w: inline_ptx("nanosleep.u32 $0;", "1"), "no register for str"),
         (lambda w: inline_ptx("nanosleep.u32 $0;", 1 << 40), "Write Int64"),
         (lambda w: inline_ptx("exit;", predicate=w), "must be a Boolean"),
         (lambda w: inline_ptx("mov.b32 $0, 1;", outputs=Int32, predicate=True), "would be undefined"),
         (lambda w: inline_ptx("not.b32 $0, $0;", inout=w), r"inout=\(x,\)"),
+        (lambda w: inline_ptx("", keep=w), r"keep=\(x,\)"),
         (lambda w: inline_ptx("st.b32 [0], $0;", ()), "cannot be empty"),
     ],
 )
