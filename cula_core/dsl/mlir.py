@@ -9,8 +9,18 @@ from cula_core.errors import BuildError
 
 # What the gateway relies on. `vector.extractelement` is absent on purpose: 4.6 removed it.
 _RELIED_ON = {
-    "ir": ("ArrayAttr", "Attribute", "InsertionPoint", "IntegerType", "Location", "Value", "VectorType"),
+    "ir": (
+        "ArrayAttr",
+        "Attribute",
+        "InsertionPoint",
+        "IntegerType",
+        "Location",
+        "Type",
+        "Value",
+        "VectorType",
+    ),
     "dialects.arith": ("bitcast",),
+    "dialects.cute_nvgpu": ("atom_make_exec_tma", "get_tma_desc_addr"),
     "dialects.llvm": ("PointerType", "StructType", "bitcast", "extractvalue", "inline_asm", "inttoptr"),
     "dialects.nvvm": (),
     "dialects.vector": ("extract", "from_elements"),

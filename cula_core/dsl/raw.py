@@ -77,6 +77,15 @@ def cute_pointer(address: Any, space: str, dtype: Any, align: int) -> Any:
     return cute.make_ptr(dtype, address, address_space(space), assumed_align=align)
 
 
+def tensor_map_of(atom: Any) -> Any:
+    """The generic address of a tiled TMA atom's tensor map, or None for anything else."""
+    if not (isinstance(atom, cute.CopyAtom) and "non_exec_tiled_tma" in str(atom.type)):
+        return None
+    pointer_type = mlir.ir.Type.parse("!cute.ptr<!cute_nvgpu.tma_descriptor_tiled, generic, align<64>>")
+    executable = mlir.cute_nvgpu.atom_make_exec_tma(atom._trait.value)
+    return mlir.cute_nvgpu.get_tma_desc_addr(pointer_type, executable).toint()
+
+
 def vector_type(dtype: Any, count: int) -> Any:
     """The type of a vector of `count` elements."""
     return mlir.ir.VectorType.get([count], dtype.mlir_type)

@@ -8,13 +8,16 @@ current_build()
 
 # ruff: noqa: E402
 from cula_core.errors import UnknownNameError
+from cula_core.ops import atoms as _atoms
 from cula_core.ops import descriptors as _descriptors
+from cula_core.ops import registers as _registers
 from cula_core.ops.arithmetic import *
 from cula_core.ops.async_copy import *
+from cula_core.ops.atoms import *
 from cula_core.ops.conversion import *
 from cula_core.ops.descriptors import *
 from cula_core.ops.memory import *
-from cula_core.ops.registers import store_registers as store_registers
+from cula_core.ops.registers import *
 from cula_core.ops.synchronisation import *
 from cula_core.ops.tensor_memory import *
 from cula_core.ops.warp import *
@@ -29,7 +32,7 @@ class _UnknownOp(UnknownNameError, AttributeError):
 
 
 if not TYPE_CHECKING:
-    __all__ = [*(op.name for op in CATALOGUE), *_descriptors.__all__, "store_registers"]
+    __all__ = [*(op.name for op in CATALOGUE), *_atoms.__all__, *_descriptors.__all__, *_registers.__all__]
 
     def __getattr__(name: str) -> Any:
         """The ops that plugins declare."""

@@ -1,14 +1,17 @@
-"""From the tuples that ops return back to CuTe's register tensors."""
+"""From the tuples that ops return back to CuTe's register tensors and `TensorSSA`."""
 
 from collections.abc import Sequence
+from math import prod
 from typing import Any
 
 from cutlass import cute
 
 from cula_core.dsl import raw, scalars, trace
 from cula_core.errors import ArgumentError
-from cula_core.spec import dtype_of, group, words
-from cula_core.spec.operands import kind_of
+from cula_core.spec import dtype_of, group, require, words
+from cula_core.spec.operands import kind_of, spell
+
+__all__ = ["store_registers", "tensor_ssa"]
 
 
 def store_registers(values: Sequence[Any], tensor: Any) -> None:
@@ -30,3 +33,27 @@ def store_registers(values: Sequence[Any], tensor: Any) -> None:
     with trace.emitting_at(trace.caller_location()):
         for i, element in enumerate(raw.repack(slot.convert(values), dtype)):
             tensor[i] = element
+
+
+def tensor_ssa(values: Sequence[Any], shape: Any = None) -> Any:
+    """`values`, which have one type, as a `cute.TensorSSA` of `shape`, by default `(len(values),)`.
+
+    They fill it in the order of a flat index. Python numbers take the type of the other values.
+    """
+    trace.require_kernel("ops.tensor_ssa")
+    try:
+        require(scalars.is_group(values), "it takes a sequence of scalars; write `(x,)` for one")
+        kinds = kind_of(values)
+        dtypes = {dtype_of(kind) for kind in set(kinds) - set(scalars.CONSTANT_TYPES) or kinds}
+        require(len(dtypes) == 1, f"it takes one or more values of one type, not {spell(kinds)}")
+        slot, shape = group(dtypes.pop(), len(kinds)), (len(kinds),) if shape is None else shape
+        slot.check(kinds)
+        extents = cute.flatten_to_tuple(shape)
+        require(
+            all(type(extent) is int and extent > 0 for extent in extents) and prod(extents) == len(kinds),
+            f"`shape` must be an integer or a tuple of them that holds {len(kinds)} values, not {shape}",
+        )
+        with trace.emitting_at(trace.caller_location()):
+            return cute.TensorSSA(raw.to_vector(slot.convert(values)), shape, slot.dtype)
+    except ArgumentError as error:
+        raise ArgumentError(f"ops.tensor_ssa: {error}.") from None
