@@ -1,5 +1,7 @@
 """The NVFP4 GEMM's code for SM120."""
 
+import re
+
 import pytest
 
 import cula_core
@@ -19,6 +21,13 @@ def test_it_fits_and_uses_the_block_scaled_mma(cula_backend):
     assert opcodes["LDSM.16.M88.4"] == 12
     assert {"UTMALDG.3D", "UTMALDG.4D", "UTMASTG.3D"} <= opcodes.keys()
     assert "cluster" not in artifact.ptx
+
+
+def test_a_proxy_fence_parts_the_loads_of_a_stage_from_its_release():
+    listing = sass.disassemble(cula_core.compile(*example(), arch="sm_120a").cubin)
+    order = re.findall(r"\b(LDSM?|FENCE\.VIEW\.ASYNC|SYNCS\.ARRIVE)\b", listing)
+    last_load = max(i for i, name in enumerate(order) if name.startswith("LDS"))
+    assert order[last_load + 1 : last_load + 3] == ["FENCE.VIEW.ASYNC", "SYNCS.ARRIVE"]
 
 
 def test_hopper_refuses_it_unless_the_emulator_is_named(emulator):

@@ -59,7 +59,10 @@ class Stage(NamedTuple):
 
 
 class Nvfp4Kernel:
-    """The maps come as numbers, and a first launch writes them to `maps`. A CUDA graph can capture that."""
+    """The maps come as numbers, and a first launch writes them to `maps`. A CUDA graph can capture that.
+
+    The GPU is thus their writer, and fences of `gpu` scope suffice. A map that the host writes needs `sys`.
+    """
 
     options = ""
 
@@ -168,6 +171,8 @@ def _multiply(stage: Stage, corner: tuple[Int32, Int32], lane: Int32, sums: Accu
             )
             for i in range(4)
         )
+    # TMA writes through the async proxy, which an mbarrier alone does not order after these loads.
+    ops.fence_proxy("async", space="shared")
     cute.arch.sync_warp()
     when(lane == 0, lambda: ops.mbarrier_arrive(stage.empty))
     return sums

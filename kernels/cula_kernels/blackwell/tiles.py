@@ -41,7 +41,8 @@ class Masked:
         idesc = ops.tcgen05_instruction_descriptor(m=ROWS, n=COLUMNS, atype="tf32")
         for step, a in enumerate(slab_descriptors(a_slabs[0])):
             if self.a_from == "tmem":
-                # One thread's copies and MMAs run in order, so there is no wait between them.
+                # The ISA orders an MMA after the thread's earlier copy, but no copy after an earlier MMA. So each
+                # step has columns of its own, which the next slab reuses only after it has awaited the commit.
                 source, a = a, d + COLUMNS + 8 * step
                 ops.tcgen05_cp(a, source, shape="128x256b")
             ops.tcgen05_mma(
