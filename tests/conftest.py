@@ -40,7 +40,7 @@ def simulated(item):
 def pytest_runtest_protocol(item):
     if not simulated(item):
         return (yield)
-    from tools.simulator.session import simulate
+    from cula_core.simulator.session import simulate
 
     with simulate(item.config.getoption("--simulate"), reverse=item.config.getoption("--simulate-reverse")):
         return (yield)

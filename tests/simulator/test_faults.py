@@ -15,9 +15,9 @@ from cutlass import Int32, Int64, cute
 
 import cula_core
 from cula_core import ops
+from cula_core.simulator.errors import NotModelledError, SimulationError
+from cula_core.simulator.session import simulate
 from cula_kernels.flow import when
-from tools.simulator.errors import NotModelledError, SimulationError
-from tools.simulator.session import simulate
 
 THREADS = 64
 

@@ -2,9 +2,9 @@
 
 import re
 
-from tools.simulator.instruction import Instruction, translates
-from tools.simulator.instructions.barriers import mbarrier
-from tools.simulator.instructions.memory import REDUCTIONS, reduction
+from cula_core.simulator.instruction import Instruction, translates
+from cula_core.simulator.instructions.barriers import mbarrier
+from cula_core.simulator.instructions.memory import REDUCTIONS, reduction
 
 _COMPLETE_TX = "mbarrier::complete_tx::bytes"
 _MAP_FIELDS = (

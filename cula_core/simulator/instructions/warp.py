@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from tools.simulator.instruction import Instruction, translates
+from cula_core.simulator.instruction import Instruction, translates
 
 _VOTES = {"all": "v[0] == v[1]", "any": "v[0] != 0", "uni": "v[0] == v[1] || !v[0]", "ballot": "v[0]"}
 

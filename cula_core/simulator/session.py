@@ -12,10 +12,10 @@ from cuda.bindings import driver
 
 from cula_core.dsl.compiler import compile_to_binary
 from cula_core.dsl.target import canonical, has_gpu
-from tools.simulator import device
-from tools.simulator.host import SimulatedFunction
-from tools.simulator.tensor_maps import encode_tiled
-from tools.simulator.tensors import posing_as_cuda
+from cula_core.simulator import device
+from cula_core.simulator.host import SimulatedFunction
+from cula_core.simulator.tensor_maps import encode_tiled
+from cula_core.simulator.tensors import posing_as_cuda
 
 _latest_card: list[tuple[str, int]] = []
 

@@ -1,6 +1,6 @@
 """Loads, stores, atomics and addresses."""
 
-from tools.simulator.instruction import ORDERINGS, SCOPES, TYPES, Instruction, storage, translates, width
+from cula_core.simulator.instruction import ORDERINGS, SCOPES, TYPES, Instruction, storage, translates, width
 
 REDUCTIONS = ("add", "min", "max", "and", "or", "xor", "inc", "dec", "exch")
 

@@ -1,8 +1,8 @@
 """A kernel as a C function, which each of its threads runs on a stack of its own."""
 
-import tools.simulator.instructions  # noqa: F401
-from tools.simulator.instruction import Instruction
-from tools.simulator.ptx import Kernel
+import cula_core.simulator.instructions  # noqa: F401
+from cula_core.simulator.instruction import Instruction
+from cula_core.simulator.ptx import Kernel
 
 
 def to_c(kernel: Kernel) -> str:

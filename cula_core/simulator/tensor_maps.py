@@ -7,7 +7,7 @@ from typing import Any
 
 from cuda.bindings import driver
 
-from tools.simulator.errors import NotModelledError
+from cula_core.simulator.errors import NotModelledError
 
 _LAYOUT = struct.Struct("<Q4Q5I5I5I5I")
 """`TensorMap` of simulator.h."""

@@ -5,7 +5,7 @@ from collections import ChainMap
 from dataclasses import dataclass, field
 from math import prod
 
-from tools.simulator.errors import NotModelledError
+from cula_core.simulator.errors import NotModelledError
 
 SHARED_START = 1024
 """As on sm_90, the first kibibyte of the shared window is not the kernel's."""

@@ -1,6 +1,6 @@
 """Integer and floating-point arithmetic."""
 
-from tools.simulator.instruction import HALVES, INTEGERS, Instruction, storage, translates, width
+from cula_core.simulator.instruction import HALVES, INTEGERS, Instruction, storage, translates, width
 
 _FLOAT = {
     "add": "{0} + {1}",

@@ -1,7 +1,7 @@
 """`mma.sync`, and the instructions that move its fragments."""
 
-from tools.simulator.instruction import Instruction, translates
-from tools.simulator.instructions.warp import collective
+from cula_core.simulator.instruction import Instruction, translates
+from cula_core.simulator.instructions.warp import collective
 
 _INPUTS = ("f16", "bf16", "tf32", "e4m3", "e5m2")
 _SHAPES = ("m16n8k4", "m16n8k8", "m16n8k16", "m16n8k32")

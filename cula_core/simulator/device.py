@@ -9,11 +9,11 @@ from math import prod
 from typing import Any
 from weakref import WeakValueDictionary
 
+from cula_core.simulator import native
+from cula_core.simulator.errors import NotModelledError, SimulationError
+from cula_core.simulator.ptx import SHARED_START, Kernel, read_kernel
+from cula_core.simulator.translate import stack_size, to_c
 from cula_core.spec import targets
-from tools.simulator import native
-from tools.simulator.errors import NotModelledError, SimulationError
-from tools.simulator.ptx import SHARED_START, Kernel, read_kernel
-from tools.simulator.translate import stack_size, to_c
 
 Extents = tuple[int, ...]
 

@@ -1,8 +1,8 @@
 """The part of `tcgen05` that runtime/tensor_memory.c models."""
 
-from tools.simulator.instruction import Instruction, translates
-from tools.simulator.instructions.barriers import mbarrier
-from tools.simulator.instructions.warp import collective
+from cula_core.simulator.instruction import Instruction, translates
+from cula_core.simulator.instructions.barriers import mbarrier
+from cula_core.simulator.instructions.warp import collective
 
 _COLLECTORS = [f"collector::b{i}::{use}" for i in range(4) for use in ("fill", "use", "lastuse", "discard")]
 

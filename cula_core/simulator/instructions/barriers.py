@@ -1,6 +1,6 @@
 """Block barriers and mbarriers."""
 
-from tools.simulator.instruction import ORDERINGS, SCOPES, Instruction, translates
+from cula_core.simulator.instruction import ORDERINGS, SCOPES, Instruction, translates
 
 _REDUCED = {"popc": "n", "and": "n == sim_thread->barrier_total", "or": "n != 0"}
 _CLUSTER_BARRIER = 16

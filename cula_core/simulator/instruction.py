@@ -4,8 +4,8 @@ import re
 from collections.abc import Callable
 from typing import NoReturn
 
-from tools.simulator.errors import NotModelledError
-from tools.simulator.ptx import Name, Statement
+from cula_core.simulator.errors import NotModelledError
+from cula_core.simulator.ptx import Name, Statement
 
 Translator = Callable[["Instruction"], str]
 
@@ -103,7 +103,7 @@ class Instruction:
     def refuse(self, what: str) -> NoReturn:
         raise NotModelledError(
             f"The simulator does not model {what}, at PTX line {self.statement.line}: "
-            f"`{self.statement.text}`. Add it in tools/simulator/instructions, or run on a GPU."
+            f"`{self.statement.text}`. Add it in cula_core/simulator/instructions, or run on a GPU."
         )
 
     def take(self, *choices: str) -> str:

@@ -1,6 +1,6 @@
 """Bit operations, comparisons and selection."""
 
-from tools.simulator.instruction import HALVES, INTEGERS, TYPES, Instruction, translates, width
+from cula_core.simulator.instruction import HALVES, INTEGERS, TYPES, Instruction, translates, width
 
 _BITWISE = {"and": "&", "or": "|", "xor": "^"}
 _ORDERED = {"eq": "==", "lt": "<", "le": "<=", "gt": ">", "ge": ">="}

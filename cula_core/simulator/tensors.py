@@ -16,7 +16,7 @@ from unittest.mock import patch
 
 import torch
 
-from tools.simulator.device import Device, storages
+from cula_core.simulator.device import Device, storages
 
 _FACTORIES = (
     *("empty", "zeros", "ones", "full", "rand", "randn", "randint"),

@@ -12,9 +12,9 @@ from typing import Any
 import torch
 
 from cula_core.dsl.host_code import exporting
-from tools.simulator import device, native
-from tools.simulator.errors import NotModelledError, SimulationError
-from tools.simulator.tensors import as_cuda_dlpack
+from cula_core.simulator import device, native
+from cula_core.simulator.errors import NotModelledError, SimulationError
+from cula_core.simulator.tensors import as_cuda_dlpack
 
 _CLUSTER_DIMENSION = 4
 

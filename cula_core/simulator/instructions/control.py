@@ -1,6 +1,6 @@
 """Branches, and the instructions that only order or schedule."""
 
-from tools.simulator.instruction import Instruction, translates
+from cula_core.simulator.instruction import Instruction, translates
 
 
 @translates("bra")

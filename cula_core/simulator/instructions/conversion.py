@@ -1,6 +1,6 @@
 """`cvt`, and `mov` with its packing and unpacking."""
 
-from tools.simulator.instruction import INTEGERS, TYPES, Instruction, storage, translates, width
+from cula_core.simulator.instruction import INTEGERS, TYPES, Instruction, storage, translates, width
 
 _NARROW = {
     "f16": 16,
