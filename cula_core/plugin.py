@@ -8,7 +8,7 @@ current_build()
 from cula_core.dispatch.backend import API, Backend, Call
 from cula_core.dispatch.scope import registered
 from cula_core.dsl import raw
-from cula_core.dsl.trace import here
+from cula_core.dsl.trace import here, vectorizing
 from cula_core.spec import (
     Form,
     Operand,
@@ -40,5 +40,6 @@ __all__ = [
     "require",
     "scalar",
     "targets",
+    "vectorizing",
     "words",
 ]

@@ -11,6 +11,23 @@ from cula_core.spec import Effect, Form, Op, targets
 
 _NAME = re.compile(r"[a-z][a-z0-9_]*")
 
+# The ops that cula-core had when plugin API 1 was fixed. A plugin may declare any other name, even one that a later
+# cula-core has: the plugin's op then takes its place, so that programs written for the plugin keep working.
+RESERVED = frozenset(
+    """
+    atom barrier_arrive barrier_cluster_arrive barrier_cluster_wait barrier_sync bitcast cp_async
+    cp_async_bulk cp_async_bulk_commit_group cp_async_bulk_wait_group cp_async_commit_group
+    cp_async_mbarrier_arrive cp_async_wait_group cp_reduce_async_bulk createpolicy cvt_tf32 elect_sync ex2
+    fence fence_mbarrier_init fence_proxy fence_tensormap fmax fmin griddepcontrol ld_global ld_shared
+    ldmatrix lg2 lop3 mapa mbarrier_arrive mbarrier_expect_tx mbarrier_init mbarrier_try_wait mma_sync
+    mma_sync_block_scale movmatrix nanosleep pack packed_add packed_fma packed_max packed_min packed_mul
+    packed_sub prefetch prmt rcp red redux reg_fence rsqrt setmaxnreg shfl special_register st_async st_global
+    st_shared stmatrix tanh tcgen05_alloc tcgen05_commit tcgen05_cp tcgen05_dealloc tcgen05_fence tcgen05_ld
+    tcgen05_mma tcgen05_mma_block_scale tcgen05_mma_ws tcgen05_relinquish tcgen05_st tcgen05_wait
+    tensormap_replace tma_load tma_store unpack vote
+    """.split()  # noqa: SIM905
+)
+
 
 def check(backend: Backend, entry_point: str) -> None:
     """Raise `PluginError` for the first way in which `backend` breaks the contract."""
@@ -25,6 +42,9 @@ def check(backend: Backend, entry_point: str) -> None:
     _check_callable(backend.refuse, "its predicate", "call")
     for each in backend.implementations:
         _check_callable(each.refuse, f"the predicate of its {each.op}", "call")
+        _check_callable(each.because, f"the `because` of its {each.op}", "call")
+        if each.priority is not None and type(each.priority) is not int:
+            raise PluginError(f"the priority {each.priority!r} of its {each.op} is not an integer")
     if backend.general is not None:
         _check_callable(backend.general.refuse, "the predicate of its general function", "call")
         _check_callable(backend.general.function, "its general function", "call", "operands")

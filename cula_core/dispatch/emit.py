@@ -6,14 +6,17 @@ from typing import Any
 from cula_core.dispatch import contract, log, resolver, scope
 from cula_core.dsl.inline import inside_op
 from cula_core.dsl.target import target
+from cula_core.dsl.trace import vectorizing
 from cula_core.errors import ArgumentError, CulaError, PluginError
-from cula_core.spec.op import Request
+from cula_core.spec import Op
 from cula_core.spec.operands import kind_of, spell
 
 
-def emit(request: Request, arguments: Mapping[str, Any]) -> Any:
-    """Resolve `request`, bring its operands to normal form and run the chosen backend."""
-    resolution = resolver.resolve(request, target(), scope.current_scope())
+def emit(op: Op[...], args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Any:
+    """Resolve a call, bring its operands to normal form and run the chosen backend."""
+    current = scope.current_scope()
+    request, arguments = current.registry.op(op.name).describe(args, kwargs)
+    resolution = resolver.resolve(request, target(), current, vectorizing(), emitting=True)
     decision, form = resolution.decision, resolution.call.form
     log.report(decision)
     for recording in scope.recordings.get():
@@ -46,3 +49,6 @@ def emit(request: Request, arguments: Mapping[str, Any]) -> Any:
             f"gives {form.result}. Repair it, or bar it with CULA_BACKEND=-{decision.backend}."
         )
     return result
+
+
+Op.dispatcher = emit

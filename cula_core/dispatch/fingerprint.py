@@ -39,7 +39,7 @@ def _backend_digest(backend: Backend, origin: Origin) -> str:
     functions += [function for each in implementations for function in (each.function, each.refuse)]
     modules = {origin.module, *(getattr(function, "__module__", "") for function in functions)}
     packages = sorted({module.partition(".")[0] for module in modules if module})
-    served = [each.op for each in implementations if each.function]
+    served = [(each.op, each.priority) for each in implementations if each.function]
     settings = (backend.name, backend.priority, backend.emulates, origin.version, served)
     return " ".join([repr(settings), *map(source_digest, packages)])
 

@@ -5,6 +5,7 @@ from typing import Any
 from cula_core.dispatch import resolver, scope
 from cula_core.dispatch.decision import Decision
 from cula_core.dsl.target import target
+from cula_core.dsl.trace import vectorizing
 from cula_core.errors import ArgumentError
 from cula_core.spec import Op, Sample
 from cula_core.spec.op import Request
@@ -16,9 +17,8 @@ def explain(op: str | Op[...], /, *operand_types: Any, arch: str | None = None, 
     An operand is given as its class: `Float32`, `(Int32,) * 4` for a register group, or `cute.Pointer`. What
     is omitted comes from the op's nearest sample. Inside a trace, `arch` defaults to the compile's target.
     """
-    return resolver.resolve(
-        complete(op, operand_types, modifiers), target(arch), scope.current_scope()
-    ).decision
+    request = complete(op, operand_types, modifiers)
+    return resolver.resolve(request, target(arch), scope.current_scope(), vectorizing()).decision
 
 
 def supports(op: str | Op[...], /, *operand_types: Any, arch: str | None = None, **modifiers: Any) -> bool:

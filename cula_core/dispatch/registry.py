@@ -1,27 +1,26 @@
 """The ops and backends of this process, held by pluggy."""
 
 import threading
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from copy import copy
 from dataclasses import dataclass
 from importlib import import_module
-from types import SimpleNamespace
 from typing import Any
 from uuid import uuid4
 
 import importlib_metadata
-import pluggy
 from packaging.utils import canonicalize_name
 
 from cula_core.dispatch import contract, log
-from cula_core.dispatch.backend import Backend
-from cula_core.dispatch.route import Route
+from cula_core.dispatch.backend import Backend, Implementation
+from cula_core.dispatch.hooks import REST, Hooks
+from cula_core.dispatch.route import Route, check_signature
 from cula_core.errors import PluginError, UnknownNameError
 from cula_core.spec import Op
 
 GROUP = "cula.backends"
-
-_hookspec, _hookimpl = pluggy.HookspecMarker("cula"), pluggy.HookimplMarker("cula")
+# The ops are loaded by name, as the backends are: both rest on this package.
+_CATALOGUE = "cula_core.ops"
 
 
 @dataclass(frozen=True)
@@ -78,9 +77,16 @@ class Registry:
         raise UnknownNameError("backend", name, self.backends, where)
 
     def routes(self, op: Op[...]) -> dict[str, Route]:
-        """The routes to `op`, by backend. pluggy's own call is never used: it would run them all."""
-        implementations = getattr(self._manager.hook, op.name).get_hookimpls()
-        return {hook.plugin_name: hook.function() for hook in implementations}
+        """The routes to `op`, by backend."""
+        if op.name not in self._routes:
+            functions, routes = self.hooks.functions(REST) | self.hooks.functions(op.name), {}
+            for name, backend in self.backends.items():
+                if implementation := self._own[name].get(op.name, backend.general):
+                    routes[name] = Route(
+                        op, backend, implementation, implementation.function and functions[name]
+                    )
+            self._routes[op.name] = routes
+        return self._routes[op.name]
 
     def extended(self, backend: Backend) -> "Registry":
         """This registry and one more backend. Raises if that one is rejected."""
@@ -121,10 +127,14 @@ class Registry:
 
     def _admit(self, plugins: list[tuple[Origin, Backend]]) -> Failure | None:
         """Register `plugins`, stopping at the first that breaks the contract."""
-        self._manager = pluggy.PluginManager("cula")
-        self.ops: dict[str, Op[...]] = {}
+        self.hooks = Hooks()
+        self.ops = self.hooks.ops
         self.origins: dict[str, Origin] = {}
-        self._add_ops(*import_module("cula_core.ops").CATALOGUE)
+        self._own: dict[str, dict[str, Implementation]] = {}
+        self._routes: dict[str, dict[str, Route]] = {}
+        declared = {op.name for _, backend in plugins for op in backend.declared}
+        self._replaced = (declared - contract.RESERVED) & {op.name for op in _catalogue()}
+        self.hooks.specify(op for op in _catalogue() if op.name not in self._replaced)
         for step in (self._declare, self._implement):
             for origin, backend in plugins:
                 try:
@@ -137,36 +147,35 @@ class Registry:
         self.backends = {backend.name: backend for backend in ranked}
         return None
 
-    def _add_ops(self, *ops: Op[...]) -> None:
-        self.ops |= {op.name: op for op in ops}
-        self._manager.add_hookspecs(SimpleNamespace(**{op.name: _hookspec(op.spec) for op in ops}))  # type: ignore[arg-type]
-
     def _declare(self, origin: Origin, backend: Backend) -> None:
         contract.check(backend, origin.name)
         if backend.name in self.origins:
             raise PluginError(f"{self.origins[backend.name].distribution} already has a backend of that name")
         self.origins[backend.name] = origin
         for op in backend.declared:
-            if op.name in self.ops or op.name in vars(import_module("cula_core.ops")):
+            if op.name in self.ops or op.name in vars(import_module(_CATALOGUE)).keys() - self._replaced:
                 raise PluginError(f"it declares the op {op.name}, but that name is taken")
-            self._add_ops(op)
+            self.hooks.specify([op])
 
     def _implement(self, origin: Origin, backend: Backend) -> None:
-        routes: dict[str, Route] = {}
-        for implementation in backend.implementations:
-            if implementation.op not in self.ops:
-                raise PluginError(str(UnknownNameError("op", str(implementation.op), self.ops)).rstrip("."))
-            if implementation.op in routes:
-                raise PluginError(f"it implements {implementation.op} twice")
-            routes[implementation.op] = Route(self.ops[implementation.op], backend, implementation)
-        if backend.general is not None:
-            routes = {name: Route(op, backend, backend.general) for name, op in self.ops.items()} | routes
-        hooks = {name: _hook(route) for name, route in routes.items()}
-        self._manager.register(type("Hooks", (), hooks), backend.name)
+        own = self._own[backend.name] = {}
+        for each in backend.implementations:
+            if each.op in own:
+                raise PluginError(f"it implements {each.op} twice")
+            if each.op not in self._replaced or origin.distribution != "cula-core":
+                own[each.op] = each
+        functions = {str(name): each.function for name, each in own.items() if each.function}
+        rest = {REST: backend.general.function} if backend.general and backend.general.function else {}
+        self.hooks.implement(backend.name, functions | rest)
+        for name, each in own.items():
+            if name not in self.ops:  # an op that it declines, of which pluggy hears nothing
+                raise PluginError(str(UnknownNameError("op", str(name), self.ops)).rstrip("."))
+            if each.function:
+                check_signature(self.ops[name], each.function)
 
 
-def _hook(route: Route) -> Callable[[], Route]:
-    return _hookimpl(lambda: route)
+def _catalogue() -> tuple[Op[...], ...]:
+    return tuple(import_module(_CATALOGUE).CATALOGUE)
 
 
 def discover() -> Registry:

@@ -7,9 +7,10 @@ from types import MappingProxyType
 from cula_core.dispatch import contract, log, policy
 from cula_core.dispatch.backend import Backend, Call
 from cula_core.dispatch.decision import Candidate, Decision
-from cula_core.dispatch.route import Route
+from cula_core.dispatch.route import REHEARSAL_FAILED, Route
 from cula_core.dispatch.scope import Scope
 from cula_core.dsl.build import current_build
+from cula_core.dsl.trace import LEAVE_THE_LOOP
 from cula_core.errors import UnsupportedError
 from cula_core.spec import targets
 from cula_core.spec.op import Request
@@ -17,6 +18,15 @@ from cula_core.spec.op import Request
 PREDICATE_RAISED = "its predicate raised"
 
 _warned_of: set[str] = set()
+
+
+@dataclass
+class _Answer:
+    """What one backend says of a call. `because` is the reason for a priority that is the route's own."""
+
+    priority: int
+    refusal: str | None
+    because: str | None = None
 
 
 @dataclass(frozen=True)
@@ -36,24 +46,37 @@ class Resolution:
 
 
 @lru_cache(maxsize=1 << 14)
-def resolve(request: Request, arch: str, scope: Scope) -> Resolution:
-    """Ask every backend about `request`, and pick one as the policy says."""
-    call = _call(request, arch)
+def resolve(
+    request: Request, arch: str, scope: Scope, vectorized: bool = False, *, emitting: bool = False
+) -> Resolution:
+    """Ask every backend about `request`, and pick one as the policy says.
+
+    When `emitting`, routes are rehearsed only until one serves. An answer to a question rehearses them all.
+    """
+    call = _call(request, arch, vectorized)
     plan = policy.plan(scope.layers, call.op)
-    backends, routes = scope.registry.backends, scope.registry.routes(request.op)
-    refusals = {name: _refusal(backend, routes.get(name), call, plan) for name, backend in backends.items()}
-    unloaded = {
-        name: f"it did not load from {failure.origin.distribution}: {failure.reason}"
-        for name, failure in scope.registry.unloaded.items()
+    routes = scope.registry.routes(request.op)
+    answers = {
+        name: _answer(backend, routes.get(name), call, plan)
+        for name, backend in scope.registry.backends.items()
     }
-    refusals.update(unloaded)
-    rest = [plan.forced] if plan.forced else [name for name in backends if name not in plan.barred]
-    chosen = next((name for name in (*plan.preferred, *rest) if refusals[name] is None), None)
+    ranked = sorted(answers, key=lambda name: (-answers[name].priority, name))
+    for name, failure in scope.registry.unloaded.items():
+        answers[name] = _Answer(0, f"it did not load from {failure.origin.distribution}: {failure.reason}")
+    allowed = [
+        *plan.preferred,
+        *([plan.forced] if plan.forced else [n for n in ranked if n not in plan.barred]),
+    ]
+    chosen = None
+    for name in dict.fromkeys([*allowed, *ranked]):
+        if answers[name].refusal is None and not (emitting and chosen):
+            answers[name].refusal = _rehearse(routes[name], call, emitting)
+            if answers[name].refusal is None and name in allowed:
+                chosen = chosen or name
     candidates = tuple(
-        Candidate(name, backend.priority, refusals[name] is None, refusals[name] or _fate(name, chosen, plan))
-        for name, backend in backends.items()
-    ) + tuple(Candidate(name, 0, False, reason) for name, reason in unloaded.items())
-    reason, advice = (_why(chosen, plan, refusals), "") if chosen else _why_not(call, plan, candidates)
+        _candidate(name, answers[name], chosen, plan) for name in (*ranked, *scope.registry.unloaded)
+    )
+    reason, advice = (_why(chosen, plan, answers), "") if chosen else _why_not(call, plan, candidates)
     forced = plan.forced is not None and chosen in (plan.forced, None)
     decision = Decision(
         call.op, chosen, arch, forced, candidates, str(request), call.form.instruction, reason
@@ -61,7 +84,7 @@ def resolve(request: Request, arch: str, scope: Scope) -> Resolution:
     return Resolution(decision, call, routes[chosen] if chosen else None, advice)
 
 
-def _call(request: Request, arch: str) -> Call:
+def _call(request: Request, arch: str, vectorized: bool) -> Call:
     op = request.op
     form = op.form(request)
     modifiers = {name: value for name, value in request.arguments.items() if name not in op.operands}
@@ -71,27 +94,68 @@ def _call(request: Request, arch: str) -> Call:
         for name, slot in form.operands.items()
     }
     # Every backend gets this one object, so none may change it for the others.
-    return Call(op.name, arch, current_build(), MappingProxyType(modifiers), MappingProxyType(types), form)
+    return Call(
+        op.name, arch, current_build(), MappingProxyType(modifiers), MappingProxyType(types), form, vectorized
+    )
 
 
-def _refusal(backend: Backend, route: Route | None, call: Call, plan: policy.Plan) -> str | None:
+def _absence(call: Call) -> tuple[str, str] | None:
+    """Why the target or the build has no such instruction, and the way out."""
+    form, build, instead = call.form, call.build, "or choose another form with cula_core.supports()."
+    if call.arch not in form.targets:
+        return (
+            f"{call.arch} has no {form.instruction}",
+            f" It exists on {', '.join(targets.ordered(form.targets))}. Compile for one of those, {instead}",
+        )
+    if form.isa > build.isa:
+        needed, present = ("{}.{}".format(*isa) for isa in (form.isa, build.isa))
+        return (
+            f"{form.instruction} needs PTX {needed}, and this build writes {present}",
+            f" Install a recent nvidia-cutlass-dsl[cu13], {instead}",
+        )
+    return None
+
+
+def _answer(backend: Backend, route: Route | None, call: Call, plan: policy.Plan) -> _Answer:
     if backend.emulates:
         if backend.name not in (*plan.preferred, plan.forced):
-            return "it emulates, so it serves only where a policy names it"
-    elif call.arch not in call.form.targets:
-        return f"{call.arch} has no {call.form.instruction}"
+            return _Answer(backend.priority, "it emulates, so it serves only where a policy names it")
+    elif absence := _absence(call):
+        return _Answer(backend.priority, absence[0])
     if route is None:
-        return f"it does not implement {call.op}"
+        return _Answer(backend.priority, f"it does not implement {call.op}")
     try:
-        return route.refusal(call)
+        if refusal := route.refusal(call):
+            return _Answer(backend.priority, refusal)
+        priority, because = route.rank(call)
+        return _Answer(priority, None, because)
     except KeyboardInterrupt:
         raise
     except BaseException as error:
         reason = f"{PREDICATE_RAISED} {contract.describe(error)}"
-        if backend.name not in _warned_of:
-            _warned_of.add(backend.name)
-            log.warn(f"The backend {backend.name!r} is passed over for {call.op} on {call.arch}: {reason}.")
-        return reason
+        _warn(backend.name, backend, call, reason)
+        return _Answer(backend.priority, reason)
+
+
+def _rehearse(route: Route, call: Call, on_target: bool) -> str | None:
+    reason = route.rehearse(call, on_target)
+    if reason and reason.startswith(REHEARSAL_FAILED):
+        _warn(f"{route.backend.name} {call.op}", route.backend, call, reason)
+    return reason
+
+
+def _warn(key: str, backend: Backend, call: Call, reason: str) -> None:
+    if key not in _warned_of:
+        _warned_of.add(key)
+        log.warn(f"The backend {backend.name!r} is passed over for {call.op} on {call.arch}: {reason}.")
+
+
+def _candidate(name: str, answer: _Answer, chosen: str | None, plan: policy.Plan) -> Candidate:
+    ranking = (
+        f"; this route has priority {answer.priority} because {answer.because}" if answer.because else ""
+    )
+    reason = answer.refusal or _fate(name, chosen, plan) + ranking
+    return Candidate(name, answer.priority, answer.refusal is None, reason)
 
 
 def _fate(name: str, chosen: str | None, plan: policy.Plan) -> str:
@@ -107,23 +171,22 @@ def _fate(name: str, chosen: str | None, plan: policy.Plan) -> str:
     return f"accepts, but {chosen} ranks higher"
 
 
-def _why(chosen: str, plan: policy.Plan, refusals: dict[str, str | None]) -> str:
+def _why(chosen: str, plan: policy.Plan, answers: dict[str, _Answer]) -> str:
     if chosen in plan.preferred:
         reason, passed = "preferred", plan.preferred[: plan.preferred.index(chosen)]
     else:
         reason, passed = "forced" if plan.forced else "highest priority that accepts", plan.preferred
-    return "; ".join([reason, *(f"fell back from {name}: {refusals[name]}" for name in passed)])
+    return "; ".join([reason, *(f"fell back from {name}: {answers[name].refusal}" for name in passed)])
 
 
 def _why_not(call: Call, plan: policy.Plan, candidates: tuple[Candidate, ...]) -> tuple[str, str]:
     """The reason that nothing serves `call`, and the way out."""
-    if call.arch not in call.form.targets:
-        return (
-            f"{call.arch} has no {call.form.instruction}",
-            f" It exists on {', '.join(targets.ordered(call.form.targets))}. Compile for one of those, or "
-            "choose another form with cula_core.supports().",
-        )
+    if absence := _absence(call):
+        return absence
     able = " or ".join(candidate.backend for candidate in candidates if candidate.accepted)
+    listing = "".join(f"\n  {candidate.backend}: {candidate.reason}" for candidate in candidates)
+    if call.vectorized and not able:
+        return "no backend can serve it inside a vectorised loop", f" {LEAVE_THE_LOOP}{listing}"
     if plan.forced:
         refusal = next(candidate.reason for candidate in candidates if candidate.backend == plan.forced)
         reason = f"the policy forces {plan.forced}, which refuses: {refusal}"
@@ -131,7 +194,6 @@ def _why_not(call: Call, plan: policy.Plan, candidates: tuple[Candidate, ...]) -
             reason,
             f" Force {able} instead, or stop forcing it." if able else " No other backend accepts it.",
         )
-    listing = "".join(f"\n  {candidate.backend}: {candidate.reason}" for candidate in candidates)
     if able:
         return "the policy bars every backend that accepts it", f" Allow {able}.{listing}"
     return "no backend accepts it", f" `cula doctor` shows which backends are installed.{listing}"

@@ -24,6 +24,11 @@ class Build:
         """`cu12` or `cu13`."""
         return f"cu{self.cuda[0]}"
 
+    @property
+    def isa(self) -> tuple[int, int]:
+        """The version of PTX that this build writes: 8.8 with CUDA 12.9, and 9.n with CUDA 13.n."""
+        return (8, 8) if self.cuda[0] < 13 else (self.cuda[0] - 4, self.cuda[1])
+
     def before(self, release: str) -> bool:
         """Whether this build precedes `release`. Dev and local versions count as their release."""
         return Version(self.version.base_version) < Version(release)

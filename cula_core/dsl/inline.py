@@ -9,7 +9,7 @@ import cutlass
 from cutlass import cute
 
 from cula_core.dsl import mlir, raw, scalars, template, trace
-from cula_core.errors import ArgumentError
+from cula_core.errors import ArgumentError, UnsupportedError
 
 # True while a backend runs: the instruction then belongs to the line that called the op.
 inside_op: ContextVar[bool] = ContextVar("inside_op", default=False)
@@ -53,6 +53,8 @@ def inline_ptx(
     as `outputs` and no `inout`, returns that scalar.
     """
     trace.require_kernel("inline_ptx")
+    if trace.vectorizing():
+        raise UnsupportedError(f"CuTeDSL cannot vectorise inline PTX. {trace.LEAVE_THE_LOOP}")
     for name, operands in (("inout", inout), ("keep", keep)):
         if not isinstance(operands, (tuple, list)):
             raise ArgumentError(f"inline_ptx: `{name}` is a tuple of operands; write `{name}=(x,)` for one.")

@@ -19,11 +19,12 @@ _RELIED_ON = {
         "Value",
         "VectorType",
     ),
+    "passmanager": ("PassManager",),
     "dialects.arith": ("bitcast",),
     "dialects.cute_nvgpu": ("atom_make_exec_tma", "get_tma_desc_addr"),
     "dialects.llvm": ("PointerType", "StructType", "bitcast", "extractvalue", "inline_asm", "inttoptr"),
     "dialects.nvvm": (),
-    "dialects.vector": ("extract", "from_elements"),
+    "dialects.vector": ("bitcast", "extract", "from_elements"),
 }
 _PATHS = {path.removeprefix("dialects."): path for path in _RELIED_ON}
 

@@ -19,6 +19,7 @@ __all__ = [
     "from_vector",
     "nvvm",
     "pointer",
+    "recast",
     "reinterpret",
     "repack",
     "struct_type",
@@ -102,6 +103,13 @@ def from_vector(vector: Any, dtype: Any) -> tuple[Any, ...]:
     """The elements of a vector, reinterpreted as `dtype`."""
     count = mlir.ir.VectorType(vector.type).shape[0]
     return tuple(_scalar(mlir.vector.extract(vector, [], [i]), dtype) for i in range(count))
+
+
+def recast(vector: Any, dtype: Any) -> tuple[Any, ...]:
+    """The bits of a vector as elements of `dtype`, which may have another width."""
+    source = mlir.ir.VectorType(vector.type)
+    count = source.shape[0] * source.element_type.width // dtype.width
+    return from_vector(mlir.vector.bitcast(vector_type(_integer(dtype), count), vector), dtype)
 
 
 def struct_type(members: Sequence[Any]) -> Any:

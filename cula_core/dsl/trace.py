@@ -8,6 +8,10 @@ from typing import Any
 from cula_core.dsl import mlir
 from cula_core.errors import ArgumentError
 
+# The attribute of a loop written `cutlass.range(..., vectorize=True)`.
+VECTORIZE = "cutlass.vectorize"
+LEAVE_THE_LOOP = "Drop `vectorize=True` from the loop, or move this call out of it."
+
 
 def tracing() -> bool:
     """Whether CuTeDSL is tracing a function in this thread."""
@@ -17,6 +21,11 @@ def tracing() -> bool:
 def in_kernel() -> bool:
     """Whether device code is being traced, so that one helper can serve both kernels and the host."""
     return any(operation.name == "gpu.module" for operation in _enclosing())
+
+
+def vectorizing() -> bool:
+    """Whether this is traced inside `cutlass.range(..., vectorize=True)`, which takes only pure operations."""
+    return any(VECTORIZE in operation.attributes for operation in _enclosing())
 
 
 def require_kernel(what: str) -> None:

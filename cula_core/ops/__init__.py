@@ -7,6 +7,8 @@ from cula_core.dsl.build import current_build
 current_build()
 
 # ruff: noqa: E402
+import cula_core.dispatch.emit  # noqa: F401 (makes ops callable)
+from cula_core.dispatch.scope import current_registry as _current_registry
 from cula_core.errors import UnknownNameError
 from cula_core.ops import atoms as _atoms
 from cula_core.ops import descriptors as _descriptors
@@ -38,9 +40,7 @@ if not TYPE_CHECKING:
         """The ops that plugins declare."""
         if name.startswith("_"):
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        from cula_core.dispatch.scope import current_registry
-
-        known = current_registry().ops
+        known = _current_registry().ops
         if name not in known:
             raise _UnknownOp("op", name, known)
         return known[name]

@@ -1,9 +1,9 @@
 """One instruction form: what a spec returns for one choice of modifiers and operand kinds."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Any, Literal
 
 from cula_core.spec.slots import Slot
 
@@ -23,7 +23,8 @@ class Form:
     along with the declarations of their registers. `tied` names an operand that the result overwrites.
     A `composite` form has no one instruction: any PTX that gives the same bits will do. `inferred` holds the
     modifiers that the spec worked out from the operands; backends get those values. `also` lists other
-    spellings of `ptx` that PTX defines to mean the same, which a backend may emit instead.
+    spellings of `ptx` that PTX defines to mean the same, which a backend may emit instead. `isa` is
+    the first PTX version that has the form.
     """
 
     ptx: str
@@ -37,11 +38,20 @@ class Form:
     composite: bool = field(default=False, kw_only=True)
     inferred: Mapping[str, object] = field(default_factory=dict, kw_only=True)
     also: tuple[str, ...] = field(default=(), kw_only=True)
+    isa: tuple[int, int] = field(default=(8, 8), kw_only=True)
 
     @property
     def instruction(self) -> str:
         """The mnemonic with its modifiers, such as `ex2.approx.ftz.f32`."""
         return re.split(r"[\s;]", self.ptx, maxsplit=1)[0] or "(no instruction)"
+
+    def deal(self, scalars: Iterable[Any]) -> dict[str, Any]:
+        """The operands by name, given one scalar for each of their registers."""
+        remaining = iter(scalars)
+        return {
+            name: next(remaining) if slot.count is None else tuple(next(remaining) for _ in range(slot.count))
+            for name, slot in self.operands.items()
+        }
 
     def render(self, registers: Mapping[str, Sequence[str]]) -> str:
         """The whole form as PTX, given the registers of each operand and of `result`."""

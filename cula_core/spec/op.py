@@ -4,7 +4,17 @@ import inspect
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from functools import update_wrapper
-from typing import Any, Generic, Literal, NamedTuple, ParamSpec, get_args, get_origin, get_type_hints
+from typing import (
+    Any,
+    ClassVar,
+    Generic,
+    Literal,
+    NamedTuple,
+    ParamSpec,
+    get_args,
+    get_origin,
+    get_type_hints,
+)
 
 from cula_core.dsl import scalars, trace
 from cula_core.errors import ArgumentError
@@ -48,6 +58,9 @@ class Request(NamedTuple):
 class Op(Generic[P]):
     """Calling an op inside a kernel emits its instruction through the best backend."""
 
+    dispatcher: ClassVar[Callable[["Op[...]", tuple[Any, ...], Mapping[str, Any]], Any]]
+    """Carries out a call. Specs know nothing of backends, so `dispatch.emit` supplies it."""
+
     def __init__(self, spec: Callable[P, Form], samples: Iterable[Sample]) -> None:
         update_wrapper(self, spec)
         self.spec: Callable[..., Form] = spec
@@ -68,12 +81,10 @@ class Op(Generic[P]):
         self._forms: dict[Request, Form] = {}
 
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> Any:
-        from cula_core.dispatch.emit import emit
-
         loc, ip = kwargs.pop("loc", None), kwargs.pop("ip", None)
         trace.require_kernel(f"ops.{self.name}")
         with trace.emitting_at(loc or trace.caller_location(), ip):
-            return emit(*self.describe(args, kwargs))
+            return Op.dispatcher(self, args, kwargs)
 
     def describe(
         self, args: tuple[Any, ...], kwargs: Mapping[str, Any], kind: Callable[[Any], Any] = kind_of

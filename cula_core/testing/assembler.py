@@ -7,6 +7,7 @@ from cula_core.binary import probe
 from cula_core.binary.artifact import compile
 from cula_core.dispatch.backend import API, Backend
 from cula_core.dispatch.scope import current_registry, registered
+from cula_core.dsl.build import current_build
 from cula_core.errors import CompileError
 from cula_core.testing.isolation import Child
 from cula_core.testing.kit import BASELINE
@@ -20,6 +21,7 @@ def target_faults(ops: Iterable[str], archs: Iterable[str], *, every_sample: boo
     with registered(unchecked), closing(Child()) as child:
         for op in map(registry.op, ops):
             forms = {index: op.form(op.request(sample)) for index, sample in enumerate(op.samples)}
+            forms = {index: form for index, form in forms.items() if form.isa <= current_build().isa}
             if not every_sample:
                 forms = {index: forms[index] for index in {f.targets: i for i, f in forms.items()}.values()}
             for arch in archs:

@@ -101,7 +101,7 @@ class Machine:
         terms = [term for source in sources for term in source.terms]
         values, width = [self.read(term) for term in terms], spelling.width(parts[-1]) if parts else 0
         name = ".".join([root, *parts[:-1]])
-        if name.startswith("ld.param"):
+        if name.startswith("ld.param") and "_param_" in terms[0]:
             index, offset = re.findall(r"_param_(\d+)(?:\+(\d+))?$", terms[0])[0]
             self._write(destination, self.parameters[int(index)] >> 8 * int(offset or 0), width)
         elif root == "mov":
@@ -118,10 +118,10 @@ class Machine:
             self._write(destination, values[0] << 16)
         elif not parts or not _INTEGER.fullmatch(parts[-1]):
             return False
-        elif root == "shr" or (root == "cvt" and len(parts) == 2 and _INTEGER.fullmatch(parts[0])):
-            value = values[0] % (1 << width)
-            value -= (value >> width - 1 << width) if parts[-1][0] == "s" else 0
-            self._write(destination, value >> values[1] if root == "shr" else value)
+        elif root == "shr":
+            self._write(destination, _as_type(values[0], parts[-1]) >> values[1])
+        elif root == "cvt" and len(parts) == 2 and _INTEGER.fullmatch(parts[0]):
+            self._write(destination, _as_type(_as_type(values[0], parts[1]), parts[0]))
         elif name in _GLUE:
             self._write(destination, int(_GLUE[name](*(value % (1 << width) for value in values))))
         else:
@@ -149,6 +149,13 @@ class Machine:
 
     def _is_unwritten(self, term: str) -> bool:
         return term == "_" or (self._width(term) is not None and term not in self.registers)
+
+
+def _as_type(bits: int, ptx_type: str) -> int:
+    """The number that the low `bits` stand for in an integer type."""
+    width = spelling.width(ptx_type)
+    value = bits % (1 << width)
+    return value - (value >> width - 1 << width) if ptx_type[0] == "s" else value
 
 
 def _join(values: Sequence[int], width: int) -> int:

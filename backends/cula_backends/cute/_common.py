@@ -7,7 +7,7 @@ from cutlass import cute
 
 from cula_core.plugin import Backend, Call, raw
 
-backend = Backend("cute", priority=400, api=1)
+backend = Backend("cute", priority=400, api=1, rehearsed=True)
 
 
 def lacks(module: Any, name: str) -> str | None:

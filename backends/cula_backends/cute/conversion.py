@@ -5,7 +5,7 @@ from typing import Any
 import cutlass
 from cutlass import Float16, Float32, Int32, Uint16, cute
 
-from cula_backends.cute._common import backend, fragment, needs, registers
+from cula_backends.cute._common import backend, needs
 from cula_core.plugin import Call, here, raw
 
 _ELEMENTS = {
@@ -50,11 +50,7 @@ def _no_narrowing(call: Call) -> str | None:
 @backend.implements(refuse=_no_narrowing)
 def pack(lo: Any, hi: Any, *, fmt: str, satfinite: bool | None) -> Any:
     dtype = _ELEMENTS[fmt]
-    pair = cute.make_rmem_tensor(2, dtype)
-    pair.store(fragment((lo, hi), Float32).load().to(dtype, loc=here()))
-    if dtype.width == 16:
-        return registers(pair, Int32)[0]
-    return Int32(raw.reinterpret(cute.recast_tensor(pair, Uint16)[0], Uint16))
+    return Int32(raw.recast(_converted((lo, hi), dtype), Int32 if dtype.width == 16 else Uint16)[0])
 
 
 def _no_widening(call: Call) -> str | None:
@@ -67,8 +63,12 @@ def _no_widening(call: Call) -> str | None:
 def unpack(word: Any, *, fmt: str, to: str) -> Any:
     if fmt == "f16x2":
         return tuple(half.to(Float32, loc=here()) for half in raw.repack((word,), Float16))
-    pair = cute.make_tensor(fragment((word,), _ELEMENTS[fmt]).iterator, cute.make_layout(2))
-    dtype = _ELEMENTS.get(to, Float32)
-    wide = cute.make_rmem_tensor(2, dtype)
-    wide.store(pair.load().to(dtype, loc=here()))
-    return registers(wide, Float32) if to == "f32" else registers(wide, Int32)[0]
+    pair = raw.repack((word,), _ELEMENTS[fmt])[:2]
+    wide = _converted(pair, _ELEMENTS.get(to, Float32))
+    return raw.from_vector(wide, Float32) if to == "f32" else raw.recast(wide, Int32)[0]
+
+
+def _converted(pair: tuple[Any, ...], dtype: Any) -> Any:
+    """A `TensorSSA` made from a vector: register tensors would make the compile several times as long."""
+    values = cute.TensorSSA(raw.to_vector(pair), (2,), type(pair[0]))
+    return values.to(dtype, loc=here()).ir_value()

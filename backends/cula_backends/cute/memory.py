@@ -32,6 +32,10 @@ def _hinted_256_bits(call: Call) -> str | None:
     return None
 
 
+def _needs_atom(count: int, hinted: object, has_policy: bool) -> bool:
+    return has_policy or (count == 8 and not hinted)
+
+
 def _no_access(call: Call) -> str | None:
     if call.modifiers.get("nc"):
         return "CuTe's invariant load leaves memory order, rejects cache hints and drops a cache policy"
@@ -59,7 +63,7 @@ def ld_global(
     hints = _hints(sem, scope, cop, eviction)
     if prefetch:
         hints["level_prefetch_size"] = f"size_{prefetch.removeprefix('L2::').lower()}"
-    if hints and cache_policy is None:
+    if not _needs_atom(num, hints, cache_policy is not None):
         return _load(raw.pointer(ptr, "global"), num, dtype, hints)
     source, destination = _memory(ptr, dtype, num), cute.make_rmem_tensor(num, dtype)
     if cache_policy is None:
@@ -75,7 +79,7 @@ def st_global(
     ptr: Any, values: tuple[Any, ...], *, sem: str, scope: str, cop: Any, eviction: Any, cache_policy: Any
 ) -> None:
     hints = _hints(sem, scope, cop, eviction)
-    if hints and cache_policy is None:
+    if not _needs_atom(len(values), hints, cache_policy is not None):
         _store(raw.pointer(ptr, "global"), values, hints)
         return
     source, destination = fragment(values, Int32), _memory(ptr, Int32, len(values))

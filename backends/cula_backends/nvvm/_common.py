@@ -14,7 +14,7 @@ def _superseded(call: Call) -> str | None:
     )
 
 
-backend = Backend("nvvm", priority=100, api=1, refuse=_superseded)
+backend = Backend("nvvm", priority=100, api=1, refuse=_superseded, rehearsed=True)
 
 
 def needs(*names: str) -> Callable[[Call], str | None]:

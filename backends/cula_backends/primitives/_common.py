@@ -23,7 +23,7 @@ def _absent(call: Call) -> str | None:
     return f"CuTeDSL {call.build} has no Primitives, which arrived in 4.7" if prims is None else None
 
 
-backend = Backend("primitives", priority=300, api=1, refuse=_absent)
+backend = Backend("primitives", priority=300, api=1, refuse=_absent, rehearsed=True)
 
 
 def lacks(name: str) -> str | None:
