@@ -1,13 +1,13 @@
 """Disassemble a cubin with nvdisasm."""
 
 import re
-import subprocess
 from collections import Counter
 from functools import lru_cache
 from tempfile import NamedTemporaryFile
 
 from cuda.pathfinder import find_nvidia_binary_utility
 
+from cula_core import child
 from cula_core.errors import BuildError
 
 INSTALL = "pip install --upgrade --force-reinstall nvidia-cuda-nvdisasm"
@@ -39,12 +39,14 @@ def disassemble(cubin: bytes) -> str:
         file.write(cubin)
         file.flush()
         try:
-            return subprocess.run(
-                [program, "-c", file.name], capture_output=True, text=True, check=True
-            ).stdout
-        except (OSError, subprocess.CalledProcessError) as error:
-            reason = str(getattr(error, "stderr", "") or error).strip()
-            raise BuildError(f"Cannot read SASS: {program} failed ({reason}). Run `{INSTALL}`.") from None
+            done = child.run([program, "-c", file.name])
+        except OSError as error:
+            reason = str(error)
+        else:
+            if done.returncode == 0:
+                return done.stdout
+            reason = done.stderr.strip() or f"exit status {done.returncode}"
+    raise BuildError(f"Cannot read SASS: {program} failed ({reason}). Run `{INSTALL}`.")
 
 
 def opcodes(sass: str) -> Counter[str]:

@@ -3,6 +3,7 @@
 import hashlib
 import os
 import shutil
+from codecs import BOM_UTF8
 from collections.abc import Mapping
 from dataclasses import asdict, fields
 from pathlib import Path
@@ -78,10 +79,14 @@ def _inline(values: Mapping[str, Any]) -> Any:
 
 
 def _replace(path: Path, text: str) -> None:
+    """The new file has the old one's byte order mark, and the ending that most of its lines have."""
+    old = path.read_bytes() if path.exists() else b""
+    encoding = "utf-8-sig" if old.startswith(BOM_UTF8) else "utf-8"
+    newline = "\r\n" if 2 * old.count(b"\r\n") > old.count(b"\n") else "\n"
     path.parent.mkdir(parents=True, exist_ok=True)
     with TemporaryDirectory(prefix=".cula-", dir=path.parent) as directory:
         draft = Path(directory, path.name)
-        with draft.open("w", encoding="utf-8") as file:
+        with draft.open("w", encoding=encoding, newline=newline) as file:
             file.write(text)
             file.flush()
             os.fsync(file.fileno())

@@ -9,8 +9,9 @@ from typing import Literal
 
 from cula_core.binary.remarks import Remark
 from cula_core.check.entry import Change, Figures, Key, changes
+from cula_core.child import Child
 from cula_core.compare import columns, tasks
-from cula_core.compare.worker import Worker
+from cula_core.directories import expand
 from cula_core.errors import CulaError
 
 Status = Literal["same", "changed", "regressed", "new", "failed"]
@@ -43,7 +44,7 @@ class Outcome:
 
 
 def run(
-    child: Worker, saved: Mapping[Key, Figures], home: Path, wanted: Wanted, tolerance: float
+    child: Child, saved: Mapping[Key, Figures], home: Path, wanted: Wanted, tolerance: float
 ) -> Iterator[Outcome]:
     """Compile the wanted entries of `child`'s build. `home` is the directory of the saved file."""
     for key in _choose(child, list(saved), home, wanted):
@@ -64,7 +65,7 @@ def run(
         yield Outcome(key, status, new, found, result.remarks or [])
 
 
-def _choose(child: Worker, saved: list[Key], home: Path, wanted: Wanted) -> list[Key]:
+def _choose(child: Child, saved: list[Key], home: Path, wanted: Wanted) -> list[Key]:
     build = child.call(tasks.build)
     archs = [child.call(tasks.arch, text) for text in wanted.archs]
     (policy,) = child.call(tasks.policies, [wanted.backend or ""])
@@ -115,7 +116,7 @@ def _portable(name: str, home: Path) -> str:
     if not _names_file(name):
         return name
     place, _, function = name.rpartition(":")
-    relative = os.path.relpath(Path(place).expanduser().resolve(), home)
+    relative = os.path.relpath(expand(place).resolve(), home)
     return f"{relative if _names_file(f'{relative}:') else f'./{relative}'}:{function}"
 
 

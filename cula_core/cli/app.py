@@ -1,7 +1,9 @@
 """The list of commands, and how an error ends one."""
 
+import errno
 from collections.abc import Callable
 from functools import wraps
+from pathlib import Path
 from typing import Annotated, Any
 
 import importlib_metadata
@@ -37,11 +39,32 @@ def cula(
     """
 
 
+def refusal_of_the_system(error: OSError) -> str:
+    """One line for an error that no command has a message of its own for."""
+    reason = error.strerror or str(error)
+    if error.filename is not None:
+        return f"Cannot use {error.filename}: {reason}."
+    if error.errno in (errno.EPIPE, errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EBADF):
+        return f"Cannot write: {reason}. The output is incomplete."
+    return f"{reason}."
+
+
+def _require_directory() -> None:
+    try:
+        Path.cwd()
+    except FileNotFoundError:
+        raise ArgumentError("The current directory has been deleted. Change to one that exists.") from None
+
+
 def _reporting_errors(command: Callable[..., None]) -> Callable[..., None]:
     @wraps(command)
     def run(**arguments: Any) -> None:
         try:
+            _require_directory()
             command(**arguments)
+        except OSError as error:
+            typer.echo(f"cula: {refusal_of_the_system(error)}", err=True)
+            raise typer.Exit(1) from None
         except CulaError as error:
             typer.echo(f"cula: {error}", err=True)
             raise typer.Exit(2 if isinstance(error, ArgumentError) else 1) from None

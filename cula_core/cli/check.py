@@ -11,6 +11,7 @@ from cula_core.check import baseline, guard
 from cula_core.check.guard import Outcome
 from cula_core.cli import build_options, check_view, options, output
 from cula_core.compare import worker
+from cula_core.directories import expand
 from cula_core.errors import ArgumentError, CulaError
 from cula_core.matrix import builds
 
@@ -65,7 +66,7 @@ def check(
         _one_build(against) if against else None,
         update,
     )
-    file = file.expanduser()
+    file = expand(file)
     saved = {} if update and targets and not os.path.exists(file) else baseline.read(file)  # noqa: PTH110
     if beneath and not as_json:
         output.paragraph(f"Each entry compiles over CULA_BACKEND={beneath}.")

@@ -8,18 +8,16 @@ from enum import Enum
 from fnmatch import fnmatchcase
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, TypeVar
+from typing import Annotated, TypeVar
 
 import typer
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 
 from cula_core.cli import options, output
+from cula_core.directories import expand
 from cula_core.errors import ArgumentError
-from cula_core.matrix import builds, report, tables
-
-if TYPE_CHECKING:
-    from cula_core.matrix.run import Selection
+from cula_core.matrix import builds, report, run, tables
 
 T = TypeVar("T")
 Names = list[str] | None
@@ -70,8 +68,6 @@ def matrix(
     as_json: options.Json = False,
 ) -> None:
     """Run the conformance kit, or a command, on each CuTeDSL build."""
-    from cula_core.matrix import run
-
     if as_markdown and as_json:
         raise ArgumentError(
             "Choose one of --markdown and --json. `--from` shows a saved JSON report as Markdown."
@@ -104,7 +100,7 @@ def matrix(
             output.table(summary.rows, summary.header)
         raise typer.Exit(bool(failed))
     if saved:
-        found = report.merge([report.load(path) for path in saved])
+        found = report.merge([report.load(expand(path)) for path in saved])
     else:
         selection = _selection(_split(op), _split(backend), _split(arch), coverage)
         kit = lambda name, step: run.run_kit(name, selection, extra or (), lambda _: step())  # noqa: E731
@@ -117,12 +113,11 @@ def _split(words: Names) -> list[str]:
     return [name.strip().lower() for word in words or () for name in word.split(",") if name.strip()]
 
 
-def _selection(ops: list[str], backends: list[str], archs: list[str], coverage: Coverage) -> "Selection":
+def _selection(ops: list[str], backends: list[str], archs: list[str], coverage: Coverage) -> run.Selection:
     """Check the names here, before any environment is made."""
     with options.working():
         from cula_core.dispatch.scope import current_registry
         from cula_core.dsl.target import canonical
-        from cula_core.matrix.run import Selection
         from cula_core.spec import targets
 
         registry, names = current_registry(), []
@@ -131,7 +126,7 @@ def _selection(ops: list[str], backends: list[str], archs: list[str], coverage: 
                 op.name for op in registry.ops.values() if word == op.family or fnmatchcase(op.name, word)
             ]
             names += matches or [registry.op(word).name]
-        return Selection(
+        return run.Selection(
             list(dict.fromkeys(names)),
             [registry.backend(name).name for name in backends or registry.backends],
             [canonical(arch) for arch in archs] or list(targets.TESTED),

@@ -1,6 +1,8 @@
 """Write text, tables and JSON. No string is ever read as markup, and a pipe gets no colour."""
 
+import errno
 import json
+import os
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -50,5 +52,11 @@ def _show(renderable: RenderableType) -> None:
         line(text)
 
 
+class _Console(Console):
+    def on_broken_pipe(self) -> None:
+        """Rich would exit without a word."""
+        raise BrokenPipeError(errno.EPIPE, os.strerror(errno.EPIPE))
+
+
 def _console() -> Console:
-    return Console(markup=False, emoji=False, highlight=False)
+    return _Console(markup=False, emoji=False, highlight=False)

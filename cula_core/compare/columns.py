@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
+from cula_core.child import Child, CrashError
 from cula_core.compare import tasks, worker
 from cula_core.compare.measurement import Measurement
 from cula_core.errors import CulaError
@@ -52,7 +53,7 @@ def collect(
 
 
 def measure(
-    child: worker.Worker,
+    child: Child,
     build: str,
     target: str,
     words: tuple[str, ...],
@@ -63,5 +64,5 @@ def measure(
     """One compile in `child`, whose death is the measurement's `error`."""
     try:
         return child.call(tasks.measure, target, words, arch, policy, options)
-    except worker.CrashError as error:
+    except CrashError as error:
         return Measurement(policy or "default", policy, build, error=str(error), crashed=True)

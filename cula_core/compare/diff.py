@@ -1,10 +1,10 @@
 """A shortest diff. Listings repeat their lines, which makes difflib either miss most matches or take minutes."""
 
-import subprocess
 from collections.abc import Sequence
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
+from cula_core import child
 from cula_core.errors import CulaError
 
 
@@ -16,9 +16,7 @@ def unified(old: Sequence[str], new: Sequence[str], old_label: str, new_label: s
         for name, lines in (("old", old), ("new", new)):
             Path(directory, name).write_text("".join(f"{line}\n" for line in lines), encoding="utf-8")
         try:
-            done = subprocess.run(
-                ["diff", "-d", "-U1", "old", "new"], cwd=directory, capture_output=True, encoding="utf-8"
-            )
+            done = child.run(["diff", "-d", "-U1", "old", "new"], cwd=directory)
         except OSError as error:
             raise CulaError(f"Cannot run `diff`: {error.strerror}. Install diffutils.") from None
     if done.returncode != 1:

@@ -1,4 +1,4 @@
-"""What a `Worker` is asked to do. The process that asks imports this too, so CuTeDSL loads only on a call."""
+"""What a `Child` is asked to do. The process that asks imports this too, so CuTeDSL loads only on a call."""
 
 from collections.abc import Sequence
 from functools import cache

@@ -1,13 +1,11 @@
 """The checks of `cula doctor` that load CuTeDSL and the plugins."""
 
 import os
-import pickle
 import sys
 import warnings
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
-from pathlib import Path
 
 from cula_core.dispatch import log
 from cula_core.doctor.health import BackendState, Health
@@ -17,15 +15,15 @@ from cula_core.errors import BuildError, CulaError, UntestedBuildWarning
 from cula_core.failure import describe
 
 
-def main(path: str) -> None:
-    """Survey this process, and save what is known to `path` before each step."""
+def survey() -> Iterator[tuple[Health, Finding | None]]:
+    """Survey this process. Yield what is known before each step, with that step, and at the end."""
     health = Health()
-    for step in survey(health):
-        Path(path).write_bytes(pickle.dumps((health, step)))
-    Path(path).write_bytes(pickle.dumps((health, None)))
+    for step in _steps(health):
+        yield health, step
+    yield health, None
 
 
-def survey(health: Health) -> Iterator[Finding]:
+def _steps(health: Health) -> Iterator[Finding]:
     """Fill in `health`. Before each step that could kill the process, yield its name and its repair."""
     with _setting(health):
         log.configure(os.environ.get("CULA_LOG", ""))

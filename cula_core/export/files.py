@@ -10,6 +10,7 @@ from tempfile import TemporaryDirectory
 from typing import Any, NamedTuple
 
 from cula_core.binary.artifact import compile
+from cula_core.directories import expand
 from cula_core.dispatch.fingerprint import fingerprint
 from cula_core.dispatch.scope import use
 from cula_core.dsl import host_code
@@ -76,7 +77,7 @@ def export(
         "decisions": [decision.to_dict() for decision in dict.fromkeys(artifact.decisions)],
     }
     files[f"{name}.json"] = json.dumps(manifest, indent=2).encode() + b"\n"
-    return Exported(*_write(Path(directory).expanduser(), files))
+    return Exported(*_write(expand(directory), files))
 
 
 def _is_identifier(text: str) -> bool:

@@ -7,7 +7,6 @@ in for each run, so they are the same code however they were installed.
 import hashlib
 import importlib.util
 import os
-import subprocess
 import sys
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -16,11 +15,11 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 import importlib_metadata
-import uv
 from filelock import FileLock
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
+from cula_core import child
 from cula_core.directories import cache_directory
 from cula_core.errors import BuildError
 from cula_core.matrix.builds import BuildName
@@ -132,9 +131,7 @@ def _install(
             "--no-deps",
             f"nvidia-cutlass-dsl-libs-{build.flavour}=={build.version}",
         )
-    found = subprocess.run(
-        [target.python, "-c", _IDENTIFY], env=target.variables, capture_output=True, text=True
-    )
+    found = child.run([target.python, "-c", _IDENTIFY], env=target.variables)
     if found.stdout.split()[-1:] != [str(build)]:
         problem = (
             f"it loads as {found.stdout.strip()}" if found.returncode == 0 else found.stderr.strip()[-400:]
@@ -143,6 +140,8 @@ def _install(
 
 
 def _uv(build: BuildName, *arguments: str) -> None:
-    done = subprocess.run([uv.find_uv_bin(), "--quiet", *arguments], capture_output=True, text=True)
+    import uv  # the environments that it makes do not have it, and `cula` runs in them too
+
+    done = child.run([uv.find_uv_bin(), "--quiet", *arguments])
     if done.returncode:
         raise BuildError(f"Cannot install CuTeDSL {build}. uv says:\n{done.stderr.strip()[-1200:]}")

@@ -1,12 +1,14 @@
 """Run the conformance kit, or a command, on one build."""
 
-import json
 import subprocess
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import closing
 from dataclasses import asdict, dataclass
 from tempfile import TemporaryFile
+from typing import Any, Literal
 
-from cula_core.errors import BuildError
+from cula_core import child
+from cula_core.errors import BuildError, CulaError
 from cula_core.matrix.builds import BuildName
 from cula_core.matrix.environment import environment
 from cula_core.matrix.report import Cell, Report
@@ -19,7 +21,7 @@ class Selection:
     ops: list[str]
     backends: list[str]
     archs: list[str]
-    coverage: str
+    coverage: Literal["all", "forms", "ops"]
 
 
 @dataclass(frozen=True)
@@ -38,48 +40,52 @@ def run_kit(
     cells: dict[tuple[str, str, str], Cell] = {}
     problems: list[str] = []
     try:
-        with environment(build, extra) as env, TemporaryFile("w+") as errors:
-            command = [env.python, "-m", "cula_core.matrix.worker"]
-            pipe = subprocess.PIPE
-            with subprocess.Popen(
-                command, env=env.variables, stdin=pipe, stdout=pipe, stderr=errors, text=True
-            ) as worker:
-                assert worker.stdin is not None and worker.stdout is not None  # noqa: PT018
-                with worker.stdin:
-                    json.dump(asdict(selection), worker.stdin)
-                header = json.loads(worker.stdout.readline() or '{"problems": []}')
-                problems += header["problems"]
+        with (
+            environment(build, extra) as env,
+            TemporaryFile("w+", errors="replace") as log,
+            closing(child.Child(env.python, env.variables, output=log.fileno())) as worker,
+        ):
+            try:
+                families, problems = worker.call(_survey, selection)
                 op = None
-                for result in map(json.loads, worker.stdout):
+                for result in worker.stream(_results, selection, list(families)):
                     if result["op"] != op:
                         on_op(op := result["op"])
                     key = arch, name, backend = result["arch"], result["op"], result["backend"]
-                    cells.setdefault(
-                        key, Cell(str(build), arch, header["families"][name], name, backend)
-                    ).add(result)
-            if worker.returncode:
-                errors.seek(0)
-                problems.append(
-                    f"the kit ended with status {worker.returncode}: {errors.read().strip()[-600:]}"
-                )
-    except BuildError as error:
+                    cells.setdefault(key, Cell(str(build), arch, families[name], name, backend)).add(result)
+            except child.CrashError as error:
+                log.seek(0)
+                problems.append(f"the kit ended early ({error.cause or error}): {log.read().strip()[-600:]}")
+    except CulaError as error:
         problems.append(str(error))
     return Report(list(cells.values()), {str(build): problems})
+
+
+def _survey(selection: Selection) -> tuple[dict[str, str], list[str]]:
+    """The family of each chosen op that this build has, and the backends that did not load. Runs in the child."""
+    from cula_core.dispatch.scope import current_registry
+
+    registry = current_registry()
+    families = {name: registry.ops[name].family for name in selection.ops if name in registry.ops}
+    return families, list(map(str, registry.failures))
+
+
+def _results(selection: Selection, ops: list[str]) -> Iterator[dict[str, Any]]:
+    """Runs in the child."""
+    from cula_core.dsl.target import known_archs
+    from cula_core.testing import conform
+
+    archs = [arch for arch in selection.archs if arch in known_archs()]
+    if archs and ops:
+        yield from map(asdict, conform(selection.backends, ops, archs, coverage=selection.coverage))
 
 
 def run_command(build: BuildName, command: Sequence[str], extra: Sequence[str]) -> Outcome:
     """Run `command`, with no shell, in the environment of `build`. `CULA_BUILD` names the build."""
     try:
         with environment(build, extra) as env:
-            done = subprocess.run(
-                command,
-                env={**env.variables, "CULA_BUILD": str(build)},
-                stdin=subprocess.DEVNULL,
-                stdout=subprocess.PIPE,
-                stderr=subprocess.STDOUT,
-                text=True,
-                errors="replace",
-            )
+            variables = {**env.variables, "CULA_BUILD": str(build)}
+            done = child.run(command, env=variables, stderr=subprocess.STDOUT)
     except BuildError as error:
         return Outcome(str(build), None, str(error))
     except OSError as error:

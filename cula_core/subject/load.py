@@ -12,6 +12,7 @@ from types import ModuleType
 from typing import Any
 
 from cula_core.binary import probe
+from cula_core.directories import expand
 from cula_core.dsl.target import known_archs, target
 from cula_core.errors import ArgumentError, UnknownNameError
 from cula_core.failure import describe
@@ -44,7 +45,7 @@ def load(text: str, words: Sequence[str] = (), arch: str | None = None) -> Subje
         raise ArgumentError(f"Only an op takes arguments such as {words[0]!r}. Set them inside {name}().")
     arch = target(arch)
     place, name = place.rstrip(":"), name.removesuffix("()")
-    module = _file(Path(place).expanduser()) if _is_file(place) else _module(place)
+    module = _file(expand(place)) if _is_file(place) else _module(place)
     if not hasattr(module, name):
         own = [
             key for key, value in vars(module).items() if getattr(value, "__module__", "") == module.__name__

@@ -5,12 +5,12 @@ from contextlib import closing
 
 from cula_core.binary import probe
 from cula_core.binary.artifact import compile
+from cula_core.child import Fork
 from cula_core.dispatch.backend import API, Backend
 from cula_core.dispatch.scope import current_registry, registered
 from cula_core.dsl.build import current_build
 from cula_core.errors import CompileError
-from cula_core.testing.isolation import Child
-from cula_core.testing.kit import BASELINE
+from cula_core.testing.kit import BASELINE, DEADLINE_SECONDS
 
 
 def target_faults(ops: Iterable[str], archs: Iterable[str], *, every_sample: bool = True) -> Iterator[str]:
@@ -18,7 +18,7 @@ def target_faults(ops: Iterable[str], archs: Iterable[str], *, every_sample: boo
     registry, archs = current_registry(), list(archs)
     unchecked = Backend("unchecked", priority=0, api=API, emulates=True)
     unchecked.general = registry.backends[BASELINE].general
-    with registered(unchecked), closing(Child()) as child:
+    with registered(unchecked), closing(Fork(limit=DEADLINE_SECONDS)) as child:
         for op in map(registry.op, ops):
             forms = {index: op.form(op.request(sample)) for index, sample in enumerate(op.samples)}
             forms = {index: form for index, form in forms.items() if form.isa <= current_build().isa}

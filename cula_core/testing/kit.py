@@ -8,16 +8,18 @@ from typing import Literal
 
 from cula_core.binary import probe
 from cula_core.binary.artifact import compile
+from cula_core.child import Child, CrashError, Fork
 from cula_core.dispatch import resolver
 from cula_core.dispatch.scope import current_registry, current_scope, use
 from cula_core.dsl.target import canonical, known_archs
 from cula_core.spec import Op, targets
 from cula_core.testing import checks
-from cula_core.testing.isolation import Child, CrashError
 from cula_core.testing.ptx import kernel_bodies
 
 # The backend that the others are measured against.
 BASELINE = "asm"
+# A compile that takes longer has hung.
+DEADLINE_SECONDS = 120
 
 
 @dataclass(frozen=True)
@@ -56,7 +58,7 @@ def conform(
     chosen = [registry.op(name) for name in ops or registry.ops]
     tested = [canonical(arch) for arch in archs or (a for a in targets.TESTED if a in known_archs())]
     emulated = any(registry.backends[name].emulates for name in names)
-    with closing(Child()) as child:
+    with closing(Fork(limit=DEADLINE_SECONDS)) as child:
         for op in chosen:
             for arch, samples in _schedule(op, tested, coverage, emulated).items():
                 yield from _run(child, op, samples, arch, names)

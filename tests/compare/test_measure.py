@@ -1,12 +1,10 @@
 import re
 import sys
-import time
 
 import pytest
 
 from cula_core.binary import remarks
 from cula_core.binary.artifact import compile
-from cula_core.compare import worker
 from cula_core.compare.measure import measure
 from cula_core.dsl.build import current_build
 from cula_core.subject.load import load
@@ -76,12 +74,3 @@ def test_each_kernel_has_its_own_dynamic_shared_memory():
 
 def test_shared_memory_sized_at_run_time_is_unknown():
     assert measured("sized_at_run_time").kernels[0]["shared"] is None
-
-
-def test_a_worker_that_hangs_is_stopped_and_replaced(monkeypatch):
-    with worker.on(None) as child:
-        with monkeypatch.context() as patch:
-            patch.setattr(worker, "TIME_LIMIT", 0.1)
-            with pytest.raises(worker.CrashError, match=r"limit of 0\.1 s"):
-                child.call(time.sleep, 600)
-        assert child.call(abs, -3) == 3

@@ -10,7 +10,7 @@ from cutlass.cute.nvgpu import tcgen05
 from cula_core import inline_ptx
 from cula_core.dsl.build import current_build
 from cula_core.plugin import Backend, raw, registered
-from cula_core.testing import conform, isolation
+from cula_core.testing import conform, kit
 
 
 def verdicts(op, function, *, refuse=None, priority=1, coverage="ops"):
@@ -117,7 +117,7 @@ def test_a_refusal_is_never_a_pass():
 
 @pytest.mark.parametrize("mishap", [os.abort, lambda: os.read(os.pipe()[0], 1)], ids=["abort", "hang"])
 def test_a_dead_compiler_costs_one_case(monkeypatch, mishap):
-    monkeypatch.setattr(isolation, "DEADLINE_SECONDS", 120 if mishap is os.abort else 8)
+    monkeypatch.setattr(kit, "DEADLINE_SECONDS", 120 if mishap is os.abort else 8)
 
     def ex2(x, *, ftz):
         return exponential("ex2.approx.ftz.f32 $0, $1;")(x) if ftz else mishap()
