@@ -9,11 +9,11 @@ import cutlass
 from cutlass import cute
 
 import cula_core
+from cula_core.binary.ptx import kernel_bodies
 from cula_core.dispatch.scope import current_registry
 from cula_core.dsl import raw
 from cula_core.plugin import registered
 from cula_core.testing.evaluate import Machine
-from cula_core.testing.ptx import kernel_bodies
 
 
 def kernel_around(body):

@@ -50,7 +50,7 @@ def _difference(old: Measurement, new: Measurement) -> Difference:
         old.sass_digest == new.sass_digest,
         [op for op in old.served | new.served if _backends_differ(old.served.get(op), new.served.get(op))],
         _changes(old.synchronisation, new.synchronisation),
-        _changes(ptx.opcodes(old.ptx), ptx.opcodes(new.ptx)),
+        _changes(ptx.listed_opcodes(old.ptx), ptx.listed_opcodes(new.ptx)),
         _changes(old.sass_opcodes, new.sass_opcodes),
         unified(old.ptx, new.ptx, old.label, new.label),
         unified(old.sass, new.sass, old.label, new.label),

@@ -40,8 +40,8 @@ def measure(subject: Subject, policy: str, options: str = "") -> Measurement:
     for (op, backend), calls in Counter((d.op, str(d.backend)) for d in artifact.decisions).items():
         served.setdefault(op, {})[backend] = calls
     active = {decision.backend for decision in artifact.decisions}
-    statements = ptx.statements(artifact.ptx)
-    ptx_opcodes = ptx.opcodes(statements)
+    statements = ptx.listing(artifact.ptx)
+    ptx_opcodes = ptx.listed_opcodes(statements)
     # Launch order is the only one that all builds share.
     dynamic = launches.dynamic_shared(str(artifact.function.ir_module), ptx.entries(artifact.ptx))
     kernels = [kernel for name in dynamic for kernel in artifact.kernels if kernel.name == name]

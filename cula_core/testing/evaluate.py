@@ -12,8 +12,8 @@ import struct
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
+from cula_core.binary.ptx import Argument, Statement, statements
 from cula_core.testing import spelling
-from cula_core.testing.ptx import Argument, Statement, statements
 
 _INTEGER = re.compile(r"[bsu]\d+|pred")
 _GLUE: dict[str, Callable[..., int]] = {
@@ -56,7 +56,7 @@ class Machine:
         for statement in statements(body):
             if statement.opcode == ".reg":
                 self._declare(statement)
-            elif not statement.opcode.startswith(".") and statement.opcode != "ret":
+            elif statement.kind == "instruction" and statement.opcode != "ret":
                 if statement.guard or not self._glue(statement):
                     self._event(statement)
 

@@ -8,13 +8,13 @@ from typing import Literal
 
 from cula_core.binary import probe
 from cula_core.binary.artifact import compile
+from cula_core.binary.ptx import kernel_bodies
 from cula_core.child import Child, CrashError, Fork
 from cula_core.dispatch import resolver
 from cula_core.dispatch.scope import current_registry, current_scope, use
 from cula_core.dsl.target import canonical, known_archs
 from cula_core.spec import Op, targets
 from cula_core.testing import checks
-from cula_core.testing.ptx import kernel_bodies
 
 # The backend that the others are measured against.
 BASELINE = "asm"

@@ -25,7 +25,7 @@ $L__BB0_2:
 
 
 def test_ptx_loses_its_noise_and_keeps_its_instructions():
-    statements = ptx.statements(PTX)
+    statements = ptx.listing(PTX)
     assert statements == [
         ".visible .entry kernel0",
         ".param .u64 kernel0_param_0",
@@ -38,7 +38,7 @@ def test_ptx_loses_its_noise_and_keeps_its_instructions():
         "ret",
     ]
     names = ["ld.param.b64", "mov.b32", "tcgen05.fence::after_thread_sync", "bra", "ret"]
-    assert ptx.opcodes(statements) == dict.fromkeys(names, 1) | {"mov.b32": 2}
+    assert ptx.listed_opcodes(statements) == dict.fromkeys(names, 1) | {"mov.b32": 2}
 
 
 def test_sass_counts_leave_out_padding():
@@ -100,8 +100,8 @@ def test_spellings_of_one_barrier_merge_and_scopes_do_not():
 
 def test_old_and_new_spellings_of_a_float_load_agree():
     old, new = "ld.global.v2.f32 {%f1, %f2}, [%rd1];", "ld.global.v2.b32 {%r7, %r8}, [%rd3];"
-    assert ptx.statements(old) == ptx.statements(new)
-    assert ptx.statements("ld.global.s32 %rd1, [%rd2]; add.f64 %fd1, %fd1, %fd2;") == [
+    assert ptx.listing(old) == ptx.listing(new)
+    assert ptx.listing("ld.global.s32 %rd1, [%rd2]; add.f64 %fd1, %fd1, %fd2;") == [
         "ld.global.s32 %rd, [%rd]",
         "add.f64 %rd, %rd, %rd",
     ]

@@ -6,10 +6,10 @@ from cutlass import BFloat16, Float32, Int32, Int64, cute
 
 import cula_core
 from cula_core import ops
+from cula_core.binary.ptx import kernel_bodies
 from cula_core.dsl import raw
 from cula_core.errors import ArgumentError, UnsupportedError
 from cula_core.testing.evaluate import Machine
-from cula_core.testing.ptx import kernel_bodies
 from tests.support import build, served
 
 
