@@ -1,6 +1,5 @@
 """`cula lint`: find the uses of CuTeDSL's private modules."""
 
-from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -12,8 +11,6 @@ from cula_core.cli.output import count, print_json
 if TYPE_CHECKING:
     from cula_core.lint.finding import Finding
     from cula_core.lint.report import Report
-
-_MOST_INSTRUCTIONS = 4
 
 
 def lint(
@@ -50,10 +47,7 @@ def lint(
 def _as_json(report: "Report") -> dict[str, Any]:
     return {
         "ok": not (report.findings or report.unreadable),
-        "findings": [
-            {"file": _shown(file), **asdict(finding), "replacements": finding.replacements}
-            for file, finding in report.findings
-        ],
+        "findings": [_finding_as_json(file, finding) for file, finding in report.findings],
         "unreadable": [{"file": _shown(file), **why._asdict()} for file, why in report.unreadable],
         "checked": report.checked,
         "allowed": report.allowed,
@@ -63,21 +57,41 @@ def _as_json(report: "Report") -> dict[str, Any]:
     }
 
 
+def _finding_as_json(file: Path, finding: "Finding") -> dict[str, Any]:
+    always = {
+        key: getattr(finding, key) for key in ("line", "column", "kind", "name", "scope", "instructions")
+    }
+    advice = finding.advice
+    where_present = {"cell": finding.cell, "call": advice.call, "notes": dict(advice.notes)}
+    return {
+        "file": _shown(file),
+        **always,
+        "replacements": advice.replacements,
+        **{key: value for key, value in where_present.items() if value},
+    }
+
+
 def _lines(report: "Report") -> list[str]:
     return [
-        *(f"{_shown(file)}:{each.line}:{each.column}: {_message(each)}" for file, each in report.findings),
+        *(f"{_shown(file)}:{_place(each)}: {_message(each)}" for file, each in report.findings),
         *(f"{_shown(file)}:{why.line}:1: not checked: {why.reason}" for file, why in report.unreadable),
     ]
 
 
+def _place(finding: "Finding") -> str:
+    return f"cell {finding.cell}:" * bool(finding.cell) + f"{finding.line}:{finding.column}"
+
+
 def _message(finding: "Finding") -> str:
-    subject = finding.name
+    from cula_core.lint.advice import listed
+
+    subject, advice = finding.name, finding.advice
     if finding.kind == "asm":
-        shown, rest = finding.essential[:_MOST_INSTRUCTIONS], finding.essential[_MOST_INSTRUCTIONS:]
-        subject = ", ".join(shown) + (f" and {len(rest)} more" if rest else "")
+        subject = listed(finding.instructions)
         subject = {"": "an empty template", "?": "a computed template"}.get(subject, subject)
-    advice = ", ".join(finding.replacements)
-    return f"{finding.kind}: {subject}{advice and ' -> '}{advice}"
+    replacement = advice.call or ", ".join(advice.replacements)
+    notes = "; ".join(note for _, note in advice.notes)
+    return f"{finding.kind}: {subject}{replacement and f' -> {replacement}'}{notes and f' ({notes})'}"
 
 
 def _summary(report: "Report") -> str:

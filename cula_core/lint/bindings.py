@@ -1,7 +1,9 @@
 """Which op replaces a function of MLIR's generated bindings. tests/lint holds this table to the real builds."""
 
-from cula_core.lint.instructions import SPECIAL_REGISTERS
-
+_SPECIAL_REGISTERS = """
+    laneid warpid nwarpid smid nsmid cluster_ctarank cluster_nctarank lanemask_eq lanemask_lt lanemask_le lanemask_gt
+    lanemask_ge clock clock64 globaltimer globaltimer_lo dynamic_smem_size total_smem_size
+"""
 # These have the same name in the NVVM dialect and in `ops`.
 _SAME_NAME = """
     barrier_arrive cp_async_bulk_commit_group cp_async_bulk_wait_group cp_async_commit_group
@@ -48,7 +50,7 @@ _OTHER_NAMES = {
     "redux": "redux_sync",
     "setmaxnreg": "setmaxregister",
     "shfl": "shfl_sync",
-    "special_register": " ".join(f"read_ptx_sreg_{name}" for name in SPECIAL_REGISTERS),
+    "special_register": " ".join(f"read_ptx_sreg_{name}" for name in _SPECIAL_REGISTERS.split()),
     "st_async": "store_async",
     "st_global": "store_ext",
     "st_shared": "store_ext",

@@ -1,28 +1,33 @@
 """Which files the paths on the command line stand for."""
 
 import os
+import re
+import warnings
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 from pathspec import GitIgnoreSpec
 
 from cula_core.errors import ArgumentError
+from cula_core.lint import notebook
 
 _Rules = list[tuple[Path, GitIgnoreSpec]]
 
 
-def python_files(path: Path) -> Iterator[Path]:
+def python_files(path: Path, *, notebooks: bool = False) -> Iterator[Path]:
     """`path` itself, or the Python files under it, as absolute paths. A folder that cannot be listed comes too."""
     if not os.path.lexists(path):
         raise ArgumentError(f"{path} does not exist. Give Python files, or folders that hold them.")
     if os.path.isdir(path):  # noqa: PTH112, because Path.is_dir raises where it may not look
         folder = path.resolve()
-        yield from _walk(folder, _inherited(folder))
+        yield from _walk(folder, _inherited(folder), (".py", ".pyi", *[notebook.SUFFIX] * notebooks))
     else:
         yield path.parent.resolve() / path.name
 
 
-def _walk(folder: Path, rules: _Rules) -> Iterator[Path]:
+def _walk(folder: Path, rules: _Rules, suffixes: tuple[str, ...]) -> Iterator[Path]:
     try:
         with os.scandir(folder) as listing:
             entries = sorted(listing, key=lambda entry: entry.name)
@@ -34,8 +39,8 @@ def _walk(folder: Path, rules: _Rules) -> Iterator[Path]:
         if entry.is_dir(follow_symlinks=False):
             is_environment = os.path.lexists(f"{entry.path}/pyvenv.cfg")
             if not (entry.name.startswith(".") or is_environment or _ignored(f"{entry.path}/", rules)):
-                yield from _walk(Path(entry), rules)
-        elif entry.name.endswith((".py", ".pyi")) and not _ignored(entry.path, rules):
+                yield from _walk(Path(entry), rules, suffixes)
+        elif entry.name.endswith(suffixes) and not _ignored(entry.path, rules):
             yield Path(entry)
 
 
@@ -54,10 +59,20 @@ def _rules(folder: Path) -> _Rules:
     try:
         if not file.is_file():
             return []
-        lines = file.read_text(encoding="utf-8-sig", errors="replace").splitlines()
-        return [(folder, GitIgnoreSpec.from_lines(lines))]
-    except (OSError, ValueError) as error:
+        lines = file.read_bytes().decode("utf-8-sig", "surrogateescape").split("\n")
+    except OSError as error:
         raise ArgumentError(f"Cannot read {file}: {error}. Repair it, or name the files to lint.") from None
+    return [(folder, GitIgnoreSpec([pattern for line in lines for pattern in _patterns(line)]))]
+
+
+def _patterns(line: str) -> list[Any]:
+    """The pattern on a line, if any. As in git, a malformed one is no error and matches nothing."""
+    # A row of stars means the same as two, and would take the matcher exponential time.
+    line = re.sub(r"(?<!\\)\*{3,}", "**", line.removesuffix("\r"))
+    with warnings.catch_warnings(), suppress(ValueError, re.error):
+        warnings.simplefilter("ignore")
+        return list(GitIgnoreSpec.from_lines([line]).patterns)
+    return []
 
 
 def _ignored(path: str, rules: _Rules) -> bool:

@@ -1,122 +1,242 @@
-"""Which op emits a PTX instruction. The specs need CuTeDSL, so tests/lint holds this table to them."""
+"""From an inline-asm site to the op call that has its form."""
 
+import math
 import re
-from collections.abc import Iterator
-from functools import cache
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import NamedTuple
 
-SPECIAL_REGISTERS = (
-    *("laneid", "warpid", "nwarpid", "smid", "nsmid", "cluster_ctarank", "cluster_nctarank"),
-    *("lanemask_eq", "lanemask_lt", "lanemask_le", "lanemask_gt", "lanemask_ge"),
-    *("clock", "clock64", "globaltimer", "globaltimer_lo", "dynamic_smem_size", "total_smem_size"),
-)
+from cula_core.lint import ptx
+from cula_core.lint.forms import TabledForm
+from cula_core.lint.matching import Match, instruction_forms, slot_of, whole_forms
 
-_PAIR = r"(b?f16x2|f32x2)"
-_NARROW = r"(e4m3x2|e5m2x2|e2m1x2|ue8m0x2)"
-_WORDS = r"(?!.*\.(async|bulk|mmio)\b)(?!(?!.*\.v\d).*\.[bsuf](8|16)$)"
+# The DSL class that each constraint letter usually carries. `n` and `i` are constants of any width.
+CARRIED = {"b": "Boolean", "h": "Int16", "r": "Int32", "l": "Int64", "f": "Float32", "d": "Float64"}
 
-# The first pattern that matches a whole opcode wins. `~` stands for any run of modifiers.
-_PATTERNS = {
-    "tcgen05_alloc": r"tcgen05\.alloc~",
-    "tcgen05_commit": r"tcgen05\.commit~",
-    "tcgen05_cp": r"tcgen05\.cp~",
-    "tcgen05_dealloc": r"tcgen05\.dealloc~",
-    "tcgen05_fence": r"tcgen05\.fence::.*",
-    "tcgen05_ld": r"tcgen05\.ld(?!\.red|.*\.spcompress)~",
-    "tcgen05_mma_ws": r"tcgen05\.mma\.ws(?!\.sp)~",
-    "tcgen05_mma_block_scale": r"tcgen05\.mma(?!\.sp)~\.block_scale~",
-    "tcgen05_mma": r"tcgen05\.mma(?!\.sp|\.ws|.*\.ashift)~",
-    "tcgen05_relinquish": r"tcgen05\.relinquish_alloc_permit~",
-    "tcgen05_st": r"tcgen05\.st~",
-    "tcgen05_wait": r"tcgen05\.wait::.*",
-    "mma_sync_block_scale": r"mma\.sync(?=~\.block_scale)~\.kind::mxf4.*",
-    "mma_sync": r"mma\.sync(?!.*\.(kind::|m8n8|f64|[su][48]\b|b1\b))~",
-    "ldmatrix": r"ldmatrix~",
-    "stmatrix": r"stmatrix~",
-    "movmatrix": r"movmatrix~",
-    "cvt_tf32": r"cvt~\.tf32\.f32",
-    "pack": rf"cvt(?!\.rs)~\.(b?f16x2|{_NARROW})\.f32",
-    "unpack": rf"cvt~\.b?f16x2\.{_NARROW}|cvt\.f32\.b?f16",
-    **{
-        f"packed_{name}": rf"{name}(\.(r[nzmp]|ftz|relu|NaN|xorsign|abs))*\.{_PAIR}"
-        for name in ("add", "sub", "mul", "fma", "min", "max")
-    },
-    **{name: rf"{name}\.approx(\.ftz)?\.f32" for name in ("ex2", "lg2", "rcp", "rsqrt", "tanh")},
-    "fmin": r"min~\.f32",
-    "fmax": r"max~\.f32",
-    "prmt": r"prmt~",
-    "lop3": r"lop3\.b32",
-    "ld_global": rf"ld{_WORDS}~\.global~",
-    "ld_shared": rf"ld{_WORDS}~\.shared(::\w+)?~",
-    "st_global": rf"st{_WORDS}~\.global~",
-    "st_shared": rf"st{_WORDS}~\.shared(::\w+)?~",
-    "atom": r"atom(?!.*\.b128)~",
-    "red": r"red(?!\.async)~",
-    "prefetch": r"prefetch(?!\.local)~",
-    "createpolicy": r"createpolicy\.fractional~",
-    "cp_async": r"cp\.async\.c[ag]~",
-    "cp_async_commit_group": r"cp\.async\.commit_group",
-    "cp_async_wait_group": r"cp\.async\.wait_group",
-    "cp_async_mbarrier_arrive": r"cp\.async\.mbarrier\.arrive~",
-    "cp_async_bulk_commit_group": r"cp\.async\.bulk\.commit_group",
-    "cp_async_bulk_wait_group": r"cp\.async\.bulk\.wait_group~",
-    "cp_async_bulk": r"cp\.async\.bulk\.(global|shared::\w+)(?!.*\.cp_mask)~",
-    "cp_reduce_async_bulk": r"cp\.reduce\.async\.bulk\.(global|shared::\w+)~",
-    "tma_load": r"cp\.async\.bulk\.tensor(?!.*(im2col|gather4))~\.shared::\w+\.global~",
-    "tma_store": r"cp(\.reduce)?\.async\.bulk\.tensor(?!.*(im2col|scatter4))~\.global\.shared::cta~",
-    "tensormap_replace": r"tensormap\.replace~",
-    "st_async": r"st\.async~\.mbarrier::.*",
-    "mapa": r"mapa\.shared::cluster~",
-    "barrier_cluster_arrive": r"barrier\.cluster\.arrive~",
-    "barrier_cluster_wait": r"barrier\.cluster\.wait~",
-    "barrier_arrive": r"bar(rier)?(\.cta)?\.arrive~",
-    "barrier_sync": r"bar(rier)?(\.cta)?\.sync~",
-    "elect_sync": r"elect\.sync",
-    "fence_mbarrier_init": r"fence\.mbarrier_init~",
-    "fence_tensormap": r"fence\.proxy\.tensormap::generic~",
-    "fence_proxy": r"fence\.proxy\.(async|alias)~",
-    "fence": r"fence(?!\.proxy|.*sync_restrict)~|membar\.(cta|gl|sys)",
-    "griddepcontrol": r"griddepcontrol~",
-    "mbarrier_arrive": r"mbarrier\.arrive(?!\.noComplete)~",
-    "mbarrier_expect_tx": r"mbarrier\.expect_tx~",
-    "mbarrier_init": r"mbarrier\.init~",
-    "mbarrier_try_wait": r"mbarrier\.try_wait~\.parity~",
-    "setmaxnreg": r"setmaxnreg~",
-    "nanosleep": r"nanosleep~",
-    "redux": r"redux\.sync~",
-    "shfl": r"shfl\.sync~",
-    "vote": r"vote\.sync~",
-    "special_register": rf"mov~ %({'|'.join(SPECIAL_REGISTERS)})",
-}
-_COMPILED = {op: re.compile(text.replace("~", r"(?:[.?].*)?")) for op, text in _PATTERNS.items()}
-
-_COMMENT = re.compile(r"//[^\n]*|/\*.*?(?:\*/|\Z)", re.DOTALL)
-# Braces, labels, a guard and whole lines that the source computes may come before an opcode.
-_LEAD = re.compile(r"(?:[\s{}]|[\w$?]+(?:\{:uid\})?:(?!:)|@\S+\s|\?\s*(?=\n|[a-z]\w*\.))*")
-_OPCODE = re.compile(r"[a-z?][\w.:?]*")
-_HARDWARE_REGISTER = re.compile(rf",\s*%+({'|'.join(SPECIAL_REGISTERS)}|\w+\.[xyz]|envreg\d+|pm\d)\s*$")
-# What a template needs only to get operands into and out of its instruction.
-_GLUE = re.compile(r"(mov|setp|selp|cvta)\.\S*|cvt\.[usb]\d+\.[usb]\d+")
+# An argument: source text, the number of one of the site's inputs, or a tuple of those.
+_Argument = str | int | tuple[str | int, ...]
 
 
-def opcodes(template: str) -> Iterator[str]:
-    """The opcode of each statement of inline PTX, with `?` where Python computes a part of it.
+@dataclass(frozen=True)
+class OpCall:
+    """A call that replaces a whole site.
 
-    A move from a special register keeps the register: `mov.u32 %laneid`.
+    `inputs` gives the DSL class to which an input must be reinterpreted, where the op tells classes apart or
+    would refuse the constraint's usual one. `outputs` gives the site's output for each result of the op, whose
+    class is `returns`.
     """
-    for statement in _COMMENT.sub("", template).split(";"):
-        if match := _OPCODE.match(_LEAD.sub("", statement, count=1)):
-            register = _HARDWARE_REGISTER.search(statement) if match[0].startswith("mov.") else None
-            yield f"{match[0]} %{register[1]}" if register else match[0]
+
+    op: str
+    arguments: tuple[tuple[str | None, _Argument], ...]
+    inputs: Mapping[int, str]
+    outputs: tuple[int, ...]
+    returns: str | None
+    returns_tuple: bool
+
+    def source(self, inputs: Sequence[str], classes: str = "") -> str:
+        """The call, given the source of each input. `classes` goes before a DSL class, as `cutlass.` does."""
+
+        def spell(argument: _Argument) -> str:
+            if isinstance(argument, tuple):
+                return f"({', '.join(map(spell, argument))}{',' * (len(argument) == 1)})"
+            if isinstance(argument, int):
+                return inputs[argument]
+            return classes + argument if re.match(r"(B?Float|Int|Uint)\d|Boolean", argument) else argument
+
+        listed = (f"{name}={spell(value)}" if name else spell(value) for name, value in self.arguments)
+        return f"ops.{self.op}({', '.join(listed)})"
 
 
-@cache
-def op_of(opcode: str) -> str | None:
-    """The name of the op that emits `opcode`."""
-    if len(opcode) > 256:
+class Constraints(NamedTuple):
+    """The letter of each output and input, and for each `$N` that can be read, which input it holds."""
+
+    outputs: list[str]
+    inputs: list[str]
+    held: dict[str, int]
+
+
+class Served(NamedTuple):
+    """The ops for all of a template's instructions, or else the opcodes that have none.
+
+    `other_effect` lists those whose op exists, but may merge where the site has side effects, or is kept in place
+    where it has none. `pure` is whether all of `ops` are.
+    """
+
+    ops: tuple[str, ...] = ()
+    lacking: tuple[str, ...] = ()
+    other_effect: tuple[str, ...] = ()
+    pure: bool = False
+
+
+@lru_cache(4096)
+def recognise(template: str, constraints: str, side_effects: bool) -> OpCall | None:
+    """The one op call with the instructions, the operand widths and the effect of this site, if there is one."""
+    code, letters = ptx.parse(template), read_constraints(constraints)
+    if letters is None or ptx.HOLE in template or any(each.lead for each in code.statements):
         return None
-    return next((op for op, pattern in _COMPILED.items() if pattern.fullmatch(opcode)), None)
+    if not code.statements:
+        return _register_fence(letters) if side_effects else None
+    matches = (
+        match
+        for index in range(len(code.statements))
+        for match in whole_forms(code, index)
+        if len(match.span) == len(code.statements) and _has_effect(match.form, side_effects)
+    )
+    ranked = [
+        (_rank(match, code, letters, call), call) for match in matches if (call := _call(match, letters))
+    ]
+    return min(ranked, key=lambda each: each[0])[1] if ranked else None
 
 
-def is_glue(opcode: str) -> bool:
-    """Whether `opcode` only prepares operands, which an op does by itself."""
-    return _GLUE.fullmatch(opcode) is not None
+@lru_cache(4096)
+def serve(template: str, side_effects: bool) -> Served:
+    """Which ops have the instructions of `template`, beyond its declarations and moves."""
+    code = ptx.parse(template)
+    chosen: dict[int, TabledForm] = {}
+    existing: set[int] = set()
+    essential = [index for index, each in enumerate(code.statements) if not code.is_move(each)]
+    for index in essential:
+        for match in instruction_forms(code, index):
+            existing.update(match.span)
+            if _has_effect(match.form, side_effects) or match.form.effect == "pure":
+                chosen |= {each: match.form for each in match.span if each == index or each not in chosen}
+                break
+
+    def opcodes(indices: Iterable[int]) -> tuple[str, ...]:
+        return tuple(dict.fromkeys(code.statements[index].opcode for index in indices))
+
+    if lacking := opcodes(index for index in essential if index not in existing):
+        return Served(lacking=lacking)
+    if other := opcodes(index for index in essential if index not in chosen):
+        return Served(other_effect=other)
+    forms = [chosen[index] for index in essential]
+    return Served(
+        tuple(dict.fromkeys(form.op for form in forms)), pure=all(each.effect == "pure" for each in forms)
+    )
+
+
+def read_constraints(constraints: str) -> Constraints | None:
+    """What LLVM's constraint string says, or None if it has more than registers, ties and clobbers."""
+    items = [item for item in re.sub(r"\s", "", constraints).split(",") if item and item[0] != "~"]
+    outputs = [item.lstrip("=&") for item in items if item[0] == "="]
+    inputs, held = [], {}
+    for index, item in enumerate(items[len(outputs) :]):
+        held[f"${len(outputs) + index}"] = index
+        if item in map(str, range(len(outputs))):
+            held[f"${item}"], item = index, outputs[int(item)]
+        inputs.append(item)
+    known = set(outputs) <= CARRIED.keys() and set(inputs) <= {*CARRIED, "n", "i"}
+    return Constraints(outputs, inputs, held) if known else None
+
+
+def _has_effect(form: TabledForm, side_effects: bool) -> bool:
+    """A plain load may merge, as asm without side effects may. Asm that stores needs them, or it is deleted."""
+    is_store = form.effect == "memory" and form.dtype("result") is None
+    return side_effects == (form.effect == "effectful" or is_store)
+
+
+def _register_fence(letters: Constraints) -> OpCall | None:
+    """An empty template whose outputs are all tied to its inputs. It has no instruction to look up."""
+    outputs = range(len(letters.outputs))
+    if set(letters.outputs) not in ({"r"}, {"f"}, {"l"}, {"d"}) or len(letters.inputs) != len(outputs):
+        return None
+    tied = tuple(letters.held.get(f"${output}", -1) for output in outputs)
+    if -1 in tied:
+        return None
+    dtype = CARRIED[letters.outputs[0]]
+    return OpCall("reg_fence", ((None, tied),), dict.fromkeys(tied, dtype), tuple(outputs), dtype, True)
+
+
+def _call(match: Match, letters: Constraints) -> OpCall | None:
+    """The call for `match`, if the site's operands are exactly those of the form."""
+    form, bound = match.form, match.bound
+    own = [theirs for mine, theirs in bound.items() if mine[0] != "$"]
+    if len(set(own)) < len(own) or not all(re.fullmatch(r"[%a-zA-Z_]\w*", each) for each in own):
+        return None
+    outputs = [bound.get(token, "") for token in _members(form, "result")]
+    if sorted(outputs) != sorted(f"${index}" for index in range(len(letters.outputs))):
+        return None
+    if any(_bits(CARRIED[letter]) != _bits(form.dtype("result")) for letter in letters.outputs):
+        return None
+    values: dict[str, _Argument] = dict(form.choices)
+    values |= {slot_of(mine): str(ptx.number(theirs)) for mine, theirs in bound.items() if mine[:2] == "$="}
+    classes: dict[int, str] = {}
+    for name, *_ in form.parameters:
+        members = [
+            _operand(form, name, bound.get(token, ""), letters, classes) for token in _members(form, name)
+        ]
+        known = tuple(member for member in members if member is not None)
+        if len(known) < len(members):
+            return None
+        if known:
+            values[name] = known if form.count(name) else known[0]
+    used = {
+        letters.held[token]
+        for mine, token in bound.items()
+        if token in letters.held and slot_of(mine) != "result"
+    }
+    if len(used) < len(letters.inputs):
+        return None
+    arguments: list[tuple[str | None, _Argument]] = []
+    for position, (name, default, positional) in enumerate(form.parameters):
+        if (value := values.get(name, default)) != default:
+            arguments.append((None if positional and position == len(arguments) else name, value))
+    results = tuple(int(output[1:]) for output in outputs)
+    return OpCall(
+        form.op, tuple(arguments), classes, results, form.dtype("result"), bool(form.count("result"))
+    )
+
+
+def _members(form: TabledForm, slot: str) -> list[str]:
+    return [f"${slot}[{index}]" for index in range(form.count(slot) or 1)] if form.dtype(slot) else []
+
+
+def _operand(
+    form: TabledForm, slot: str, token: str, letters: Constraints, classes: dict[int, str]
+) -> str | int | None:
+    """The input or the constant that `token` is, if it fits `slot`. Notes in `classes` what an input must be."""
+    dtype, constant = str(form.dtype(slot)), ptx.number(token)
+    is_float, selects = "Float" in dtype, form.selects(slot) and not form.is_untyped(slot)
+    if constant is not None:
+        if (
+            isinstance(constant, float) != is_float
+            or math.isnan(constant)
+            or (is_float and _bits(dtype) < 32)
+        ):
+            return None
+        if not is_float and not -(1 << _bits(dtype) - 1) <= constant < 1 << _bits(dtype):
+            return None
+        text = (
+            f"float('{constant}')"
+            if math.isinf(constant)
+            else hex(int(constant))
+            if "x" in token
+            else str(constant)
+        )
+        return f"{dtype}({text})" if selects else text
+    if (index := letters.held.get(token)) is None:
+        return None
+    carried = CARRIED.get(letters.inputs[index], "" if is_float else dtype)
+    if _bits(carried) != _bits(dtype):
+        return None
+    if selects or (is_float != ("Float" in carried) and not form.is_untyped(slot)):
+        if classes.setdefault(index, dtype) != dtype:
+            return None
+    return index
+
+
+def _bits(dtype: str | None) -> int:
+    return 1 if dtype == "Boolean" else int(re.sub(r"\D", "", dtype or "") or 0)
+
+
+def _rank(match: Match, code: ptx.Code, letters: Constraints, call: OpCall) -> tuple[int, ...]:
+    """Of the calls that mean the same, the one nearest to the site's own spelling and types, then the shortest."""
+    written = ptx.split(code.statements[match.form.code[1]].opcode)
+    results = sum(
+        ("Float" in CARRIED[letter]) != ("Float" in str(call.returns)) for letter in letters.outputs
+    )
+    inputs = sum(CARRIED.get(letters.inputs[index]) != dtype for index, dtype in call.inputs.items())
+    retyped = sum(mine != theirs for mine, theirs in zip(match.form.parts.types, written.types, strict=True))
+    length = len(call.source([""] * len(letters.inputs)))
+    return "also" in match.form.facts, results, inputs, len(call.arguments), retyped, length

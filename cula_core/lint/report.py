@@ -7,7 +7,7 @@ from cula_core.errors import ArgumentError
 from cula_core.lint.baseline import Baseline
 from cula_core.lint.files import python_files
 from cula_core.lint.finding import Finding
-from cula_core.lint.scan import Unreadable, scan
+from cula_core.lint.scan import Unreadable, scan, uses
 from cula_core.lint.settings import Settings, nearest
 
 
@@ -26,18 +26,18 @@ class Report:
 
 def lint(paths: list[Path], baseline: Path | None = None, update: bool = False) -> Report:
     """Check `paths`. `baseline` overrides the projects' own, and `update` makes it accept what is found."""
-    files = list(dict.fromkeys(file for path in paths for file in python_files(path)))
+    files = list(dict.fromkeys(file for path in paths for file in python_files(path, notebooks=True)))
     if not files:
         raise ArgumentError(
-            f"Found no Python file in {', '.join(map(str, paths))}. Hidden folders, virtual environments and "
-            "what .gitignore lists are skipped; name such a path itself to lint it."
+            f"Found no Python file or notebook in {', '.join(map(str, paths))}. Hidden folders, virtual "
+            "environments and what .gitignore lists are skipped; name such a path itself to lint it."
         )
     known: dict[Path, Settings | None] = {}
     projects = {file: nearest(file.parent, known) for file in files}
     baselines = _baselines(projects, baseline, update)
     allowed = {file for file, project in projects.items() if project and project.allows(file)}
     read = [file for file in files if file not in allowed]
-    outcomes = dict(zip(read, scan(read), strict=True))
+    outcomes = dict(zip(read, scan(read, uses), strict=True))
 
     report = Report(allowed=len(allowed))
     for file in files:

@@ -4,7 +4,7 @@ import re
 
 from cula_core.lint.private import ONLY_IN, REEXPORTS, private
 
-_FROM_IMPORT = re.compile(r"from\s+(cutlass[\w.]*)\s+import\b\s*(\((?:#.*\n|[^)#])*\)|.*)")
+_FROM_IMPORT = re.compile(r"from\s+(cutlass[\w.]*)\s+import\b\s*(\((?:#.*|[^)#]+)*|.*)")
 _PUBLIC = ("cutlass.cute", "cute.math")
 _MEMBER = re.compile(rf"[.'\"]({'|'.join(REEXPORTS)})\b")
 
@@ -16,7 +16,9 @@ def may_reach(source: str) -> bool:
     if re.search(r"_mlir(?<!\w_mlir)(_helpers)?\b", source):
         return True
     for module, names in _FROM_IMPORT.findall(source.replace("\\\n", " ")):
-        if "*" in names or any(private(f"{module}.{name}") for name in re.findall(r"\w+", names)):
+        words = re.findall(r"\w+", names)
+        # The names run to the next `)`, so an unclosed list, or one in a string, may have swallowed an import.
+        if "*" in names or "import" in words or any(private(f"{module}.{name}") for name in words):
             return True
     members = {match[1] for match in _MEMBER.finditer(source) if not source.endswith(_PUBLIC, 0, match.end())}
     return any(_holder_occurs(member, source) for member in members)

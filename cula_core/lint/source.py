@@ -4,15 +4,17 @@ import ast
 import re
 import warnings
 from collections.abc import Iterator
+from dataclasses import replace
 
+from cula_core.lint import advice
 from cula_core.lint.bindings import INLINE_ASM, ops_of
 from cula_core.lint.finding import Finding, Kind
-from cula_core.lint.instructions import opcodes
 from cula_core.lint.names import IMPORTERS, Names, argument
 from cula_core.lint.private import DIALECTS, REEXPORTS, private
+from cula_core.lint.ptx import HOLE, opcodes
 from cula_core.lint.scopes import Outline, Scope, parameters
 from cula_core.lint.screen import may_reach
-from cula_core.lint.strings import HOLE
+from cula_core.lint.strings import FaithfulStrings
 
 # A longer file is parsed only if it may hold a finding: libraries ship many megabytes of generated kernels.
 ALWAYS_PARSED = 32 << 10
@@ -30,9 +32,7 @@ def find(source: str) -> list[Finding]:
     suspect = may_reach(source)
     if len(source) > ALWAYS_PARSED and not suspect:
         return []
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")
-        tree = ast.parse(source)
+    tree = parse(source)
     if not suspect:
         return []
     outline = Outline(tree)
@@ -42,10 +42,18 @@ def find(source: str) -> list[Finding]:
     return findings
 
 
+def parse(source: str) -> ast.Module:
+    """The tree of `source`, without the warnings that are its author's business."""
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        return ast.parse(source)
+
+
 class _Search:
     def __init__(self, outline: Outline) -> None:
         self.outline = outline
         self.names = Names(outline)
+        self.strings = FaithfulStrings()
 
     def findings(self, source: str) -> Iterator[Finding]:
         for alias, path, scope in self.outline.imports:
@@ -106,18 +114,31 @@ class _Search:
             return None
         binding = reached.name.removeprefix(DIALECTS)
         if binding in INLINE_ASM:
-            return _at(call, "asm", reached.name, scope, self._instructions(call, binding, scope))
+            return self._asm(call, reached.name, scope)
         is_operation = re.fullmatch(r"\w+\.([a-z_?][\w?]*|\w+Op)", binding)
         return _at(call, "call", reached.name, scope) if is_operation else None
 
-    def _instructions(self, call: ast.Call, binding: str, scope: Scope) -> tuple[str, ...]:
-        position, keyword = INLINE_ASM[binding]
+    def _asm(self, call: ast.Call, name: str, scope: Scope) -> Finding:
+        position, keyword = INLINE_ASM[name.removeprefix(DIALECTS)]
+        is_llvm = position is not None
         if position is None:  # its place differs between builds, but no other argument is a string
             strings = (i for i, each in enumerate(call.args) if self.names.strings.of(each, scope) != [HOLE])
             position = next(strings, None)
-        templates = self.names.strings.of(argument(call, position, keyword), scope)
+        template = argument(call, position, keyword)
+        templates = self.names.strings.of(template, scope)
         found = tuple(dict.fromkeys(opcode for template in templates for opcode in opcodes(template)))
-        return found or ((HOLE,) if any(map(str.strip, templates)) else ())
+        flag = argument(call, None, "has_side_effects")
+        if flag is None and all(each.arg for each in call.keywords):
+            effects = [not is_llvm]
+        else:
+            values = set(self.strings.of(flag, scope))
+            effects = [each for each in (False, True) if values - {str(not each), str(int(not each))}]
+        constraints = self.strings.of(argument(call, 3, "constraints") if is_llvm else None, scope)
+        return replace(
+            _at(call, "asm", name, scope),
+            instructions=found or ((HOLE,) if any(map(str.strip, templates)) else ()),
+            advice=advice.for_asm(self.strings.of(template, scope), constraints, effects),
+        )
 
     def _reference(self, node: ast.expr, scope: Scope) -> Finding | None:
         """An expression that steps from a public name into a private one, or that passes a binding on."""
@@ -145,7 +166,6 @@ def _operand(node: ast.expr) -> ast.expr | None:
     return node.args[0] if isinstance(node, ast.Call) and node.args else None
 
 
-def _at(
-    node: ast.expr | ast.alias, kind: Kind, name: str, scope: Scope, instructions: tuple[str, ...] = ()
-) -> Finding:
-    return Finding(node.lineno, node.col_offset + 1, kind, name, scope.name, instructions)
+def _at(node: ast.expr | ast.alias, kind: Kind, name: str, scope: Scope) -> Finding:
+    advised = advice.for_name(name, is_called=kind == "call")
+    return Finding(node.lineno, node.col_offset + 1, kind, name, scope.name, advice=advised)

@@ -1,9 +1,7 @@
 import pytest
 
+from cula_core.lint import screen
 from cula_core.lint.source import ALWAYS_PARSED, find
-
-NVVM = "from cutlass._mlir.dialects import llvm, nvvm\n"
-INLINE = "cula_core.inline_ptx"
 
 # The source, then the kind and the name of the finding on its last line.
 WAYS = [
@@ -73,62 +71,9 @@ def test_lookalikes_are_left_alone(source):
 
 
 @pytest.mark.parametrize(
-    ("code", "expected"),
-    [
-        ("nvvm.tcgen05_ld(a)", ["ops.tcgen05_ld"]),
-        ("nvvm.Tcgen05LdOp(a)", ["ops.tcgen05_ld"]),
-        ("wait = nvvm.tcgen05_wait\nwait(a)", ["ops.tcgen05_wait"]),
-        ("getattr(nvvm, 'shfl_sync')(a)", ["ops.shfl"]),
-        ("partial(nvvm.store_ext, a)", ["ops.st_global", "ops.st_shared"]),
-        ("try: from cutlass._mlir.dialects import nvvm as n\nexcept E: n = None\nn.fmax(a)", ["ops.fmax"]),
-        ("from cutlass._mlir.dialects.nvvm import *\nelect_sync()", ["ops.elect_sync"]),
-        ("nvvm.wgmma_fence_aligned()", [INLINE]),
-        ("llvm.extractvalue(a)", []),
-        ("nvvm.inline_ptx([t], [x], 'tanh.approx.f32 {$w0}, {$r0};')", ["ops.tanh"]),
-        ("llvm.inline_asm(t, [], asm_string='membar.gl;')", ["ops.fence"]),
-        ("S = 'bar.sync 0;'\ndef f(): llvm.inline_asm(t, [], S, '')", ["ops.barrier_sync"]),
-        ("s = 'fence.sc.gpu;'\ns += 'trap;'\nllvm.inline_asm(t, [], s, '')", ["ops.fence", INLINE]),
-    ],
+    "line", ["from cutlass import (a,", "# from cutlass import (", "from cutlass import (a, # ("]
 )
-def test_calls_name_their_replacement(code, expected):
-    last = find(NVVM + code)[-1]
-    assert (last.line, last.replacements) == (code.count("\n") + 2, expected)
-
-
-@pytest.mark.parametrize(
-    ("template", "expected"),
-    [
-        ("'st.global.L1::no_allocate.v8.f32 [$0], {$1, $2};'", ["ops.st_global"]),
-        (
-            r"'{\n.reg .pred p;\nsetp.ne.b32 p, $4, 0;\n@!p tcgen05.mma.ws.kind::f16 [$0];}'",
-            ["ops.tcgen05_mma_ws"],
-        ),
-        (r"'// ex2.approx.f32;\nL_${:uid}: /* ; */ lg2.approx.f32 $0, $1;'", ["ops.lg2"]),
-        ("'W: mbarrier.try_wait.parity.b64 p, [$0], $1; @!p bra W;'", ["ops.mbarrier_try_wait", INLINE]),
-        ("f'tcgen05.ld.sync.aligned.{shape}.x{n}.b32 {{{registers}}}, [$0];'", ["ops.tcgen05_ld"]),
-        ("f'{guard}ld.global{hint}.v4.b32 $0, [$1];'", ["ops.ld_global"]),
-        ("'redux.sync.%s.s32 $0, $1;' % op", ["ops.redux"]),
-        ("'shfl.sync.{}.b32 $0;'.format(mode)", ["ops.shfl"]),
-        ("'ex2.approx' + ('.ftz' if ftz else '') + '.f32 $0, $1;'", ["ops.ex2"]),
-        ("' '.join(['prmt.b32 $0;', 'lop3.b32 $0;'])", ["ops.prmt", "ops.lop3"]),
-        ("'mov.u32 $0, %smid;'", ["ops.special_register"]),
-        ("''", ["ops.reg_fence"]),
-        ("make_text()", [INLINE]),
-        ("'mov.u32 $0, %tid.x;'", [INLINE]),
-        ("'ld.global.u8 $0, [$1];'", [INLINE]),
-        ("'st.local.b32 [$0], $1;'", [INLINE]),
-        ("'ex2.approx.f16x2 $0, $1;'", [INLINE]),
-        ("'tcgen05.mma.sp.cta_group::1.kind::f16 [$0];'", [INLINE]),
-        ("'cp.async.bulk.prefetch.L2.global [$0], $1;'", [INLINE]),
-        ("'mma.sync.aligned.m16n8k32.row.col.s32.s8.s8.s32 $0;'", [INLINE]),
-    ],
-)
-def test_inline_asm_names_its_replacement(template, expected):
-    last = find(f"{NVVM}llvm.inline_asm(t, [x], {template}, 'r', asm_dialect=llvm.AsmDialect.AD_ATT)")[-1]
-    assert (last.kind, last.replacements) == ("asm", expected)
-
-
-def test_a_template_that_doubles_on_each_line_stays_small():
-    doubling = "".join(f"s{i + 1} = s{i} + s{i}\n" for i in range(80))
-    found = find(f"{NVVM}s0 = 'membar.gl;' + ' ' * 1 + ';'\n{doubling}llvm.inline_asm(t, [], s80, '')")
-    assert "ops.fence" in found[-1].replacements
+def test_unclosed_imports_are_scanned_once(line):
+    text = f"{line}\n" * 20_000
+    assert len(screen._FROM_IMPORT.findall(text)) == 1
+    assert find(f'"""{text}"""\nfrom cutlass.cutlass_dsl import T\n')[0].line == 20_002

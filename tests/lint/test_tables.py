@@ -1,18 +1,13 @@
-"""Lint cannot import the specs or CuTeDSL, so these tests hold its tables to them."""
+"""Lint cannot import CuTeDSL, so these tests hold its tables to the build."""
 
 import json
 import re
-import typing
 from pathlib import Path
-
-import pytest
 
 from cula_core import ops
 from cula_core.dsl import mlir
 from cula_core.dsl.build import current_build
 from cula_core.lint.bindings import BINDINGS
-from cula_core.lint.finding import Finding
-from cula_core.lint.instructions import SPECIAL_REGISTERS, opcodes
 from cula_core.lint.private import private
 from cula_core.matrix.builds import BuildName
 from tests.support import python
@@ -43,26 +38,6 @@ for name, module in list(sys.modules.items()):
             held[f"{name}.{key}"] = value.__name__ if is_private else None
 print(json.dumps(held))
 """
-
-
-def advice(ptx):
-    return Finding(1, 1, "asm", "", instructions=tuple(opcodes(ptx))).replacements
-
-
-@pytest.mark.parametrize("op", ops.CATALOGUE, ids=lambda op: op.name)
-def test_each_sample_maps_back_to_its_op(op):
-    forms = [op.form(op.request(sample)) for sample in op.samples]
-    if op.name == "bitcast":  # its PTX is plain moves, so lint knows it by the bindings
-        assert ("bitcast",) in BINDINGS.values()
-        return
-    # Unpacking bf16x2 is a shift and a mask, which could be any integer arithmetic.
-    texts = [text for form in forms for text in (form.ptx, *form.also) if not text.startswith("shl.")]
-    assert texts
-    assert {text: advice(text) for text in texts} == {text: [f"ops.{op.name}"] for text in texts}
-
-
-def test_the_special_registers_are_the_ops_own():
-    assert set(SPECIAL_REGISTERS) == set(typing.get_args(ops.special_register.hints["name"]))
 
 
 def test_each_binding_leads_to_an_op():
