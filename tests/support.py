@@ -16,7 +16,7 @@ from cula_core.plugin import registered
 from cula_core.testing.evaluate import Machine
 
 
-def kernel_around(body):
+def kernel_around(body, threads=128):
     """`(jit_function, *arguments)` of a kernel that runs `body(pointer, word)`, with a Float32 pointer."""
 
     @cute.kernel
@@ -25,7 +25,7 @@ def kernel_around(body):
 
     @cute.jit
     def launch(pointer: cute.Pointer, word: cutlass.Int32):
-        kernel(pointer, word).launch(grid=(1, 1, 1), block=(128, 1, 1))
+        kernel(pointer, word).launch(grid=(1, 1, 1), block=(threads, 1, 1))
 
     pointer = cute.runtime.make_ptr(cutlass.Float32, 0, raw.address_space("global"), assumed_align=16)
     return launch, pointer, cutlass.Int32(0)

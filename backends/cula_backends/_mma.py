@@ -27,7 +27,4 @@ def mma_sync(build: Callable[..., Any], a: Any, b: Any, c: Any, atype: str, ctyp
 
 
 def _values(words: tuple[Any, ...], ptx_type: str) -> list[Any]:
-    return [
-        raw.to_vector(raw.repack((word,), Float16)) if ptx_type == "f16" else word.ir_value()
-        for word in words
-    ]
+    return [raw.split(word, Float16) if ptx_type == "f16" else word.ir_value() for word in words]

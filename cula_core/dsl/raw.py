@@ -22,6 +22,7 @@ __all__ = [
     "recast",
     "reinterpret",
     "repack",
+    "split",
     "struct_type",
     "to_vector",
     "vector_type",
@@ -56,6 +57,8 @@ def repack(values: Sequence[Any], dtype: Any) -> tuple[Any, ...]:
     source = type(values[0])
     if source.width == dtype.width:
         return tuple(reinterpret(value, dtype) for value in values)
+    if len(values) == 1:
+        return from_vector(split(values[0], _integer(dtype)), dtype)
     count = len(values) * source.width // dtype.width
     vector = to_vector([reinterpret(value, _integer(source)) for value in values])
     vector = mlir.llvm.bitcast(vector_type(_integer(dtype), count), vector)
@@ -75,7 +78,9 @@ def address_space(space: str) -> Any:
 
 def cute_pointer(address: Any, space: str, dtype: Any, align: int) -> Any:
     """A `cute.Pointer` to an integer `address` in a PTX state space, aligned to `align` bytes."""
-    return cute.make_ptr(dtype, address, address_space(space), assumed_align=align)
+    return cute.make_ptr(
+        dtype, address, address_space(space), assumed_align=align, loc=mlir.ir.Location.current
+    )
 
 
 def tensor_map_of(atom: Any) -> Any:
@@ -105,9 +110,19 @@ def from_vector(vector: Any, dtype: Any) -> tuple[Any, ...]:
     return tuple(_scalar(mlir.vector.extract(vector, [], [i]), dtype) for i in range(count))
 
 
+def split(value: Any, dtype: Any) -> Any:
+    """The bits of a DSL scalar as a vector of the narrower `dtype`."""
+    count = value.width // dtype.width
+    vector = mlir.llvm.bitcast(vector_type(_integer(dtype), count), value.ir_value())
+    wanted = vector_type(dtype, count)
+    return vector if vector.type == wanted else mlir.vector.bitcast(wanted, vector)
+
+
 def recast(vector: Any, dtype: Any) -> tuple[Any, ...]:
     """The bits of a vector as elements of `dtype`, which may have another width."""
     source = mlir.ir.VectorType(vector.type)
+    if source.element_type.width == dtype.width:
+        return from_vector(vector, dtype)
     count = source.shape[0] * source.element_type.width // dtype.width
     return from_vector(mlir.vector.bitcast(vector_type(_integer(dtype), count), vector), dtype)
 

@@ -28,11 +28,11 @@ class Rehearsal:
     @property
     def body(self) -> Any:
         """The loop's block, found anew each time: on 4.4, running a pass invalidates the handles."""
-        return _first_block(self._function)
+        return _last_block(self._function)
 
     @property
     def _function(self) -> Any:
-        return _first_block(_first_block(self._module.body))
+        return _last_block(_last_block(self._module.body))
 
     def operations(self) -> list[str]:
         """The names of the operations in the loop's body."""
@@ -65,5 +65,6 @@ def _own_context() -> Any:
     return context
 
 
-def _first_block(block: Any) -> Any:
-    return block.operations[0].regions[0].blocks[0]
+def _last_block(block: Any) -> Any:
+    """The body of the last operation in `block` that has one."""
+    return [each for each in block.operations if len(each.regions)][-1].regions[0].blocks[0]

@@ -11,6 +11,8 @@ from cula_core.binary.artifact import compile
 from cula_core.binary.ptx import kernel_bodies
 from cula_core.child import Child, CrashError, Fork
 from cula_core.dispatch import resolver
+from cula_core.dispatch.decision import Decision
+from cula_core.dispatch.route import REHEARSAL_FAILED
 from cula_core.dispatch.scope import current_registry, current_scope, use
 from cula_core.dsl.target import canonical, known_archs
 from cula_core.spec import Op, targets
@@ -77,25 +79,33 @@ def _schedule(op: Op[...], archs: list[str], coverage: str, emulated: bool) -> d
 
 
 def _run(child: Child, op: Op[...], samples: list[int], arch: str, backends: list[str]) -> Iterator[Result]:
-    registry = current_registry()
     baseline = _results(child, op, samples, arch, BASELINE)
     for backend in backends:
-        outranks = registry.backends[backend].priority > registry.backends[BASELINE].priority
         results = baseline if backend == BASELINE else _results(child, op, samples, arch, backend)
-        for result, reference in zip(results, baseline, strict=True):
-            yield _compared(result, reference, outranks and not registry.backends[backend].emulates)
+        for index, result, reference in zip(samples, results, baseline, strict=True):
+            yield _compared(
+                result, reference, _outranks_baseline(_decision(op, index, arch, backend), backend)
+            )
+
+
+def _decision(op: Op[...], sample: int, arch: str, backend: str) -> Decision:
+    with use(f"{op.name}={backend}"):
+        return resolver.resolve(op.request(op.samples[sample]), arch, current_scope()).decision
+
+
+def _outranks_baseline(decision: Decision, backend: str) -> bool:
+    priorities = {each.backend: each.priority for each in decision.candidates}
+    return priorities[backend] > priorities[BASELINE] and not current_registry().backends[backend].emulates
 
 
 def _results(child: Child, op: Op[...], samples: list[int], arch: str, backend: str) -> list[Result]:
     results = {}
     for index in samples:
-        with use(f"{op.name}={backend}"):
-            decision = resolver.resolve(op.request(op.samples[index]), arch, current_scope()).decision
+        decision = _decision(op, index, arch, backend)
         if decision.backend is None:
             reason = next(each.reason for each in decision.candidates if each.backend == backend)
-            status: Literal["failed", "refused"] = (
-                "failed" if resolver.PREDICATE_RAISED in reason else "refused"
-            )
+            faulty = reason.startswith((resolver.PREDICATE_RAISED, REHEARSAL_FAILED))
+            status: Literal["failed", "refused"] = "failed" if faulty else "refused"
             results[index] = Result(op.name, decision.call, arch, backend, status, reason)
     accepted = [index for index in samples if index not in results]
     results.update(zip(accepted, _isolated(child, op, accepted, arch, backend), strict=True))

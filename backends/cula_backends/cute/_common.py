@@ -5,7 +5,7 @@ from typing import Any
 
 from cutlass import cute
 
-from cula_core.plugin import Backend, Call, raw
+from cula_core.plugin import Backend, Call, here, raw
 
 backend = Backend("cute", priority=400, api=1, rehearsed=True)
 
@@ -27,12 +27,15 @@ def needs(module: Any, name: str) -> Callable[[Call], str | None]:
 def fragment(words: Sequence[Any], dtype: Any) -> Any:
     """A flat register tensor of `dtype` that holds the bits of `words`."""
     tensor = cute.make_rmem_tensor(len(words), type(words[0]))
-    for i, word in enumerate(words):
-        tensor[i] = word
+    tensor.store(cute.TensorSSA(raw.to_vector(words), (len(words),), type(words[0])))
     return cute.recast_tensor(tensor, dtype)
+
+
+def nested(tensor: Any) -> Any:
+    """A flat tensor as a copy atom takes it."""
+    return cute.make_tensor(tensor.iterator, cute.make_layout(((cute.size(tensor), 1),)))
 
 
 def registers(tensor: Any, dtype: Any) -> tuple[Any, ...]:
     """The bits of a register tensor, as 32-bit values of `dtype`."""
-    flat = cute.recast_tensor(cute.make_tensor(tensor.iterator, cute.make_layout(cute.size(tensor))), dtype)
-    return tuple(raw.reinterpret(flat[i], dtype) for i in range(cute.size(flat)))
+    return raw.recast(tensor.load(loc=here()).ir_value(), dtype)

@@ -2,12 +2,13 @@
 
 import inspect
 from collections.abc import Iterable
+from functools import partial, reduce
 from typing import Any
 
-from cutlass import Float32, Int32, cute
+from cutlass import Float32, Int32, cute, select_
 
 from cula_backends.cute._common import backend, lacks, needs
-from cula_core.plugin import Call, here, raw
+from cula_core.plugin import Call, here, raw, vectorizing
 
 _MATH = {"ex2": "exp2", "lg2": "log2", "rcp": "rcp", "rsqrt": "rsqrt", "tanh": "tanh"}
 
@@ -77,14 +78,28 @@ def _extremum_keywords(ftz: bool, nan: bool, abs: bool, xorsign_abs: bool) -> di
 
 
 def _no_extremum(call: Call) -> str | None:
+    if call.vectorized:
+        others = [name for name, value in call.modifiers.items() if value and name != "nan"]
+        return f"in a vectorised loop, CuTe has no `{others[0]}`" if others else None
     keywords = [*_extremum_keywords(**call.modifiers), *(["c"] if "c" in call.types else [])]
     return _lacks_keywords(cute.arch, call.op, keywords)
+
+
+def _selected(name: str, nan: bool, a: Any, b: Any) -> Any:
+    """The value of `min` or `max` from comparisons, which CuTeDSL vectorises. As in PTX, -0 is below +0."""
+    x, y = raw.reinterpret(a, Int32), raw.reinterpret(b, Int32)
+    wins, tie = (a < b, x | y) if name == "min" else (a > b, x & y)
+    decides = a if nan else b  # if this one is a NaN, the result is `a`
+    result = Int32(select_(wins, x, Int32(select_(a == b, tie, y))))
+    return raw.reinterpret(Int32(select_(decides == decides, result, x)), Float32)
 
 
 def _extremum(name: str) -> None:
     @backend.implements(f"f{name}", refuse=_no_extremum)
     def extremum(a: Any, b: Any, c: Any, *, ftz: bool, nan: bool, abs: bool, xorsign_abs: bool) -> Any:
         operands = (a, b) if c is None else (a, b, c)
+        if vectorizing():
+            return reduce(partial(_selected, name, nan), operands)
         return getattr(cute.arch, f"f{name}")(
             *operands, **_extremum_keywords(ftz, nan, abs, xorsign_abs), loc=here()
         )
@@ -103,7 +118,12 @@ def _no_approx(call: Call) -> str | None:
     name = _MATH[call.op]
     if reason := lacks(cute.math, name):
         return reason
-    if "approx" not in inspect.signature(getattr(cute.math, name)).parameters:
+    modern = "approx" in inspect.signature(getattr(cute.math, name)).parameters
+    if call.vectorized:  # only `fastmath` vectorises, and it picks these instructions
+        if not call.modifiers.get("ftz", True):
+            return "in a vectorised loop, CuTe has it only with ftz=True"
+        modern = modern or call.op in ("ex2", "lg2")
+    if not modern:
         return (
             f"this build's cute.math.{name} has only `fastmath`, under which the compiler chooses the instruction "
             "and folds constants without flushing them"
@@ -111,10 +131,15 @@ def _no_approx(call: Call) -> str | None:
     return None
 
 
+def _approximation(name: str, x: Any, **modifiers: bool) -> Any:
+    keywords = {"fastmath": True} if vectorizing() else {"approx": True, **modifiers, "loc": here()}
+    return Float32(getattr(cute.math, name)(x, **keywords))
+
+
 def _approximate(op: str) -> None:
     @backend.implements(op, refuse=_no_approx)
     def approximate(x: Any, *, ftz: bool) -> Any:
-        return Float32(getattr(cute.math, _MATH[op])(x, approx=True, ftz=ftz, loc=here()))
+        return _approximation(_MATH[op], x, ftz=ftz)
 
 
 for _op in ("ex2", "lg2", "rsqrt"):
@@ -130,4 +155,4 @@ def rcp(x: Any, *, ftz: bool) -> Any:
 
 @backend.implements(refuse=_no_approx)
 def tanh(x: Any) -> Any:
-    return Float32(cute.math.tanh(x, approx=True, loc=here()))
+    return _approximation("tanh", x)

@@ -6,6 +6,7 @@ import cutlass
 from cutlass import Int8, Int32, Int64, cute
 from cutlass.cute.nvgpu import cpasync
 
+from cula_backends._costs import COSTLY, SLOW_TO_COMPILE
 from cula_backends.cute._common import backend, fragment, lacks
 from cula_core.plugin import Call, here, raw, targets
 
@@ -26,7 +27,7 @@ def _beyond_the_atom(call: Call) -> str | None:
     return lacks(cute.arch, "cp_async_shared_global") if "src_size" in call.types else None
 
 
-@backend.implements(refuse=_beyond_the_atom)
+@backend.implements(refuse=_beyond_the_atom, priority=COSTLY, because=SLOW_TO_COMPILE)
 def cp_async(
     dst: Any, src: Any, *, size: int, cop: str, src_size: Any, prefetch: Any, cache_policy: Any
 ) -> None:
@@ -78,7 +79,7 @@ def _no_store_atom(call: Call) -> str | None:
     return lacks(cpasync, "CopyDsmemStoreOp")
 
 
-@backend.implements(refuse=_no_store_atom)
+@backend.implements(refuse=_no_store_atom, priority=COSTLY, because=SLOW_TO_COMPILE)
 def st_async(ptr: Any, values: tuple[Any, ...], mbar: Any) -> None:
     # The atom takes pointers into the cluster window as smem until the DSL gives them a space of their own.
     space = "shared::cluster" if hasattr(cutlass, "AddressSpace") else "shared"

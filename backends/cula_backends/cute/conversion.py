@@ -5,6 +5,7 @@ from typing import Any
 import cutlass
 from cutlass import Float16, Float32, Int32, Uint16, cute
 
+from cula_backends._costs import COSTLY
 from cula_backends.cute._common import backend, needs
 from cula_core.plugin import Call, here, raw
 
@@ -47,10 +48,20 @@ def _no_narrowing(call: Call) -> str | None:
     return _whole_words_only(call)
 
 
-@backend.implements(refuse=_no_narrowing)
+def _takes_bytes_apart(call: Call) -> str | None:
+    if _ELEMENTS[call.modifiers["fmt"]].width == 8 and call.build.before("4.9"):
+        return "before 4.9, CuTe takes the pair's bytes apart and joins them again"
+    return None
+
+
+@backend.implements(refuse=_no_narrowing, priority=COSTLY, because=_takes_bytes_apart)
 def pack(lo: Any, hi: Any, *, fmt: str, satfinite: bool | None) -> Any:
     dtype = _ELEMENTS[fmt]
-    return Int32(raw.recast(_converted((lo, hi), dtype), Int32 if dtype.width == 16 else Uint16)[0])
+    return Int32(
+        raw.recast(
+            _converted(raw.to_vector((lo, hi)), Float32, dtype), Int32 if dtype.width == 16 else Uint16
+        )[0]
+    )
 
 
 def _no_widening(call: Call) -> str | None:
@@ -63,12 +74,10 @@ def _no_widening(call: Call) -> str | None:
 def unpack(word: Any, *, fmt: str, to: str) -> Any:
     if fmt == "f16x2":
         return tuple(half.to(Float32, loc=here()) for half in raw.repack((word,), Float16))
-    pair = raw.repack((word,), _ELEMENTS[fmt])[:2]
-    wide = _converted(pair, _ELEMENTS.get(to, Float32))
+    wide = _converted(raw.split(Uint16(word), _ELEMENTS[fmt]), _ELEMENTS[fmt], _ELEMENTS.get(to, Float32))
     return raw.from_vector(wide, Float32) if to == "f32" else raw.recast(wide, Int32)[0]
 
 
-def _converted(pair: tuple[Any, ...], dtype: Any) -> Any:
-    """A `TensorSSA` made from a vector: register tensors would make the compile several times as long."""
-    values = cute.TensorSSA(raw.to_vector(pair), (2,), type(pair[0]))
-    return values.to(dtype, loc=here()).ir_value()
+def _converted(pair: Any, source: Any, dtype: Any) -> Any:
+    """A vector, converted as a `TensorSSA`: register tensors would make the compile several times as long."""
+    return cute.TensorSSA(pair, (2,), source).to(dtype, loc=here()).ir_value()

@@ -2,13 +2,18 @@
 
 from typing import Any
 
+import cutlass
 from cutlass import Int32, cute
+from packaging.version import Version
 
+from cula_backends._costs import COSTLY, SLOW_TO_COMPILE
 from cula_backends._known_bugs import drops_ordered_load, loses_cache_policy, rejects_prefetch
 from cula_backends._reduction import reduction_operand, reduction_type
-from cula_backends.cute._common import backend, fragment, lacks, registers
+from cula_backends.cute._common import backend, fragment, lacks, nested, registers
 from cula_core.plugin import Call, here, raw
 
+# Up to 4.5.3, `cute.arch.load` and `store` fail verification with eight elements.
+_MOST_WORDS = 4 if Version(cutlass.__version__).release < (4, 6) else 8
 _EVICTIONS = {None: None, "L1::no_allocate": "evict_no_allocate"}
 _CACHE_MODES = {
     "ca": "ALWAYS",
@@ -23,17 +28,19 @@ _CACHE_MODES = {
 backend.declines("createpolicy", because="CuTe takes cache policies, but cannot make one")
 
 
+def _count(call: Call) -> int:
+    return call.modifiers.get("num") or len(call.types["values"])
+
+
 def _hinted_256_bits(call: Call) -> str | None:
-    """Up to 4.5.3, `cute.arch.load` and `store` fail verification with eight elements."""
-    count = call.modifiers.get("num") or len(call.types["values"])
     hinted = call.modifiers["sem"] != "weak" or any(map(call.modifiers.get, ("cop", "eviction", "prefetch")))
-    if count == 8 and hinted and call.build.before("4.6"):
+    if _count(call) == 8 and hinted and call.build.before("4.6"):
         return "before 4.6, CuTe moves 256 bits only without hints or ordering"
     return None
 
 
-def _needs_atom(count: int, hinted: object, has_policy: bool) -> bool:
-    return has_policy or (count == 8 and not hinted)
+def _through_an_atom(call: Call) -> str | None:
+    return SLOW_TO_COMPILE if "cache_policy" in call.types or _count(call) > _MOST_WORDS else None
 
 
 def _no_access(call: Call) -> str | None:
@@ -46,7 +53,11 @@ def _no_access(call: Call) -> str | None:
     return lacks(cute.nvgpu, "CopyG2ROp") or loses_cache_policy(call)
 
 
-@backend.implements(refuse=lambda call: drops_ordered_load(call) or _no_access(call))
+@backend.implements(
+    refuse=lambda call: drops_ordered_load(call) or _no_access(call),
+    priority=COSTLY,
+    because=_through_an_atom,
+)
 def ld_global(
     ptr: Any,
     *,
@@ -63,7 +74,7 @@ def ld_global(
     hints = _hints(sem, scope, cop, eviction)
     if prefetch:
         hints["level_prefetch_size"] = f"size_{prefetch.removeprefix('L2::').lower()}"
-    if not _needs_atom(num, hints, cache_policy is not None):
+    if cache_policy is None and (hints or num <= _MOST_WORDS):
         return _load(raw.pointer(ptr, "global"), num, dtype, hints)
     source, destination = _memory(ptr, dtype, num), cute.make_rmem_tensor(num, dtype)
     if cache_policy is None:
@@ -74,12 +85,12 @@ def ld_global(
     return registers(destination, dtype)
 
 
-@backend.implements(refuse=_no_access)
+@backend.implements(refuse=_no_access, priority=COSTLY, because=_through_an_atom)
 def st_global(
     ptr: Any, values: tuple[Any, ...], *, sem: str, scope: str, cop: Any, eviction: Any, cache_policy: Any
 ) -> None:
     hints = _hints(sem, scope, cop, eviction)
-    if not _needs_atom(len(values), hints, cache_policy is not None):
+    if cache_policy is None and (hints or len(values) <= _MOST_WORDS):
         _store(raw.pointer(ptr, "global"), values, hints)
         return
     source, destination = fragment(values, Int32), _memory(ptr, Int32, len(values))
@@ -200,10 +211,4 @@ def _copy(
 ) -> None:
     bits = 32 * cute.size(source)
     atom = cute.make_copy_atom(kind, source.element_type, num_bits_per_copy=bits, **(traits or {}))
-    nested = cute.make_layout(((cute.size(source), 1),))
-    cute.copy_atom_call(
-        atom,
-        *(cute.make_tensor(each.iterator, nested) for each in (source, destination)),
-        **operands,
-        loc=here(),
-    )
+    cute.copy_atom_call(atom, nested(source), nested(destination), **operands, loc=here())

@@ -5,7 +5,8 @@ from typing import Any
 from cutlass import Int16, Int32, Int64, cute
 from cutlass.cute.nvgpu import tcgen05
 
-from cula_backends.cute._common import backend, fragment, registers
+from cula_backends._costs import COSTLY, SLOW_TO_COMPILE
+from cula_backends.cute._common import backend, fragment, nested, registers
 from cula_core.plugin import Call, here, raw
 
 # For each shape: the lanes that a warp reaches, and the registers and columns of one repeat.
@@ -50,14 +51,21 @@ def tcgen05_commit(mbar: Any, *, cta_group: int, multicast: Any) -> None:
     tcgen05.commit(raw.cute_pointer(mbar, "shared", Int64, 8), multicast, group, loc=here())
 
 
-@backend.implements(refuse=_fixed_split)
+def _few_registers(call: Call) -> str | None:
+    """The atom's cost is the same for any number."""
+    return SLOW_TO_COMPILE if call.modifiers["num"] * _SHAPES[call.modifiers["shape"]][1] < 4 else None
+
+
+@backend.implements(refuse=_fixed_split, priority=COSTLY, because=_few_registers)
 def tcgen05_ld(taddr: Any, *, num: int, shape: str, dtype: Any, pack: bool) -> tuple[Any, ...]:
     packing = tcgen05.Pack.PACK_16b_IN_32b if pack else tcgen05.Pack.NONE
     op = getattr(tcgen05, f"Ld{shape}Op")(tcgen05.Repetition(num), packing)
     element = Int16 if pack else Int32
-    destination = cute.make_rmem_tensor(((num * _SHAPES[shape][1] * 32 // element.width, 1),), element)
+    destination = cute.make_rmem_tensor(
+        ((num * _SHAPES[shape][1] * 32 // element.width, 1),), element, loc=here()
+    )
     source = _tile(taddr, shape, num, element)
-    cute.copy_atom_call(cute.make_copy_atom(op, element), source, destination, loc=here())
+    cute.copy_atom_call(cute.make_copy_atom(op, element, loc=here()), source, destination, loc=here())
     return registers(destination, dtype)
 
 
@@ -67,14 +75,13 @@ def _no_store_atom(call: Call) -> str | None:
     return _fixed_split(call)
 
 
-@backend.implements(refuse=_no_store_atom)
+@backend.implements(refuse=_no_store_atom, priority=COSTLY, because=SLOW_TO_COMPILE)
 def tcgen05_st(taddr: Any, values: tuple[Any, ...], *, shape: str, unpack: bool) -> None:
     num = len(values) // _SHAPES[shape][1]
     packing = tcgen05.Unpack.UNPACK_32b_IN_16b if unpack else tcgen05.Unpack.NONE
     op = getattr(tcgen05, f"St{shape}Op")(tcgen05.Repetition(num), packing)
     element = Int16 if unpack else Int32
-    flat = fragment(values, element)
-    source = cute.make_tensor(flat.iterator, cute.make_layout(((cute.size(flat), 1),)))
+    source = nested(fragment(values, element))
     cute.copy_atom_call(
         cute.make_copy_atom(op, element), source, _tile(taddr, shape, num, element), loc=here()
     )
@@ -94,6 +101,6 @@ def _tile(taddr: Any, shape: str, num: int, element: Any) -> Any:
     lanes, _, columns = _SHAPES[shape]
     step = 32 // element.width
     layout = cute.make_layout(
-        (((num * columns * step, lanes), 1),), stride=(((step, step * _LANE_STRIDE), 0),)
+        (((num * columns * step, lanes), 1),), stride=(((step, step * _LANE_STRIDE), 0),), loc=here()
     )
-    return cute.make_tensor(raw.cute_pointer(taddr, "tmem", element, 4), layout)
+    return cute.make_tensor(raw.cute_pointer(taddr, "tmem", element, 4), layout, loc=here())

@@ -7,7 +7,8 @@ from cutlass import Float16, Float32, Int8, Int16, Int32, cute
 from cutlass.cute.nvgpu import warp
 
 from cula_backends import _mma
-from cula_backends.cute._common import backend, fragment, lacks, registers
+from cula_backends._costs import COSTLY, SLOW_TO_COMPILE
+from cula_backends.cute._common import backend, fragment, lacks, nested, registers
 from cula_core.plugin import Call, here, raw
 
 _ATOMS = {
@@ -36,7 +37,7 @@ def _no_atom(call: Call) -> str | None:
     return lacks(warp, _ATOMS[atype][0])
 
 
-@backend.implements(refuse=_no_atom)
+@backend.implements(refuse=_no_atom, priority=COSTLY, because=SLOW_TO_COMPILE)
 def mma_sync(a: Any, b: Any, c: Any, *, shape: str, atype: str, btype: Any, ctype: str) -> tuple[Any, ...]:
     name, dtype = _ATOMS[atype]
     accumulator = Float32 if ctype == "f32" else Float16
@@ -47,16 +48,13 @@ def mma_sync(a: Any, b: Any, c: Any, *, shape: str, atype: str, btype: Any, ctyp
     return registers(d, Float32 if ctype == "f32" else Int32)
 
 
-@backend.implements()
+@backend.implements(priority=COSTLY, because=SLOW_TO_COMPILE)
 def ldmatrix(ptr: Any, *, num: int, trans: bool, shape: str, src_format: Any, dtype: Any) -> tuple[Any, ...]:
     op = getattr(warp, _LOADS[shape])(trans, num, _SOURCE_BITS[src_format])
     element = Int16 if shape == "m8n8" else Int8
-    destination = cute.recast_tensor(
-        cute.make_rmem_tensor(2 * num if shape == "m16n16" else num, Int32), element
-    )
-    cute.copy_atom_call(
-        cute.make_copy_atom(op, element), _row(ptr, element), _nested(destination), loc=here()
-    )
+    count = (2 * num if shape == "m16n16" else num) * 32 // element.width
+    destination = cute.make_rmem_tensor(((count, 1),), element)
+    cute.copy_atom_call(cute.make_copy_atom(op, element), _row(ptr, element), destination, loc=here())
     return registers(destination, dtype)
 
 
@@ -66,12 +64,12 @@ def _generic_address(call: Call) -> str | None:
     return None
 
 
-@backend.implements(refuse=_generic_address)
+@backend.implements(refuse=_generic_address, priority=COSTLY, because=SLOW_TO_COMPILE)
 def stmatrix(ptr: Any, values: Any, *, trans: bool, shape: str) -> None:
     op = getattr(warp, _STORES[shape])(trans, len(values))
     element = Int16 if shape == "m8n8" else Int8
     cute.copy_atom_call(
-        cute.make_copy_atom(op, element), _nested(fragment(values, element)), _row(ptr, element), loc=here()
+        cute.make_copy_atom(op, element), nested(fragment(values, element)), _row(ptr, element), loc=here()
     )
 
 
@@ -79,8 +77,3 @@ def _row(ptr: Any, element: Any) -> Any:
     """The 16 bytes of shared memory whose address this thread gives."""
     layout = cute.make_layout(((128 // element.width, 1),))
     return cute.make_tensor(raw.cute_pointer(ptr, "shared", element, 16), layout)
-
-
-def _nested(tensor: Any) -> Any:
-    """A flat tensor as a copy atom takes it."""
-    return cute.make_tensor(tensor.iterator, cute.make_layout(((cute.size(tensor), 1),)))

@@ -6,6 +6,7 @@ from typing import Any
 from cutlass import Float32, Int16
 
 from cula_backends import _mma
+from cula_backends._costs import COSTLY, SLOW_TO_COMPILE
 from cula_backends.primitives._common import backend, member, prims
 from cula_core.plugin import Call, here, raw
 
@@ -14,7 +15,12 @@ backend.declines(
 )
 
 
-@backend.implements()
+def _all_in_halves(call: Call) -> str | None:
+    """Each f16 word must be turned into a vector."""
+    return SLOW_TO_COMPILE if call.modifiers["atype"] == "f16" else None
+
+
+@backend.implements(priority=COSTLY, because=_all_in_halves)
 def mma_sync(a: Any, b: Any, c: Any, *, shape: str, atype: str, btype: Any, ctype: str) -> tuple[Any, ...]:
     return _mma.mma_sync(partial(_mma_sync, shape, atype, btype or atype), a, b, c, atype, ctype)
 
