@@ -13,6 +13,8 @@ from pathspec import GitIgnoreSpec
 from cula_core.errors import ArgumentError
 from cula_core.lint import notebook
 
+_MOST_WILDCARDS = 6
+
 _Rules = list[tuple[Path, GitIgnoreSpec]]
 
 
@@ -59,7 +61,7 @@ def _rules(folder: Path) -> _Rules:
     try:
         if not file.is_file():
             return []
-        lines = file.read_bytes().decode("utf-8-sig", "surrogateescape").split("\n")
+        lines = file.read_text("utf-8-sig", "surrogateescape").split("\n")
     except OSError as error:
         raise ArgumentError(f"Cannot read {file}: {error}. Repair it, or name the files to lint.") from None
     return [(folder, GitIgnoreSpec([pattern for line in lines for pattern in _patterns(line)]))]
@@ -67,8 +69,11 @@ def _rules(folder: Path) -> _Rules:
 
 def _patterns(line: str) -> list[Any]:
     """The pattern on a line, if any. As in git, a malformed one is no error and matches nothing."""
-    # A row of stars means the same as two, and would take the matcher exponential time.
-    line = re.sub(r"(?<!\\)\*{3,}", "**", line.removesuffix("\r"))
+    # The matcher's time is exponential in the number of stars, and a row of them means the same as two.
+    line = re.sub(r"(?<!\\)\*{3,}", "**", line)
+    if len(re.findall(r"\*+", line)) > _MOST_WILDCARDS:
+        return []
+    line += "*/" * line.endswith("/**/")  # or pathspec takes the folder itself too
     with warnings.catch_warnings(), suppress(ValueError, re.error):
         warnings.simplefilter("ignore")
         return list(GitIgnoreSpec.from_lines([line]).patterns)

@@ -1,5 +1,6 @@
 """The table `[tool.cula.lint]` of pyproject.toml."""
 
+import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -64,7 +65,7 @@ def _patterns(value: Any, where: str) -> GitIgnoreSpec:
     stripped = (each.strip() for each in patterns)
     try:
         return GitIgnoreSpec.from_lines(each[1:] if each.startswith("./") else each for each in stripped)
-    except ValueError as error:
+    except (ValueError, re.error) as error:
         raise ArgumentError(f"`allow` in {where}: {error}. Write patterns as in .gitignore.") from None
 
 

@@ -91,6 +91,30 @@ def test_folders_skip_what_is_not_the_projects_own_unless_it_is_named(project):
     assert project.places(".tox", "env", "build", "src/made_d.py") == [(name, 1) for name in others]
 
 
+@pytest.mark.parametrize(
+    "line",
+    [
+        b"!",
+        b"\\",
+        b"src\\",
+        b"[z-a]",
+        b"[[:digit:]]",
+        b"[",
+        b"\xff\0",
+        b"x\x0csrc",
+        b"src/**/",
+        b"*" * 50 + b"x",
+        b"*a" * 20 + b"x",
+    ],
+)
+def test_any_line_of_a_gitignore_leaves_the_others_working(project, line):
+    kept = f"src/{'a' * 60}.py"
+    project.write(kept, PRIVATE)
+    project.write("made.py", PRIVATE)
+    project.write(".gitignore", line + b"\r\nmade.py\r\n")
+    assert project.places() == [(kept, 1)]
+
+
 def test_several_processes_give_the_same_report(project):
     for index in range(6):
         project.write(f"k{index}.py", "\n" * index + PRIVATE)
@@ -128,6 +152,7 @@ def test_the_allow_list_holds_from_any_folder(project, monkeypatch, setting):
         ("alow = []", "Did you mean 'allow'"),
         ("allow = [1]", "list of patterns"),
         ("allow = ['!']", "as in .gitignore"),
+        ("allow = ['[z-a]']", "as in .gitignore"),
         ("baseline = true", "file name"),
         ("allow = [", "Cannot read"),
     ],
