@@ -12,9 +12,13 @@ _RELIED_ON = {
     "ir": (
         "ArrayAttr",
         "Attribute",
+        "Block",
+        "BlockArgument",
         "InsertionPoint",
         "IntegerType",
         "Location",
+        "Module",
+        "OpResult",
         "Type",
         "Value",
         "VectorType",

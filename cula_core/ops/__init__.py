@@ -16,10 +16,13 @@ from cula_core.ops import registers as _registers
 from cula_core.ops.arithmetic import *
 from cula_core.ops.async_copy import *
 from cula_core.ops.atoms import *
+from cula_core.ops.bit_manipulation import *
 from cula_core.ops.conversion import *
 from cula_core.ops.descriptors import *
 from cula_core.ops.memory import *
+from cula_core.ops.multimem import *
 from cula_core.ops.registers import *
+from cula_core.ops.scalar_arithmetic import *
 from cula_core.ops.synchronisation import *
 from cula_core.ops.tensor_memory import *
 from cula_core.ops.warp import *

@@ -45,22 +45,27 @@ def bulk_size() -> Slot:
     return scalar(Int32, range(0, 1 << 20, 16))
 
 
-def coordinates(coords: tuple[Any, ...]) -> Slot:
-    """The position of a box in a tensor."""
+def coordinates(coords: tuple[Any, ...], mode: str) -> tuple[Slot, str, str]:
+    """The position of a box in a tensor: its slot, and the modifiers for the rank and for `mode`."""
+    if mode != "tile":
+        require(
+            len(coords) == 5, f"{mode} takes a column and four rows as `coords`, not {len(coords)} values"
+        )
+        return group(Int32, 5), "2d", f"tile::{mode}"
     require(1 <= len(coords) <= 5, f"a tensor map has 1 to 5 dimensions, but `coords` has {len(coords)}")
-    return group(Int32, len(coords))
+    return group(Int32, len(coords)), f"{len(coords)}d", mode
 
 
 def load_options(
-    space: str, multicast: Any, cache_policy: Any, cta_group: int = 1
+    space: str, multicast: Any, cache_policy: Any, cta_group: int = 1, mode: str = "tile"
 ) -> tuple[str, str, dict[str, Slot]]:
     """For a copy from global to shared memory: its last modifiers, its PTX from the mbarrier on, and slots."""
     require(
-        space == "shared::cluster" or (multicast is None and cta_group == 1),
+        space == "shared::cluster" or (multicast is None and (cta_group == 1 or mode != "tile")),
         '`multicast` and `cta_group=2` reach other blocks, so they need space="shared::cluster"',
     )
     hint, rest, operands = cache_hint(cache_policy)
-    operands |= {"dst": address(space), "mbar": address(space)}
+    operands |= {"dst": address(space), "mbar": address("shared::cluster" if cta_group == 2 else space)}
     if multicast is not None:
         rest, operands["multicast"] = f", $multicast{rest}", scalar(Int16, range(1, 1 << 16))
     options = mnemonic(

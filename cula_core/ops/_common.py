@@ -8,6 +8,9 @@ from cula_core.spec import Slot, require, scalar, targets
 from cula_core.spec.operands import PointerKind, spell
 
 Scope = Literal["cta", "cluster", "gpu", "sys"]
+Rounding = Literal["rn", "rz", "rm", "rp"]
+NarrowType = Literal["e4m3", "e5m2", "e2m3", "e3m2", "e2m1"]
+HalfFormat = Literal["f16x2", "bf16x2"]
 
 _POINTER_SPACES = {"smem": "shared", "dsmem": "shared::cluster", "generic": "generic"}
 
@@ -28,6 +31,11 @@ def space_of(ptr: Any, space: str) -> str:
     if isinstance(ptr, PointerKind):
         return _POINTER_SPACES.get(ptr.space or "", space)
     return "shared" if getattr(ptr, "width", 0) == Int32.width else space
+
+
+def pointee(ptr: Any) -> Any:
+    """The element type of an address's kind, or None if it tells none."""
+    return ptr.dtype if isinstance(ptr, PointerKind) else None
 
 
 def scope_targets(scope: str | None) -> frozenset[str]:

@@ -1,9 +1,11 @@
-"""Packed arithmetic, minima and maxima, the special-function unit and bit manipulation."""
+"""Packed arithmetic, minima and maxima, the special-function unit and byte and bit permutations."""
 
 from typing import Literal
 
 from cutlass import Float32, Int32
 
+from cula_core.ops._common import HalfFormat, Rounding
+from cula_core.ops._types import pure
 from cula_core.spec import Form, Operand, Sample, group, mnemonic, operation, require, scalar, targets, words
 
 __all__ = [
@@ -24,9 +26,7 @@ __all__ = [
     "tanh",
 ]
 
-HalfFormat = Literal["f16x2", "bf16x2"]
 PackedFormat = Literal["f16x2", "bf16x2", "f32x2"]
-Rounding = Literal["rn", "rz", "rm", "rp"]
 
 _SM86_UP = targets.ALL - {"sm_80"}
 
@@ -38,6 +38,7 @@ _PACKED = (
     Sample(Int32, Int32, fmt="f16x2"),
     Sample(Int32, Int32, fmt="f16x2", ftz=True),
     Sample(Int32, Int32, fmt="bf16x2"),
+    Sample(Int32, Int32, fmt="bf16x2", fuse=True),
 )
 _PACKED_EXTREMA = (
     Sample(Int32, Int32, fmt="f16x2"),
@@ -54,21 +55,30 @@ _EXTREMA = (
 
 
 @operation(*_PACKED)
-def packed_add(a: Operand, b: Operand, *, fmt: PackedFormat, rnd: Rounding = "rn", ftz: bool = False) -> Form:
-    """Add two pairs. An f16x2 or bf16x2 pair is one word; an f32x2 pair is a tuple of two `Float32`."""
-    return _packed("add", ("a", "b"), fmt, rnd, ftz)
+def packed_add(
+    a: Operand, b: Operand, *, fmt: PackedFormat, rnd: Rounding = "rn", ftz: bool = False, fuse: bool = False
+) -> Form:
+    """Add two pairs. An f16x2 or bf16x2 pair is one word; an f32x2 pair is a tuple of two `Float32`.
+
+    `fuse` is that of `add`.
+    """
+    return _packed("add", ("a", "b"), fmt, rnd, ftz, fuse=fuse)
 
 
 @operation(*_PACKED)
-def packed_sub(a: Operand, b: Operand, *, fmt: PackedFormat, rnd: Rounding = "rn", ftz: bool = False) -> Form:
+def packed_sub(
+    a: Operand, b: Operand, *, fmt: PackedFormat, rnd: Rounding = "rn", ftz: bool = False, fuse: bool = False
+) -> Form:
     """Subtract the pair `b` from the pair `a`. Pairs are written as for `packed_add`."""
-    return _packed("sub", ("a", "b"), fmt, rnd, ftz)
+    return _packed("sub", ("a", "b"), fmt, rnd, ftz, fuse=fuse)
 
 
 @operation(*_PACKED)
-def packed_mul(a: Operand, b: Operand, *, fmt: PackedFormat, rnd: Rounding = "rn", ftz: bool = False) -> Form:
+def packed_mul(
+    a: Operand, b: Operand, *, fmt: PackedFormat, rnd: Rounding = "rn", ftz: bool = False, fuse: bool = False
+) -> Form:
     """Multiply two pairs. Pairs are written as for `packed_add`."""
-    return _packed("mul", ("a", "b"), fmt, rnd, ftz)
+    return _packed("mul", ("a", "b"), fmt, rnd, ftz, fuse=fuse)
 
 
 @operation(
@@ -163,10 +173,14 @@ def fmax(
     return _extremum("max", c is not None, ftz, nan, abs, xorsign_abs)
 
 
-@operation(*_APPROXIMATE)
-def ex2(x: Operand, *, ftz: bool = False) -> Form:
-    """Approximate `2 ** x`. With `ftz`, subnormals flush to zero and it is one machine instruction."""
-    return _approximate("ex2", ftz)
+@operation(*_APPROXIMATE, Sample(Int32, fmt="f16x2"), Sample(Int32, fmt="bf16x2", ftz=True))
+def ex2(x: Operand, *, ftz: bool = False, fmt: HalfFormat | None = None) -> Form:
+    """Approximate `2 ** x`. With `ftz`, subnormals flush to zero and it is one machine instruction.
+
+    With `fmt`, `x` and the result are packed words. bf16x2 needs `ftz`, and f16x2 has none.
+    """
+    require(not fmt or ftz == (fmt == "bf16x2"), f"{fmt} needs ftz={not ftz}")
+    return _approximate("ex2", ftz, fmt)
 
 
 @operation(*_APPROXIMATE)
@@ -175,10 +189,10 @@ def lg2(x: Operand, *, ftz: bool = False) -> Form:
     return _approximate("lg2", ftz)
 
 
-@operation(*_APPROXIMATE)
-def rcp(x: Operand, *, ftz: bool = False) -> Form:
-    """Approximate `1 / x`."""
-    return _approximate("rcp", ftz)
+@operation(*_APPROXIMATE, Sample(Float32, rnd="rn"))
+def rcp(x: Operand, *, ftz: bool = False, rnd: Literal["approx", Rounding] = "approx") -> Form:
+    """Approximate `1 / x`, or with a rounding as `rnd` compute it exactly."""
+    return pure(mnemonic("rcp", rnd, ftz and "ftz", "f32"), Float32, x=Float32)
 
 
 @operation(*_APPROXIMATE)
@@ -187,10 +201,10 @@ def rsqrt(x: Operand, *, ftz: bool = False) -> Form:
     return _approximate("rsqrt", ftz)
 
 
-@operation(Sample(Float32))
-def tanh(x: Operand) -> Form:
-    """Approximate the hyperbolic tangent of `x`."""
-    return _approximate("tanh", ftz=False)
+@operation(Sample(Float32), Sample(Int32, fmt="f16x2"), Sample(Int32, fmt="bf16x2"))
+def tanh(x: Operand, *, fmt: HalfFormat | None = None) -> Form:
+    """Approximate the hyperbolic tangent of `x`. With `fmt`, `x` and the result are packed words."""
+    return _approximate("tanh", False, fmt)
 
 
 @operation(
@@ -236,18 +250,24 @@ def lop3(a: Operand, b: Operand, c: Operand, *, lut: int) -> Form:
     )
 
 
-def _approximate(name: str, ftz: bool) -> Form:
-    return Form(
-        f"{mnemonic(name, 'approx', ftz and 'ftz', 'f32')} $result, $x;",
-        {"x": scalar(Float32)},
-        scalar(Float32),
-        targets=targets.ALL,
-        effect="pure",
-    )
+def _approximate(name: str, ftz: bool, fmt: str | None = None) -> Form:
+    instruction = mnemonic(name, "approx", ftz and "ftz", fmt or "f32")
+    if fmt is None:
+        return pure(instruction, Float32, x=Float32)
+    return pure(instruction, Int32, having=targets.SM90_UP if fmt == "bf16x2" else targets.ALL, x=words())
 
 
-def _packed(name: str, operands: tuple[str, ...], fmt: str, rnd: str, ftz: bool, relu: bool = False) -> Form:
-    instruction = mnemonic(name, rnd, ftz and "ftz", relu and "relu", fmt)
+def _packed(
+    name: str,
+    operands: tuple[str, ...],
+    fmt: str,
+    rnd: str,
+    ftz: bool,
+    relu: bool = False,
+    fuse: bool = False,
+) -> Form:
+    require(rnd == "rn" or not fuse, "`fuse` leaves the rounding out, so it excludes `rnd`")
+    instruction = mnemonic(name, not fuse and rnd, ftz and "ftz", relu and "relu", fmt)
     if fmt == "f32x2":
         moves = " ".join(f"mov.b64 {operand}, ${operand};" for operand in operands)
         return Form(

@@ -4,6 +4,7 @@ from typing import Literal
 
 from cutlass import BFloat16, Float16, Float32, Float64, Int16, Int32, Int64, Uint32, Uint64
 
+from cula_core.dsl import origin
 from cula_core.ops._async_copy_rules import (
     Destination,
     Reduction,
@@ -14,7 +15,9 @@ from cula_core.ops._async_copy_rules import (
     require_global,
     state_space,
 )
-from cula_core.ops._common import cache_hint, space_of
+from cula_core.ops._common import cache_hint, pointee, space_of
+from cula_core.ops._hooks import cluster_space, hooked_operation
+from cula_core.ops._types import WORDS_AND_LONGS, common_type, ordered_constant
 from cula_core.spec import (
     Form,
     Operand,
@@ -34,15 +37,19 @@ __all__ = [
     "cp_async",
     "cp_async_bulk",
     "cp_async_bulk_commit_group",
+    "cp_async_bulk_prefetch",
     "cp_async_bulk_wait_group",
     "cp_async_commit_group",
     "cp_async_mbarrier_arrive",
+    "cp_async_wait_all",
     "cp_async_wait_group",
     "cp_reduce_async_bulk",
     "mapa",
+    "red_async",
     "st_async",
     "tensormap_replace",
     "tma_load",
+    "tma_prefetch",
     "tma_store",
 ]
 
@@ -112,6 +119,12 @@ def cp_async_wait_group(pending: int = 0) -> Form:
     return Form(f"cp.async.wait_group {pending};", targets=targets.ALL, effect="effectful")
 
 
+@operation(Sample())
+def cp_async_wait_all() -> Form:
+    """Commit this thread's `cp_async` copies, and wait for all of its groups."""
+    return Form("cp.async.wait_all;", targets=targets.ALL, effect="effectful")
+
+
 @operation(Sample(Int32), Sample(Int32, noinc=True))
 def cp_async_mbarrier_arrive(mbar: Operand, *, noinc: bool = False) -> Form:
     """Arrive on an mbarrier once all of this thread's earlier `cp_async` copies have finished.
@@ -127,13 +140,14 @@ def cp_async_mbarrier_arrive(mbar: Operand, *, noinc: bool = False) -> Form:
     )
 
 
-@operation(
+@hooked_operation(
     Sample(Int32, Int64, Int32, Int32),
     Sample(Int32, Int64, Int32, Int32, multicast=Int16, cache_policy=Int64),
     Sample(Int32, Int64, Int32, Int32, space="shared", cache_policy=Int64),
     Sample(Int32, Int32, Int32, Int32),
     Sample(Int64, Int32, Int32),
     Sample(Int64, Int32, Int32, cache_policy=Int64),
+    settle=cluster_space("dst", "mbar"),
 )
 def cp_async_bulk(
     dst: Operand,
@@ -217,6 +231,18 @@ def cp_reduce_async_bulk(
     return Form(f"{name} [$dst], [$src], $size{rest};", operands, targets=targets.SM90_UP, effect="effectful")
 
 
+@operation(Sample(Int64, Int32), Sample(Int64, Int32, cache_policy=Int64))
+def cp_async_bulk_prefetch(src: Operand, size: Operand, *, cache_policy: Operand | None = None) -> Form:
+    """Start bringing `size` bytes of global memory into L2. The size and the address are multiples of 16."""
+    hint, policy, operands = cache_hint(cache_policy)
+    return Form(
+        f"{mnemonic('cp.async.bulk.prefetch.L2.global', hint)} [$src], $size{policy};",
+        {"src": address("global"), "size": scalar(Int32, range(0, 1 << 31, 16)), **operands},
+        targets=targets.SM90_UP,
+        effect="effectful",
+    )
+
+
 @operation(Sample())
 def cp_async_bulk_commit_group() -> Form:
     """Close this thread's uncommitted bulk and tensor copies to global memory into one group."""
@@ -234,12 +260,16 @@ def cp_async_bulk_wait_group(pending: int = 0, *, read: bool = False) -> Form:
     return Form(f"{name} {pending};", targets=targets.SM90_UP, effect="effectful")
 
 
-@operation(
+@hooked_operation(
     Sample(Int32, Int64, (Int32,) * 2, Int32),
     Sample(Int32, Int64, (Int32,), Int32, space="shared"),
     Sample(Int32, Int64, (Int32,) * 3, Int32, space="shared", cache_policy=Int64),
     Sample(Int32, Int64, (Int32,) * 5, Int32, multicast=Int16, cache_policy=Int64),
     Sample(Int32, Int64, (Int32,) * 4, Int32, multicast=Int16, cta_group=2),
+    Sample(Int32, Int64, (Int32,) * 5, Int32, mode="gather4", space="shared"),
+    Sample(Int32, Int64, (Int32,) * 5, Int32, mode="gather4", multicast=Int16),
+    Sample(Int32, Int64, (Int32,) * 5, Int32, mode="gather4", space="shared", cta_group=2),
+    settle=cluster_space("dst"),
 )
 def tma_load(
     dst: Operand,
@@ -251,8 +281,9 @@ def tma_load(
     cache_policy: Operand | None = None,
     cta_group: Literal[1, 2] = 1,
     space: Destination = "shared::cluster",
+    mode: Literal["tile", "gather4"] = "tile",
 ) -> Form:
-    """Start copying one box of a tensor into shared memory: `cp.async.bulk.tensor` in tile mode.
+    """Start copying one box of a tensor into shared memory: `cp.async.bulk.tensor`.
 
     `tensor_map` is the generic address of a 128-byte map, such as `cuTensorMapEncodeTiled` makes. `coords` are
     the box's first element, innermost dimension first, one for each of the map's 1 to 5 dimensions. Elements
@@ -262,16 +293,43 @@ def tma_load(
     it may lie in that block's peer. `multicast` is a 16-bit mask of the cluster's blocks, each of which gets
     the box at the same offset. `space="shared"` promises that `dst` is in this block, which is cheaper on
     sm_120 and sm_121.
+
+    `mode="gather4"` copies four rows of a matrix, whose map has a box of one row. `coords` are then the first
+    column and the four rows.
     """
-    options, rest, operands = load_options(space, multicast, cache_policy, cta_group)
-    operands |= {"tensor_map": address("generic"), "coords": coordinates(coords)}
-    name = mnemonic(
-        f"cp.async.bulk.tensor.{len(coords)}d", state_space(space), "global.tile", _COMPLETE_TX, options
-    )
+    options, rest, operands = load_options(space, multicast, cache_policy, cta_group, mode)
+    position, rank, tile = coordinates(coords, mode)
+    operands |= {"tensor_map": address("generic"), "coords": position}
+    name = mnemonic("cp.async.bulk.tensor", rank, state_space(space), "global", tile, _COMPLETE_TX, options)
+    having = targets.SM90_UP if mode == "tile" else targets.SM100_UP if space == "shared" else targets.TCGEN05
     return Form(
         f"{name} [$dst], [$tensor_map, $coords]{rest};",
         operands,
-        targets=targets.TCGEN05 if cta_group == 2 else targets.SM90_UP,
+        targets=targets.TCGEN05 if cta_group == 2 else having,
+        effect="effectful",
+    )
+
+
+@operation(
+    Sample(Int64, (Int32,) * 4),
+    Sample(Int64, (Int32,), cache_policy=Int64),
+    Sample(Int64, (Int32,) * 5, mode="gather4"),
+)
+def tma_prefetch(
+    tensor_map: Operand,
+    coords: Registers,
+    *,
+    cache_policy: Operand | None = None,
+    mode: Literal["tile", "gather4"] = "tile",
+) -> Form:
+    """Start bringing into L2 what `tma_load` would copy: `cp.async.bulk.prefetch.tensor`."""
+    hint, policy, operands = cache_hint(cache_policy)
+    position, rank, tile = coordinates(coords, mode)
+    operands |= {"tensor_map": address("generic"), "coords": position}
+    return Form(
+        f"{mnemonic('cp.async.bulk.prefetch.tensor', rank, 'L2.global', tile, hint)} [$tensor_map, $coords]{policy};",
+        operands,
+        targets=targets.SM90_UP if mode == "tile" else targets.TCGEN05,
         effect="effectful",
     )
 
@@ -281,6 +339,7 @@ def tma_load(
     Sample(Int64, (Int32,) * 5, Int32, cache_policy=Int64),
     Sample(Int64, (Int32,), Int32, op="add"),
     Sample(Int64, (Int32,) * 3, Int32, op="max", cache_policy=Int64),
+    Sample(Int64, (Int32,) * 5, Int32, mode="scatter4"),
 )
 def tma_store(
     tensor_map: Operand,
@@ -289,30 +348,28 @@ def tma_store(
     *,
     op: Reduction | None = None,
     cache_policy: Operand | None = None,
+    mode: Literal["tile", "scatter4"] = "tile",
 ) -> Form:
-    """Start copying shared memory into one box of a tensor: `cp.async.bulk.tensor` in tile mode.
+    """Start copying shared memory into one box of a tensor: `cp.async.bulk.tensor`.
 
     `tensor_map` and `coords` are as in `tma_load`, but no coordinate may be negative. Elements past the
     tensor's end are dropped. With `op`, this is `cp.reduce.async.bulk.tensor`, which combines each element
-    atomically, in the map's element type.
+    atomically, in the map's element type. `mode="scatter4"` is the reverse of gather4, and takes no `op`.
 
     `src` is aligned to 128 bytes, and ordinary stores to it need `fence_proxy("async")` before the copy. Finish
     with `cp_async_bulk_commit_group` and `cp_async_bulk_wait_group`.
     """
     hint, policy, operands = cache_hint(cache_policy)
-    operands |= {"tensor_map": address("generic"), "coords": coordinates(coords), "src": address("shared")}
+    require(mode == "tile" or not op, "scatter4 only copies, so it takes no `op`")
+    position, rank, tile = coordinates(coords, mode)
+    operands |= {"tensor_map": address("generic"), "coords": position, "src": address("shared")}
     name = mnemonic(
-        "cp",
-        op and "reduce",
-        f"async.bulk.tensor.{len(coords)}d.global.shared::cta",
-        op,
-        "tile.bulk_group",
-        hint,
+        "cp", op and "reduce", "async.bulk.tensor", rank, "global.shared::cta", op, tile, "bulk_group", hint
     )
     return Form(
         f"{name} [$tensor_map, $coords], [$src]{policy};",
         operands,
-        targets=targets.SM90_UP,
+        targets=targets.SM90_UP if mode == "tile" else targets.TCGEN05,
         effect="effectful",
     )
 
@@ -336,9 +393,57 @@ def st_async(ptr: Operand, values: Registers, mbar: Operand) -> Form:
     )
 
 
-@operation(Sample(Int32, Int32))
+@hooked_operation(
+    Sample(Int32, Int32, Int32),
+    Sample(Int32, Uint32, Int32, op="max"),
+    Sample(Int32, Int64, Int32),
+    Sample(Int64, Uint32, scope="sys"),
+    settle=ordered_constant,
+)
+def red_async(
+    ptr: Operand,
+    value: Operand,
+    mbar: Operand | None = None,
+    *,
+    op: Reduction = "add",
+    scope: Literal["gpu", "sys"] | None = None,
+) -> Form:
+    """Start applying `op` to an integer in memory, atomically. The type is found as in `atom`.
+
+    With `mbar`, the value's bytes are counted off on it. It lies with `ptr` in another block's shared memory, both
+    come from `mapa`, and the types are those of `cp_reduce_async_bulk`. Without `mbar`, this adds to global memory
+    and releases at `scope`, by default `gpu`.
+    """
+    held = Uint32 if op in ("inc", "dec") else pointee(ptr)
+    dtype = common_type((value, held or int), WORDS_AND_LONGS)
+    if mbar is None:
+        require(op == "add", "in global memory it only adds")
+        require_global(ptr)
+        name = f"red.async.release.{scope or 'gpu'}.global.add"
+        return Form(
+            f"{name}.{reduction_type(op, dtype, to_global=True)} [$ptr], $value;",
+            {"ptr": address("global"), "value": scalar(dtype)},
+            targets=targets.SM100_UP,
+            effect="effectful",
+        )
+    require(scope is None, "with `mbar` the scope is the cluster; leave `scope` out")
+    name = f"red.async.relaxed.cluster.shared::cluster.{_COMPLETE_TX}.{op}"
+    return Form(
+        f"{name}.{reduction_type(op, dtype, to_global=False)} [$ptr], $value, [$mbar];",
+        {"ptr": address("shared::cluster"), "value": scalar(dtype), "mbar": address("shared::cluster")},
+        targets=targets.SM90_UP,
+        effect="effectful",
+    )
+
+
+@hooked_operation(Sample(Int32, Int32), on_result=origin.mark_remote)
 def mapa(ptr: Operand, rank: Operand) -> Form:
-    """The `shared::cluster` address, an `Int32`, of the shared location `ptr` in the cluster's block `rank`."""
+    """The `shared::cluster` address, an `Int32`, of the shared location `ptr` in the cluster's block `rank`.
+
+    An op that gets this address takes its cluster form, or refuses it if it has none. That holds through arithmetic,
+    branches, loops and `cute.make_ptr`. It does not hold for an address that went through memory or a register
+    tensor, or that a loop only carries into its next round: there, say `space="shared::cluster"`.
+    """
     return Form(
         "mapa.shared::cluster.u32 $result, $ptr, $rank;",
         {"ptr": address("shared::cluster"), "rank": scalar(Int32, range(16))},

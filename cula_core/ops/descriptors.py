@@ -12,6 +12,7 @@ from cutlass import Int32, Int64
 
 from cula_core.dsl import scalars
 from cula_core.errors import ArgumentError
+from cula_core.ops._common import NarrowType
 from cula_core.spec import Slot, address, require, scalar
 from cula_core.spec.op import choices
 from cula_core.spec.operands import kind_of, spell
@@ -20,7 +21,6 @@ __all__ = ["tcgen05_block_scale_descriptor", "tcgen05_instruction_descriptor", "
 
 P = ParamSpec("P")
 
-NarrowType = Literal["e4m3", "e5m2", "e2m3", "e3m2", "e2m1"]
 InputType = Literal["f16", "bf16", "tf32", "u8", "s8", NarrowType]
 
 _SWIZZLES = {None: 0, "128B_base32B": 1, "128B": 2, "64B": 4, "32B": 6}
@@ -37,6 +37,8 @@ _INPUT_CODES = {
 }
 _ACCUMULATOR_CODES = {"f16": 0, "f32": 1, "s32": 2}
 _SHIFT_CODES = {0: 0, 8: 1, 16: 2, 32: 3}
+# The bits that mark a dense e2m1 MMA with K = 64. With bit 31, K is 96, where other scale ids are valid.
+_DENSE_FP4_MASK, _DENSE_FP4 = 1 << 31 | 0x1FCF, 1 << 10 | 1 << 7
 
 
 def _builder(function: Callable[P, Any]) -> Callable[P, Any]:
@@ -145,6 +147,7 @@ def tcgen05_block_scale_descriptor(
     atype: NarrowType = "e2m1",
     btype: NarrowType | None = None,
     stype: Literal["ue4m3", "ue8m0"] | None = None,
+    block: Literal[16, 32] | None = None,
     scale_id_a: Any = 0,
     scale_id_b: Any = 0,
     transpose_a: bool = False,
@@ -155,26 +158,42 @@ def tcgen05_block_scale_descriptor(
 ) -> Any:
     """The 32-bit `idesc` of a dense `tcgen05_mma_block_scale`.
 
-    The scale factors' `stype` defaults to ue4m3 for mxf4nvf4, which is NVFP4 and needs `block=16`. The other
-    kinds have ue8m0. `scale_id_a` and `scale_id_b` say at which byte of a tensor-memory word the factors
-    start, and may be runtime values. The rest is as in `tcgen05_instruction_descriptor`.
+    The scale factors' `stype` defaults to ue4m3 for mxf4nvf4, which is NVFP4. The other kinds have ue8m0. `block` is
+    the MMA's: 16 for ue4m3, and otherwise 32 unless mxf4nvf4 chooses 16. It sets no bit.
+
+    `scale_id_a` and `scale_id_b` say at which byte of a tensor-memory word the factors start, and may be runtime
+    values. Blocks of 16 fill the word, so there they must be 0. The rest is as in `tcgen05_instruction_descriptor`.
     """
     btype, stype = btype or atype, stype or ("ue4m3" if kind == "mxf4nvf4" else "ue8m0")
     require(
         kind == "mxf4nvf4" or stype == "ue8m0", f"{kind} has ue8m0 scale factors; ue4m3 goes with mxf4nvf4"
     )
+    blocks = (16,) if stype == "ue4m3" else (32, 16) if kind == "mxf4nvf4" else (32,)
+    _require_among("block", block or blocks[0], blocks, f" for {kind} with {stype}")
     fields: Any = _input_fields(kind, atype, btype, transpose_a, transpose_b, negate_a, negate_b)
     require(m == 128 or cta_group == 2, "m=256 needs cta_group=2")
     _check_columns(n, btype, transpose_b, cta_group)
     fields |= _pack({17: n // 8, 23: stype == "ue8m0", 27: m // 128})
-    starts = (0, 1, 2, 3) if kind == "mxf8f6f4" else (0, 2) if stype == "ue8m0" else (0,)
+    starts = (0, 1, 2, 3) if kind == "mxf8f6f4" else (0, 2) if (block or blocks[0]) == 32 else (0,)
     for name, start, bit in (("scale_id_a", scale_id_a, 29), ("scale_id_b", scale_id_b, 4)):
         if isinstance(start, int):
-            _require_among(name, start, starts, f" for {kind} with {stype}")
+            _require_among(name, start, starts, f" for {kind} with blocks of {block or blocks[0]}")
         else:
             start = _runtime(name, start, scalar(Int32)) & 3
+            require(len(starts) > 1, f"`{name}` must be the constant 0 for blocks of 16")
         fields |= start << bit
     return fields
+
+
+def check_scale_ids(arguments: dict[str, Any]) -> dict[str, Any]:
+    """Refuse a `tcgen05_mma_block_scale` with blocks of 16 whose constant `idesc` was built for blocks of 32."""
+    idesc = arguments["idesc"]
+    if arguments["block"] == 16 and type(idesc) is int and idesc & _DENSE_FP4_MASK == _DENSE_FP4:
+        require(
+            not idesc & (3 << 29 | 3 << 4),
+            "with block=16 the scale factors fill their word, so `idesc` needs scale_id_a=0 and scale_id_b=0",
+        )
+    return {}
 
 
 def _input_fields(

@@ -1,12 +1,21 @@
-"""Loads, stores and atomics. The caller guarantees each access's natural alignment."""
+"""Loads, stores and atomics. The caller guarantees each access's natural alignment.
+
+Loads and stores move 32-bit registers, unless `element` names another size. Each register then holds one element, and
+may be a wider integer: a load extends `u8` and `u16` with zeros and `s8` and `s16` with their sign, and a store takes
+the lowest bits. A load of `b64` gives `Int64` unless `dtype` says otherwise. A 16-bit float loads as `u16`.
+"""
 
 import struct
 from typing import Any, Literal
 
-from cutlass import BFloat16, Float16, Float32, Float64, Int32, Int64, Uint32, Uint64
+from cutlass import BFloat16, Float16, Float32, Float64, Int16, Int32, Int64, Uint32, Uint64
 
-from cula_core.ops._common import Scope, cache_hint, register_dtype, scope_targets, space_of
+from cula_core.ops._common import Scope, cache_hint, pointee, scope_targets, space_of
+from cula_core.ops._hooks import cluster_space, hooked_operation
+from cula_core.ops._transfers import LoadElement, StoreElement, Transfer, loaded, stored
+from cula_core.ops._types import ordered_constant
 from cula_core.spec import (
+    Effect,
     Form,
     Operand,
     Registers,
@@ -14,7 +23,6 @@ from cula_core.spec import (
     Slot,
     address,
     dtype_of,
-    group,
     mnemonic,
     operation,
     require,
@@ -22,10 +30,21 @@ from cula_core.spec import (
     targets,
     words,
 )
-from cula_core.spec.operands import PointerKind, spell
-from cula_core.spec.slots import packed_kinds
+from cula_core.spec.operands import spell
 
-__all__ = ["atom", "createpolicy", "ld_global", "ld_shared", "prefetch", "red", "st_global", "st_shared"]
+__all__ = [
+    "atom",
+    "createpolicy",
+    "ld_generic",
+    "ld_global",
+    "ld_param",
+    "ld_shared",
+    "prefetch",
+    "red",
+    "st_generic",
+    "st_global",
+    "st_shared",
+]
 
 Eviction = Literal[
     "L1::evict_normal", "L1::evict_unchanged", "L1::evict_first", "L1::evict_last", "L1::no_allocate"
@@ -46,6 +65,10 @@ _ATOMIC_TYPES = {
 }
 
 
+def _settle_atomic(arguments: dict[str, Any]) -> dict[str, Any]:
+    return cluster_space("ptr")(arguments) | ordered_constant(arguments)
+
+
 @operation(
     Sample(Int64),
     Sample(Int64, num=2, dtype=Float32),
@@ -61,6 +84,10 @@ _ATOMIC_TYPES = {
     Sample(Int64, sem="acquire"),
     Sample(Int64, num=2, sem="relaxed", scope="cluster"),
     Sample(Int64, sem="volatile"),
+    Sample(Int64, element="u8"),
+    Sample(Int64, element="u16", dtype=BFloat16, nc=True),
+    Sample(Int64, element="b64", num=2, sem="relaxed", scope="sys"),
+    Sample(Int64, element="b64", num=4, dtype=Float64),
 )
 def ld_global(
     ptr: Operand,
@@ -75,23 +102,24 @@ def ld_global(
     l2_eviction: L2Eviction | None = None,
     prefetch: Literal["L2::64B", "L2::128B", "L2::256B"] | None = None,
     cache_policy: Operand | None = None,
+    element: LoadElement = "b32",
 ) -> Form:
-    """Load `num` 32-bit registers from global memory, as a tuple. `nc` promises that the data is read-only.
+    """Load `num` registers from global memory, as a tuple. `nc` promises that the data is read-only.
 
-    Eight registers, 256 bits, need sm_100 or later, and only they take an `l2_eviction` priority.
+    An access of 256 bits needs sm_100 or later, and only it takes an `l2_eviction` priority.
     `cache_policy` comes from `createpolicy`.
     """
     require(not nc or (sem == "weak" and cop not in ("lu", "cv")), "`nc` excludes `sem`, and cop lu or cv")
-    _check_caching(num, sem, cop, eviction, l2_eviction, cache_policy)
+    moved = loaded(num, dtype, element, most_bits=256)
+    _check_caching(moved, sem, cop, eviction, l2_eviction, cache_policy)
     hint, policy, slots = cache_hint(cache_policy)
     caching = mnemonic(cop, nc and "nc", eviction, l2_eviction, hint, prefetch)
-    name = mnemonic("ld", _ordering(sem, scope), "global", caching, _words(num))
     return Form(
-        f"{name} {'$result' if num > 1 else '$result[0]'}, [$ptr]{policy};",
+        f"{mnemonic('ld', _ordering(sem, scope), 'global', caching, moved.suffix)} {moved.registers}, [$ptr]{policy};",
         {"ptr": address("global"), **slots},
-        group(register_dtype(dtype), num),
-        targets=targets.SM100_UP if num == 8 else scope_targets(scope),
-        effect="memory" if sem == "weak" else "effectful",
+        moved.slot,
+        targets=targets.SM100_UP if moved.bits == 256 else scope_targets(scope),
+        effect=_effect(sem),
     )
 
 
@@ -107,6 +135,9 @@ def ld_global(
     Sample(Int64, (Int32,), sem="release", scope="sys"),
     Sample(Int64, (Int32,) * 2, sem="relaxed"),
     Sample(Int64, (Int32,), sem="volatile"),
+    Sample(Int64, (Int32,), element="b8"),
+    Sample(Int64, (BFloat16,), element="b16"),
+    Sample(Int64, (Int64,) * 2, element="b64", sem="relaxed", scope="sys"),
 )
 def st_global(
     ptr: Operand,
@@ -118,31 +149,34 @@ def st_global(
     eviction: Eviction | None = None,
     l2_eviction: L2Eviction | None = None,
     cache_policy: Operand | None = None,
+    element: StoreElement = "b32",
 ) -> Form:
     """Store 1, 2, 4 or 8 registers to global memory in one access.
 
-    Eight registers, 256 bits, need sm_100 or later, and only they take an `l2_eviction` priority.
+    An access of 256 bits needs sm_100 or later, and only it takes an `l2_eviction` priority.
     `cache_policy` comes from `createpolicy`.
     """
-    num = len(packed_kinds(values))
-    require(num in (1, 2, 4, 8), f"it stores 1, 2, 4 or 8 registers, not {num}; split the group")
-    _check_caching(num, sem, cop, eviction, l2_eviction, cache_policy)
+    moved = stored(values, element, most_bits=256)
+    _check_caching(moved, sem, cop, eviction, l2_eviction, cache_policy)
     hint, policy, slots = cache_hint(cache_policy)
-    name = mnemonic("st", _ordering(sem, scope), "global", cop, eviction, l2_eviction, hint, _words(num))
+    name = mnemonic("st", _ordering(sem, scope), "global", cop, eviction, l2_eviction, hint, moved.suffix)
     return Form(
-        f"{name} [$ptr], {'$values' if num > 1 else '$values[0]'}{policy};",
-        {"ptr": address("global"), "values": words(num), **slots},
-        targets=targets.SM100_UP if num == 8 else scope_targets(scope),
-        effect="memory" if sem == "weak" else "effectful",
+        f"{name} [$ptr], {moved.registers}{policy};",
+        {"ptr": address("global"), "values": moved.slot, **slots},
+        targets=targets.SM100_UP if moved.bits == 256 else scope_targets(scope),
+        effect=_effect(sem),
     )
 
 
-@operation(
+@hooked_operation(
     Sample(Int32),
     Sample(Int32, num=4, dtype=Float32),
     Sample(Int32, num=2, space="shared::cluster"),
     Sample(Int32, num=2, sem="volatile"),
     Sample(Int32, sem="acquire", scope="cta"),
+    Sample(Int32, element="s16"),
+    Sample(Int32, element="b64", space="shared::cluster"),
+    settle=cluster_space("ptr"),
 )
 def ld_shared(
     ptr: Operand,
@@ -152,27 +186,24 @@ def ld_shared(
     sem: Literal["weak", "relaxed", "acquire", "volatile"] = "weak",
     scope: Scope = "gpu",
     space: SharedSpace = "shared",
+    element: LoadElement = "b32",
 ) -> Form:
-    """Load `num` 32-bit registers from shared memory, as a tuple.
+    """Load `num` registers from shared memory, as a tuple.
 
-    With `space="shared::cluster"`, `ptr` may be another block's address, from `mapa`.
+    With `space="shared::cluster"`, `ptr` may be another block's address. One from `mapa` implies that.
     """
-    name = mnemonic("ld", _ordering(sem, scope), space, _words(num))
-    return Form(
-        f"{name} {'$result' if num > 1 else '$result[0]'}, [$ptr];",
-        {"ptr": address(space)},
-        group(register_dtype(dtype), num),
-        targets=scope_targets(scope) & _space_targets(space),
-        effect="memory" if sem == "weak" else "effectful",
-    )
+    return _plain_load(loaded(num, dtype, element), sem, scope, space)
 
 
-@operation(
+@hooked_operation(
     Sample(Int32, (Float32,) * 4),
     Sample(Int32, (Int32,)),
     Sample(Int32, (Int32,) * 2, space="shared::cluster"),
     Sample(Int32, (Int32,) * 2, sem="volatile"),
     Sample(Int32, (Int32,), sem="release", scope="cluster"),
+    Sample(Int32, (Int16,), element="b16"),
+    Sample(Int32, (Float64,) * 2, element="b64"),
+    settle=cluster_space("ptr"),
 )
 def st_shared(
     ptr: Operand,
@@ -181,23 +212,62 @@ def st_shared(
     sem: Literal["weak", "relaxed", "release", "volatile"] = "weak",
     scope: Scope = "gpu",
     space: SharedSpace = "shared",
+    element: StoreElement = "b32",
 ) -> Form:
     """Store 1, 2 or 4 registers to shared memory in one access.
 
-    With `space="shared::cluster"`, `ptr` may be another block's address, from `mapa`.
+    With `space="shared::cluster"`, `ptr` may be another block's address. One from `mapa` implies that.
     """
-    num = len(packed_kinds(values))
-    require(num in (1, 2, 4), f"it stores 1, 2 or 4 registers, not {num}; split the group")
-    name = mnemonic("st", _ordering(sem, scope), space, _words(num))
+    return _plain_store(stored(values, element), sem, scope, space)
+
+
+@operation(Sample(Int64, num=4), Sample(Int64, element="b64", sem="acquire", scope="sys"))
+def ld_generic(
+    ptr: Operand,
+    *,
+    num: Literal[1, 2, 4] = 1,
+    dtype: type = Int32,
+    sem: Literal["weak", "relaxed", "acquire", "volatile"] = "weak",
+    scope: Scope = "gpu",
+    element: LoadElement = "b32",
+) -> Form:
+    """Load `num` registers through a generic address, as a tuple: `ld` with no state space."""
+    return _plain_load(loaded(num, dtype, element), sem, scope, "generic")
+
+
+@operation(Sample(Int64, (Int32,) * 4), Sample(Int64, (Int32,), element="b16", sem="release"))
+def st_generic(
+    ptr: Operand,
+    values: Registers,
+    *,
+    sem: Literal["weak", "relaxed", "release", "volatile"] = "weak",
+    scope: Scope = "gpu",
+    element: StoreElement = "b32",
+) -> Form:
+    """Store 1, 2 or 4 registers through a generic address: `st` with no state space."""
+    return _plain_store(stored(values, element), sem, scope, "generic")
+
+
+@operation(Sample(Int64), Sample(Int64, element="b64"))
+def ld_param(
+    ptr: Operand, *, num: Literal[1, 2, 4] = 1, dtype: type = Int32, element: LoadElement = "b32"
+) -> Form:
+    """Load `num` registers from the kernel's parameters, as a tuple.
+
+    `ptr` is the generic address of a grid-constant parameter, such as `tensor_map_address` gives.
+    """
+    moved = loaded(num, dtype, element)
     return Form(
-        f"{name} [$ptr], {'$values' if num > 1 else '$values[0]'};",
-        {"ptr": address(space), "values": words(num)},
-        targets=scope_targets(scope) & _space_targets(space),
-        effect="memory" if sem == "weak" else "effectful",
+        f"ld.param::entry.{moved.suffix} {moved.registers}, [offset];",
+        {"ptr": address("generic")},
+        moved.slot,
+        targets=targets.ALL,
+        effect="pure",
+        before=".reg .u64 offset; cvta.to.param::entry.u64 offset, $ptr;",
     )
 
 
-@operation(
+@hooked_operation(
     Sample(Int64, Float32),
     Sample(Int64, Int32, sem="acq_rel", scope="sys"),
     Sample(Int32, Int32, scope="cta"),
@@ -215,6 +285,7 @@ def st_shared(
     Sample(Int32, Int32, op="xor", scope="cluster", space="shared::cluster"),
     Sample(Int64, Int32, op="exch", space="generic"),
     Sample(Int64, Int32, op="cas", compare=Int32),
+    settle=_settle_atomic,
 )
 def atom(
     ptr: Operand,
@@ -230,8 +301,12 @@ def atom(
     """Apply `op` to memory atomically, and return the old value. `cas` writes where it finds `compare`.
 
     The type is that of `value`, or the pointer's for a constant; with `fmt` it is a packed word. A tuple of
-    two or four adds as a vector. A pointer brings its own `space`, and an `Int32` address is in shared memory.
-    CuTe's pointers can lose their signedness, so give an unsigned `min` or `max` a `Uint32` or `Uint64` value.
+    two or four adds as a vector. A pointer or an address from `mapa` brings its own `space`, and any other
+    `Int32` address is in the block's shared memory.
+
+    A CuTe pointer has no signedness. For `min` and `max`, a constant takes that of the tensor which the pointer came
+    from, if a calling function holds that tensor. Otherwise it is unsigned if only that holds it, and else signed,
+    with a warning in the log. `Int32(...)` or `Uint32(...)` around it settles the matter.
     """
     require((compare is not None) == (op == "cas"), '`compare` goes with op="cas", and only it')
     where = space_of(ptr, space)
@@ -250,7 +325,7 @@ def atom(
     )
 
 
-@operation(
+@hooked_operation(
     Sample(Int64, Float32),
     Sample(Int64, Int32, sem="release", scope="sys"),
     Sample(Int32, Uint32, op="max", scope="cta"),
@@ -261,6 +336,7 @@ def atom(
     Sample(Int64, Int32, fmt="bf16x2"),
     Sample(Int64, (Float32,) * 4),
     Sample(Int64, (Int32,) * 2, fmt="f16x2"),
+    settle=_settle_atomic,
 )
 def red(
     ptr: Operand,
@@ -336,6 +412,32 @@ def createpolicy(
     )
 
 
+def _plain_load(moved: Transfer, sem: str, scope: str, space: str) -> Form:
+    name = mnemonic("ld", _ordering(sem, scope), space != "generic" and space, moved.suffix)
+    having = scope_targets(scope) & _space_targets(space)
+    return Form(
+        f"{name} {moved.registers}, [$ptr];",
+        {"ptr": address(space)},
+        moved.slot,
+        targets=having,
+        effect=_effect(sem),
+    )
+
+
+def _plain_store(moved: Transfer, sem: str, scope: str, space: str) -> Form:
+    name = mnemonic("st", _ordering(sem, scope), space != "generic" and space, moved.suffix)
+    return Form(
+        f"{name} [$ptr], {moved.registers};",
+        {"ptr": address(space), "values": moved.slot},
+        targets=scope_targets(scope) & _space_targets(space),
+        effect=_effect(sem),
+    )
+
+
+def _effect(sem: str) -> Effect:
+    return "memory" if sem == "weak" else "effectful"
+
+
 def _atomic_value(ptr: Any, value: Any, op: str, fmt: Any, space: str) -> tuple[str, Slot, frozenset[str]]:
     """The type modifiers of an atomic, the slot of its value and the targets that have it."""
     count = len(value) if isinstance(value, tuple) else None
@@ -345,10 +447,8 @@ def _atomic_value(ptr: Any, value: Any, op: str, fmt: Any, space: str) -> tuple[
         require(op == "add", f"{fmt} has only add")
         name, slot = fmt, words(count)
     else:
-        pointee = ptr.dtype if isinstance(ptr, PointerKind) else None
-        if op in ("inc", "dec") and pointee in (None, Int32):
-            pointee = Uint32
-        dtype = pointee if pointee and kind in (int, float) else dtype_of(kind)
+        held = Uint32 if op in ("inc", "dec") and pointee(ptr) in (None, Int32) else pointee(ptr)
+        dtype = held if held and kind in (int, float) else dtype_of(kind)
         types = _ATOMIC_TYPES[op]
         require(dtype in types, f"{op} takes {', '.join(map(spell, types))}, not {spell(dtype)}")
         name, slot = types[dtype], Slot(dtype, count)
@@ -372,15 +472,14 @@ def _space_targets(space: str) -> frozenset[str]:
     return targets.SM90_UP if space == "shared::cluster" else targets.ALL
 
 
-def _check_caching(num: int, sem: str, cop: Any, eviction: Any, l2_eviction: Any, cache_policy: Any) -> None:
+def _check_caching(
+    moved: Transfer, sem: str, cop: Any, eviction: Any, l2_eviction: Any, cache_policy: Any
+) -> None:
     priority = eviction or l2_eviction
     require(not cop or (sem == "weak" and not priority), "`cop` excludes `sem` and eviction priorities")
     require(sem != "volatile" or not (priority or cache_policy), "a volatile access takes no cache hints")
     require(
-        num == 8 or not l2_eviction,
-        f"`l2_eviction` needs 8 registers, not {num}; pass a `cache_policy` from ops.createpolicy instead",
+        moved.bits == 256 or not l2_eviction,
+        f"`l2_eviction` needs 8 registers, not {moved.slot.count}, or 4 of 64 bits; "
+        "pass a `cache_policy` from ops.createpolicy instead",
     )
-
-
-def _words(num: int) -> str:
-    return "b32" if num == 1 else f"v{num}.b32"

@@ -5,6 +5,7 @@ from typing import Any, Literal
 from cutlass import Boolean, Float32, Int32, Int64
 
 from cula_core.ops._common import Scope, scope_targets
+from cula_core.ops._hooks import cluster_space, hooked_operation
 from cula_core.spec import (
     Form,
     Operand,
@@ -28,6 +29,7 @@ __all__ = [
     "barrier_cluster_wait",
     "barrier_sync",
     "elect_sync",
+    "exit_thread",
     "fence",
     "fence_mbarrier_init",
     "fence_proxy",
@@ -36,9 +38,12 @@ __all__ = [
     "mbarrier_arrive",
     "mbarrier_expect_tx",
     "mbarrier_init",
+    "mbarrier_inval",
+    "mbarrier_test_wait",
     "mbarrier_try_wait",
     "reg_fence",
     "setmaxnreg",
+    "trap",
 ]
 
 BarrierScope = Literal["cta", "cluster"]
@@ -48,9 +53,32 @@ _ARRIVALS = scalar(Int32, range(1, 1 << 20))
 _BYTES = scalar(Int32, range(1 << 20))
 
 
-@operation(Sample(), Sample("sc", scope="sys"), Sample(scope="cluster"), Sample("acquire", scope="cta"))
-def fence(sem: Literal["acq_rel", "sc", "acquire", "release"] = "acq_rel", *, scope: Scope = "gpu") -> Form:
-    """Order this thread's memory accesses, as the threads in `scope` see them."""
+@operation(
+    Sample(),
+    Sample("sc", scope="sys"),
+    Sample(scope="cluster"),
+    Sample("acquire", scope="cta"),
+    Sample("release", scope="cluster", sync_restrict=True),
+)
+def fence(
+    sem: Literal["acq_rel", "sc", "acquire", "release"] = "acq_rel",
+    *,
+    scope: Scope = "gpu",
+    sync_restrict: bool = False,
+) -> Form:
+    """Order this thread's memory accesses, as the threads in `scope` see them.
+
+    `sync_restrict` narrows a cluster's `release` to the block's shared memory, or its `acquire` to the cluster's.
+    """
+    if sync_restrict:
+        require(
+            sem in ("acquire", "release") and scope == "cluster",
+            '`sync_restrict` needs "acquire" or "release", and scope="cluster"',
+        )
+        space = "shared::cta" if sem == "release" else "shared::cluster"
+        return Form(
+            f"fence.{sem}.sync_restrict::{space}.cluster;", targets=targets.SM90_UP, effect="effectful"
+        )
     return Form(
         f"fence.{sem}.{scope};",
         targets=targets.SM90_UP if sem in ("acquire", "release") else scope_targets(scope),
@@ -97,6 +125,7 @@ def fence_tensormap(
     """Order ordinary writes to a tensor map before TMA's reads of it.
 
     The writer releases. The thread that issues the copy then acquires the 128 bytes at `ptr`, in global memory.
+    The scope must include the writer: acquire a map that the host wrote with `scope="sys"`.
     """
     require(sem == "release" or ptr is not None, '"acquire" needs the tensor map\'s address as `ptr`')
     name = f"fence.proxy.tensormap::generic.{sem}.{scope}"
@@ -156,13 +185,14 @@ def mbarrier_init(ptr: Operand, count: Operand) -> Form:
     )
 
 
-@operation(
+@hooked_operation(
     Sample(Int32),
     Sample(Int32, count=Int32),
     Sample(Int32, expect_tx=Int32),
     Sample(Int32, sem="relaxed", scope="cluster"),
     Sample(Int32, scope="cluster", space="shared::cluster"),
     Sample(Int32, expect_tx=Int32, sem="relaxed", scope="cluster", space="shared::cluster"),
+    settle=cluster_space("ptr"),
 )
 def mbarrier_arrive(
     ptr: Operand,
@@ -175,7 +205,7 @@ def mbarrier_arrive(
 ) -> Form:
     """Arrive at an mbarrier once or `count` times, or arrive once and expect `expect_tx` more bytes.
 
-    With `space="shared::cluster"`, `ptr` may be another block's barrier, from `mapa`.
+    With `space="shared::cluster"`, `ptr` may be another block's barrier. An address from `mapa` implies that.
     """
     require(
         count is None or expect_tx is None,
@@ -192,7 +222,11 @@ def mbarrier_arrive(
     )
 
 
-@operation(Sample(Int32, Int32), Sample(Int32, Int32, scope="cluster", space="shared::cluster"))
+@hooked_operation(
+    Sample(Int32, Int32),
+    Sample(Int32, Int32, scope="cluster", space="shared::cluster"),
+    settle=cluster_space("ptr"),
+)
 def mbarrier_expect_tx(
     ptr: Operand, tx_count: Operand, *, scope: BarrierScope = "cta", space: BarrierSpace = "shared"
 ) -> Form:
@@ -229,6 +263,35 @@ def mbarrier_try_wait(
         {"ptr": address("shared"), "parity": scalar(Int32, range(2)), **limit},
         scalar(Boolean),
         targets=targets.SM90_UP,
+        effect="effectful",
+    )
+
+
+@operation(Sample(Int32, Int32), Sample(Int32, Int32, sem="relaxed", scope="cluster"))
+def mbarrier_test_wait(
+    ptr: Operand,
+    parity: Operand,
+    *,
+    sem: Literal["acquire", "relaxed"] = "acquire",
+    scope: BarrierScope = "cta",
+) -> Form:
+    """As `mbarrier_try_wait`, but never suspend the thread."""
+    return Form(
+        f"mbarrier.test_wait.parity.{sem}.{scope}.shared.b64 $result, [$ptr], $parity;",
+        {"ptr": address("shared"), "parity": scalar(Int32, range(2))},
+        scalar(Boolean),
+        targets=targets.ALL if (sem, scope) == ("acquire", "cta") else targets.SM90_UP,
+        effect="effectful",
+    )
+
+
+@operation(Sample(Int32))
+def mbarrier_inval(ptr: Operand) -> Form:
+    """End the mbarrier at `ptr`, so that its 8 bytes may serve anything else."""
+    return Form(
+        "mbarrier.inval.shared.b64 [$ptr];",
+        {"ptr": address("shared")},
+        targets=targets.ALL,
         effect="effectful",
     )
 
@@ -285,6 +348,18 @@ def reg_fence(values: Registers) -> Form:
 def griddepcontrol(action: Literal["wait", "launch_dependents"]) -> Form:
     """Wait for the grids that this one depends on, or let the grids that depend on it launch."""
     return Form(f"griddepcontrol.{action};", targets=targets.SM90_UP, effect="effectful")
+
+
+@operation(Sample())
+def exit_thread() -> Form:
+    """End this thread: PTX's `exit`. Barriers of the whole block no longer wait for it."""
+    return Form("exit;", targets=targets.ALL, effect="effectful")
+
+
+@operation(Sample())
+def trap() -> Form:
+    """Abort the kernel. The host gets an error, after which its CUDA context is unusable."""
+    return Form("trap;", targets=targets.ALL, effect="effectful")
 
 
 def _named_barrier(action: str, threads: Any, aligned: bool) -> Form:

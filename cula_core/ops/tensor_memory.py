@@ -9,6 +9,8 @@ from typing import Any, Literal
 from cutlass import Boolean, Float32, Int16, Int32, Int64
 
 from cula_core.ops._common import register_dtype
+from cula_core.ops._hooks import hooked_operation
+from cula_core.ops.descriptors import check_scale_ids
 from cula_core.spec import (
     Form,
     Operand,
@@ -296,11 +298,12 @@ def tcgen05_mma_ws(
     )
 
 
-@operation(
+@hooked_operation(
     Sample(*_SCALED, kind="mxf4nvf4", block=16),
     Sample(*_SCALED_FROM_TMEM, kind="mxf4nvf4", block=32, a_from="tmem", collector="a::use"),
     Sample(*_SCALED, kind="mxf4", cta_group=2, collector="a::fill"),
     Sample(*_SCALED_FROM_TMEM, kind="mxf8f6f4", a_from="tmem"),
+    settle=check_scale_ids,
 )
 def tcgen05_mma_block_scale(
     d: Operand,

@@ -4,6 +4,7 @@ from typing import Literal, get_args
 
 from cutlass import Boolean, Float32, Int32, Int64, Uint32
 
+from cula_core.ops._types import WORDS_AND_LONGS, common_type
 from cula_core.spec import (
     Form,
     Operand,
@@ -18,7 +19,16 @@ from cula_core.spec import (
 )
 from cula_core.spec.operands import spell
 
-__all__ = ["nanosleep", "redux", "shfl", "special_register", "vote"]
+__all__ = [
+    "activemask",
+    "bar_warp_sync",
+    "match_sync",
+    "nanosleep",
+    "redux",
+    "shfl",
+    "special_register",
+    "vote",
+]
 
 SpecialRegister = Literal[
     "laneid",
@@ -112,7 +122,7 @@ def redux(
         f"{mnemonic('redux.sync', op, abs and 'abs', nan and 'NaN', ptx_type)} $result, $value, {mask};",
         {"value": scalar(dtype), **mask_slot},
         scalar(dtype),
-        targets=targets.specific(100, 103, 107) if dtype is Float32 else targets.ALL,
+        targets=targets.specific(100, 103) if dtype is Float32 else targets.ALL,
         effect="effectful",
     )
 
@@ -139,6 +149,38 @@ def vote(
         targets=targets.ALL,
         effect="effectful",
     )
+
+
+@operation(Sample(Int32), Sample(Int64, mode="all", membermask=Int32))
+def match_sync(
+    value: Operand, *, mode: Literal["any", "all"] = "any", membermask: Operand | None = None
+) -> Form:
+    """Return the `Int32` mask of the lanes that hold the same 32- or 64-bit integer as this one.
+
+    With `all`, it is 0 unless every lane of `membermask`, by default the whole warp, does.
+    """
+    dtype = common_type((value,), WORDS_AND_LONGS)
+    mask, mask_slot = _members(membermask)
+    return Form(
+        f"match.{mode}.sync.b{dtype.width} $result, $value, {mask};",
+        {"value": scalar(dtype), **mask_slot},
+        scalar(Int32),
+        targets=targets.ALL,
+        effect="effectful",
+    )
+
+
+@operation(Sample())
+def activemask() -> Form:
+    """Return the `Int32` mask of the lanes that happen to execute this call together."""
+    return Form("activemask.b32 $result;", result=scalar(Int32), targets=targets.ALL, effect="effectful")
+
+
+@operation(Sample(), Sample(Int32))
+def bar_warp_sync(membermask: Operand | None = None) -> Form:
+    """Wait for the lanes of `membermask`, by default all, and order their memory accesses."""
+    mask, mask_slot = _members(membermask)
+    return Form(f"bar.warp.sync {mask};", mask_slot, targets=targets.ALL, effect="effectful")
 
 
 @operation(*map(Sample, get_args(SpecialRegister)))

@@ -7,7 +7,7 @@ from typing import Any
 import cutlass
 from cutlass import cute
 
-from cula_core.dsl import raw, scalars
+from cula_core.dsl import origin, raw, scalars
 from cula_core.errors import ArgumentError
 from cula_core.spec.operands import PointerKind, spell
 
@@ -73,6 +73,11 @@ class Slot:
         return self.untyped or kind is self.dtype or not (floating or issubclass(kind, cutlass.Float))
 
     def _convert(self, value: Any) -> Any:
+        if self.space == "shared" and origin.is_remote(value):
+            raise ArgumentError(
+                "it comes from ops.mapa, but this form reaches only the block's own shared memory; "
+                "pass the address that was given to mapa"
+            )
         if isinstance(value, cute.Pointer):
             return self.dtype(value.toint())
         if type(value) in scalars.CONSTANT_TYPES:

@@ -1,4 +1,7 @@
-"""Sets of targets. Newer does not mean more capable: sm_120a has no tensor memory."""
+"""Sets of targets. Newer does not mean more capable: sm_120a has no tensor memory.
+
+sm_107 is in no set: its matrix descriptors and memory limits are not those of the rest of its family.
+"""
 
 from collections.abc import Iterable
 
@@ -9,15 +12,15 @@ def _family(*numbers: int, suffixes: Iterable[str] = ("", "a", "f")) -> frozense
 
 def specific(*numbers: int) -> frozenset[str]:
     """The `a` and `f` targets of these Blackwell and later chips."""
-    return _family(*numbers, suffixes=("a", "f"))
+    return _family(*numbers, suffixes=("a", "f")) & SM100_UP
 
 
-SM100_UP = _family(100, 103, 107, 110, 120, 121)
+SM100_UP = _family(100, 103, 110, 120, 121)
 SM90_UP = SM100_UP | {"sm_90", "sm_90a"}
 SM89_UP = SM90_UP | {"sm_89"}
 ALL = SM89_UP | {"sm_80", "sm_86", "sm_87"}
 
-TCGEN05 = specific(100, 103, 107, 110)
+TCGEN05 = specific(100, 103, 110)
 SM120_SPECIFIC = specific(120, 121)
 BLACKWELL_SPECIFIC = TCGEN05 | SM120_SPECIFIC
 SM90A_UP_SPECIFIC = BLACKWELL_SPECIFIC | {"sm_90a"}
