@@ -18,13 +18,13 @@ from cutlass.cute.runtime import make_fake_stream, make_fake_tensor
 import cula_core
 from bench.device_clock import CLOCK
 from bench.serving import GATE, SIZE, pools, shuffled, tokens
-from bench.test_decode import FORM
+from bench.test_decode import VARIANT
 from cula_core import ops
 from cula_core.dispatch.scope import current_registry
 from cula_core.dsl.target import arch_of
 from cula_core.errors import UnsupportedError
-from cula_kernels.compiled import compile_launch
 from cula_kernels.recurrent.decode import DecodeKernel
+from cula_kernels.runtime.launch import compiled
 
 pytestmark = pytest.mark.gpu
 
@@ -97,7 +97,8 @@ def test_decode(benchmark, batch, backend):
     benchmark.group = f"GPU time: kda_decode, batch {batch}"
     x, states, indices = tokens(batch), pools(batch), shuffled(batch)
     with cula_core.use(backend), cula_core.record() as decisions:
-        launch = compile_launch(DecodeKernel(FORM), ARCH)
+        description = compiled.__wrapped__(DecodeKernel, VARIANT)
+        launch = cula_core.compile(*description, arch=ARCH, options="--enable-tvm-ffi").function
     accepted = [d for d in decisions if any(c.backend == backend and c.accepted for c in d.candidates)]
     if not accepted:
         pytest.skip(f"{backend} accepts none of the kernel's calls")

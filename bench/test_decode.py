@@ -15,16 +15,16 @@ from bench.device_clock import CLOCK, hold_to_target
 from bench.serving import GATE, SIZE, lightning_tokens, pools, shuffled, tokens
 from cula_core.dsl.target import arch_of
 from cula_kernels import kda_decode, lightning_decode
-from cula_kernels.compiled import compile_launch
 from cula_kernels.kda import decode
-from cula_kernels.kda.rule import KdaRule
+from cula_kernels.kda.decode import KdaTokenRule
 from cula_kernels.recurrent.decode import DecodeKernel
+from cula_kernels.runtime.launch import compiled
 
 pytestmark = pytest.mark.gpu
 
 DEVICE_TARGETS_US = {1: 4.3, 16: 47, 256: 730}
 HOST_TARGET_US = 15
-FORM = replace(decode.FORM, rule=KdaRule("bounded", l2norm=True, beta_ceiling=0))
+VARIANT = replace(decode.EXAMPLE, rule=KdaTokenRule("bounded", l2norm=True, beta_ceiling=0))
 
 
 def cula(batch):
@@ -36,7 +36,7 @@ def cula(batch):
 def cula_no_overlap(batch):
     x, states, indices = tokens(batch), pools(batch), shuffled(batch)
     arch = arch_of(*torch.cuda.get_device_capability())
-    launch = compile_launch(DecodeKernel(FORM, overlap=False), arch)
+    launch = compiled(DecodeKernel, VARIANT, False, arch=arch)  # no overlap
     token = [x[name] for name in ("q", "k", "v", "g", "beta")]
     rest = (x["A_log"], x["dt_bias"], torch.empty_like(x["v"]), SIZE**-0.5, GATE["lower_bound"])
     return [partial(launch, *token, pool, indices, *rest) for pool in states]

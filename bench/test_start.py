@@ -17,8 +17,8 @@ with cula_core.record() as decisions:
 print(time.perf_counter() - start, len(decisions))
 """
 LOOK_UP = {
-    "imports": "from cula_kernels import compiled, kda_decode; from cula_kernels.kda import decode",
-    "call": "compiled.launcher('sm_90a', decode.DecodeKernel, decode.FORM)",
+    "imports": "from cula_kernels.kda import api, decode; from cula_kernels.runtime.launch import compiled",
+    "call": "compiled(decode.DecodeKernel, decode.EXAMPLE, arch='sm_90a')",
 }
 """All that needs no GPU: finding the backends, the fingerprint, and reading, checking and linking the entry."""
 CALL = {

@@ -13,11 +13,14 @@ from cula_core.errors import CulaError
 if TYPE_CHECKING:
     from cula_core import ops
     from cula_core.binary.artifact import Artifact, compile
+    from cula_core.binary.cache import cached
     from cula_core.dispatch.decision import Decision
     from cula_core.dispatch.fingerprint import fingerprint
     from cula_core.dispatch.query import explain, supports
     from cula_core.dispatch.scope import record, use
+    from cula_core.dsl.build import current_build
     from cula_core.dsl.inline import inline_ptx
+    from cula_core.dsl.target import arch_of, current_arch
     from cula_core.dsl.trace import in_kernel
     from cula_core.export.files import export
     from cula_core.tensor_map import TensorMap
@@ -27,7 +30,11 @@ __all__ = [
     "CulaError",
     "Decision",
     "TensorMap",
+    "arch_of",
+    "cached",
     "compile",
+    "current_arch",
+    "current_build",
     "explain",
     "export",
     "fingerprint",
@@ -42,6 +49,10 @@ __all__ = [
 _HOMES = {
     "Artifact": "binary.artifact",
     "compile": "binary.artifact",
+    "cached": "binary.cache",
+    "arch_of": "dsl.target",
+    "current_arch": "dsl.target",
+    "current_build": "dsl.build",
     "export": "export.files",
     "Decision": "dispatch.decision",
     "fingerprint": "dispatch.fingerprint",

@@ -62,7 +62,8 @@ def no_inherited_settings(monkeypatch, request):
     for name in ("CULA_BACKEND", "CULA_LOG", "CULA_ALLOW_UNTESTED"):
         monkeypatch.delenv(name, raising=False)
     monkeypatch.setenv("CULA_CACHE", "off")
-    if simulated(request.node) and request.node.path.parent.name == "kernels":
+    folders = request.node.path.relative_to(Path(__file__).parent).parts
+    if simulated(request.node) and folders[0] == "kernels" and "blackwell" not in folders:
         monkeypatch.setenv("CULA_BACKEND", "asm")  # it traces fastest
 
 

@@ -43,9 +43,10 @@ def compile(
 ) -> Artifact:
     """Compile the `@cute.jit` function `fn` for `args`. Needs no GPU, and is safe to call from threads.
 
-    `backend` is a policy, as for `use`. `options` go to `cute.compile`.
+    `backend` is a policy, as for `use`. `options` go to `cute.compile`, after any that `fn` carries as its
+    `compile_options`.
     """
-    arch = target(arch)
+    arch, options = target(arch), f"{getattr(fn, 'compile_options', '')} {options}".strip()
     with use(backend or ""), record() as decisions:
         function, ptx, cubin = compile_to_binary(fn, args, arch, options)
     return Artifact(arch, ptx, cubin, tuple(decisions), function)

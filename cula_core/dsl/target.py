@@ -52,6 +52,10 @@ def target(arch: str | None = None) -> str:
     return _configured()
 
 
+current_arch = target
+"""The public name, since to users a target is also what a command compiles."""
+
+
 def default_target() -> tuple[str, str]:
     """The target of a compile that names none, and where it comes from."""
     arch = _configured()

@@ -1,4 +1,4 @@
-"""Linear-attention and GEMM kernels written on ``cula_core.ops``.
+"""Linear-attention and GEMM kernels written on `cula_core.ops`.
 
 The functions here take torch tensors and load torch on first access. The device code under them
 needs neither torch nor a GPU, so it can be compiled and compared anywhere.
@@ -9,18 +9,16 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from cula_kernels import fla
-    from cula_kernels.blackwell.nvfp4_launch import nvfp4_gemm
-    from cula_kernels.blackwell.quantize import nvfp4_quantize
-    from cula_kernels.device import precompile
-    from cula_kernels.kda.decode_launch import kda_decode
-    from cula_kernels.kda.prefill_launch import chunk_kda
-    from cula_kernels.kda.recurrent_launch import fused_recurrent_kda
-    from cula_kernels.kda.verify_launch import kda_verify
-    from cula_kernels.lightning.decode_launch import lightning_decode
-    from cula_kernels.lightning.prefill_launch import chunk_lightning_attn
-    from cula_kernels.lightning.recurrent_launch import fused_recurrent_lightning_attn
-    from cula_kernels.lightning.verify_launch import lightning_verify
-    from cula_kernels.speculative.launch import commit_drafts
+    from cula_kernels.blackwell.api import nvfp4_gemm, nvfp4_quantize
+    from cula_kernels.kda.api import chunk_kda, fused_recurrent_kda, kda_decode, kda_verify
+    from cula_kernels.lightning.api import (
+        chunk_lightning_attn,
+        fused_recurrent_lightning_attn,
+        lightning_decode,
+        lightning_verify,
+    )
+    from cula_kernels.runtime.launch import precompile
+    from cula_kernels.runtime.speculative import commit_drafts
 
 __all__ = [
     "chunk_kda",
@@ -39,19 +37,19 @@ __all__ = [
 ]
 
 _HOMES = {
-    "chunk_kda": "kda.prefill_launch",
-    "chunk_lightning_attn": "lightning.prefill_launch",
-    "commit_drafts": "speculative.launch",
+    "chunk_kda": "kda.api",
+    "chunk_lightning_attn": "lightning.api",
+    "commit_drafts": "runtime.speculative",
     "fla": "fla",
-    "fused_recurrent_kda": "kda.recurrent_launch",
-    "fused_recurrent_lightning_attn": "lightning.recurrent_launch",
-    "kda_decode": "kda.decode_launch",
-    "kda_verify": "kda.verify_launch",
-    "lightning_decode": "lightning.decode_launch",
-    "lightning_verify": "lightning.verify_launch",
-    "nvfp4_gemm": "blackwell.nvfp4_launch",
-    "nvfp4_quantize": "blackwell.quantize",
-    "precompile": "device",
+    "fused_recurrent_kda": "kda.api",
+    "fused_recurrent_lightning_attn": "lightning.api",
+    "kda_decode": "kda.api",
+    "kda_verify": "kda.api",
+    "lightning_decode": "lightning.api",
+    "lightning_verify": "lightning.api",
+    "nvfp4_gemm": "blackwell.api",
+    "nvfp4_quantize": "blackwell.api",
+    "precompile": "runtime.launch",
 }
 
 

@@ -6,8 +6,8 @@ from importlib import import_module
 from typing import Any
 
 from cula_core.errors import ArgumentError, UnsupportedError
-from cula_kernels.kda.prefill_launch import chunk_kda, plan_chunk_kda
-from cula_kernels.lightning.prefill_launch import chunk_lightning_attn, plan_chunk_lightning_attn
+from cula_kernels.kda.api import chunk_kda, plan_chunk_kda
+from cula_kernels.lightning.api import chunk_lightning_attn, plan_chunk_lightning_attn
 
 __all__ = ["enable"]
 

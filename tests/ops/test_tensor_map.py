@@ -7,7 +7,7 @@ from cutlass import cute
 from cula_core import TensorMap, ops
 from cula_core.dsl.target import has_gpu
 from cula_core.errors import ArgumentError, UnsupportedError
-from cula_kernels.flow import when
+from cula_kernels.device.flow import when
 from tests.ops.async_copy_support import barrier, deliver, poisoned, shared_words
 
 GOOD = {"dtype": "float16", "address": 4096, "extents": (64, 32, 2), "box": (64, 8, 1)}

@@ -17,7 +17,7 @@ import cula_core
 from cula_core import ops
 from cula_core.simulator.errors import NotModelledError, SimulationError
 from cula_core.simulator.session import simulate
-from cula_kernels.flow import when
+from cula_kernels.device.flow import when
 
 THREADS = 64
 

@@ -1,1 +1,1 @@
-"""GEMM kernels for SM100 and SM120. For Blackwell they are compiled, not run."""
+"""GEMM kernels for SM100 and SM120. On Blackwell they are compiled, not run."""

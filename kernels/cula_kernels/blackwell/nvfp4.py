@@ -11,18 +11,24 @@ from cutlass import Float32, Int32, Int64, cute
 from cutlass.cute.runtime import make_fake_compact_tensor
 
 from cula_core import ops
-from cula_kernels.blackwell.swizzle import swizzled
-from cula_kernels.compiled import as_target
-from cula_kernels.flow import await_phase, branch, fold, repeat, when
+from cula_kernels.device.flow import await_phase, branch, fold, repeat, when
+from cula_kernels.device.jit import JitFunction
+from cula_kernels.device.math import Floats
+from cula_kernels.device.shared import Array, Struct, dynamic_shared, swizzled
 
-TILE, STAGES, WARPS = 128, 4, 8
-ROW_BYTES = TILE // 2
+TILE, _STAGES, _WARPS = 128, 4, 8
+_ROW_BYTES = TILE // 2
 C_COLUMNS = 64
 """Of one box of C: 128 bytes, the widest swizzle."""
-_PAYLOAD, _SCALES = TILE * ROW_BYTES, TILE * TILE // 16
-_STAGE = 2 * (_PAYLOAD + _SCALES)
 
-Accumulators = tuple[tuple[tuple[Float32, ...], ...], ...]
+_SCALES = Array(TILE // 64, Array(32, Array(4, 4)))
+"""For each 64 along K: the row modulo 32, its quotient, and the row's four scales."""
+_STAGE = Struct(a=TILE * _ROW_BYTES, b=TILE * _ROW_BYTES, a_scales=_SCALES.size, b_scales=_SCALES.size)
+_SHARED = Struct(stages=Array(_STAGES, _STAGE), barriers=Array(_STAGES, Struct(full=8, empty=8)))
+_OUTPUT = Array(TILE // C_COLUMNS, TILE * 2 * C_COLUMNS)
+"""The boxes of C, which take the place of the stages at the end."""
+
+Accumulators = tuple[tuple[Floats, ...], ...]
 """Four fragments of 16 rows by four of 8 columns."""
 
 
@@ -39,32 +45,11 @@ class Maps(NamedTuple):
 MAP_WORDS = 16 * len(Maps._fields)
 
 
-class Stage(NamedTuple):
-    """The shared addresses that one tile along K uses, and the parity of its round."""
-
-    a: Int32
-    b: Int32
-    a_scales: Int32
-    b_scales: Int32
-    full: Int32
-    empty: Int32
-    parity: Int32
-
-    @classmethod
-    def of(cls, shared: Int32, tile: Any) -> "Stage":
-        index = tile & STAGES - 1
-        start, full = shared + index * _STAGE, shared + STAGES * _STAGE + 16 * index
-        scales = start + 2 * _PAYLOAD
-        return cls(start, start + _PAYLOAD, scales, scales + _SCALES, full, full + 8, tile // STAGES & 1)
-
-
-class Nvfp4Kernel:
+class Nvfp4Kernel(JitFunction):
     """The maps come as numbers, and a first launch writes them to `maps`. A CUDA graph can capture that.
 
     The GPU is thus their writer, and fences of `gpu` scope suffice. A map that the host writes needs `sys`.
     """
-
-    options = ""
 
     def fake_arguments(self) -> tuple[object, ...]:
         maps = make_fake_compact_tensor(Int64, (MAP_WORDS,), assumed_align=64)
@@ -85,8 +70,8 @@ class Nvfp4Kernel:
         self.publish(words, maps).launch(grid=(1, 1, 1), block=(1, 1, 1), stream=stream)
         self.gemm(maps, alpha, k // TILE).launch(
             grid=(m // TILE, n // TILE, batch),
-            block=(32 * (WARPS + 1), 1, 1),
-            smem=STAGES * (_STAGE + 16),
+            block=(32 * (_WARPS + 1), 1, 1),
+            smem=_SHARED.size,
             stream=stream,
         )
 
@@ -107,7 +92,7 @@ def _publish(words: tuple[Int64, ...], maps: cute.Pointer) -> None:
 
 def _gemm(first_map: Int64, alpha: Float32, tiles: Int32) -> None:
     maps = Maps(*(first_map + 128 * index for index in range(len(Maps._fields))))
-    shared = Int32(cute.arch.get_dyn_smem(Int32, 1024).toint())
+    shared = dynamic_shared(1024)
     thread = cute.arch.thread_idx()[0]
     warp, lane = cute.arch.make_warp_uniform(thread >> 5), thread & 31
     when(thread == 0, lambda: _make_barriers(shared))
@@ -116,23 +101,27 @@ def _gemm(first_map: Int64, alpha: Float32, tiles: Int32) -> None:
     def consume() -> None:
         corner = (64 * (warp & 1), 32 * (warp >> 1))
         zeros = (((Float32(0),) * 4,) * 4,) * 4
-        sums = fold(
-            0, tiles, 1, lambda tile, sums: _multiply(Stage.of(shared, tile), corner, lane, sums), zeros
-        )
-        ops.barrier_sync(1, 32 * WARPS)
-        _stage_output(shared, corner, lane, sums, alpha)
+        sums = fold(0, tiles, 1, lambda tile, sums: _multiply(shared, tile, corner, lane, sums), zeros)
+        ops.barrier_sync(1, 32 * _WARPS)
+        _share_output(shared, corner, lane, sums, alpha)
         ops.fence_proxy("async")
-        ops.barrier_sync(1, 32 * WARPS)
+        ops.barrier_sync(1, 32 * _WARPS)
         when(warp == 0, lambda: when(ops.elect_sync(), lambda: _store_output(maps.c, shared)))
 
-    branch(warp < WARPS, consume, lambda: when(ops.elect_sync(), lambda: _produce(maps, shared, tiles)))
+    branch(warp < _WARPS, consume, lambda: when(ops.elect_sync(), lambda: _produce(maps, shared, tiles)))
+
+
+def _stage_of(shared: Int32, tile: Any) -> tuple[Any, Any, Int32]:
+    """The stage that a tile along K uses, its barriers, and the parity of its round."""
+    fields, index = _SHARED.at(shared), tile & _STAGES - 1
+    return fields.stages[index], fields.barriers[index], tile // _STAGES & 1
 
 
 def _make_barriers(shared: Int32) -> None:
-    for index in range(STAGES):
-        stage = Stage.of(shared, index)
-        ops.mbarrier_init(stage.full, 1)
-        ops.mbarrier_init(stage.empty, WARPS)
+    for index in range(_STAGES):
+        barriers = _SHARED.at(shared).barriers[index]
+        ops.mbarrier_init(barriers.full, 1)
+        ops.mbarrier_init(barriers.empty, _WARPS)
     ops.fence_proxy("async")
 
 
@@ -142,24 +131,33 @@ def _produce(maps: Maps, shared: Int32, tiles: Int32) -> None:
         ops.fence_tensormap("acquire", each)
 
     def load(tile: Int32) -> None:
-        stage = Stage.of(shared, tile)
-        await_phase(stage.empty, stage.parity ^ 1)
-        ops.mbarrier_arrive(stage.full, expect_tx=_STAGE)
-        for side, block in enumerate((block_m, block_n)):
-            payload, scales = (ROW_BYTES * tile, TILE * block, matrix), (0, 2 * tile, block, matrix)
-            ops.tma_load(stage[side], maps[side], payload, stage.full, space="shared")
-            ops.tma_load(stage[2 + side], maps[2 + side], scales, stage.full, space="shared")
+        stage, barriers, parity = _stage_of(shared, tile)
+        await_phase(barriers.empty, parity ^ 1)
+        ops.mbarrier_arrive(barriers.full, expect_tx=_STAGE.size)
+        for block, (values, values_map), (scales, scales_map) in (
+            (block_m, (stage.a, maps.a), (stage.a_scales, maps.a_scales)),
+            (block_n, (stage.b, maps.b), (stage.b_scales, maps.b_scales)),
+        ):
+            ops.tma_load(
+                values, values_map, (_ROW_BYTES * tile, TILE * block, matrix), barriers.full, space="shared"
+            )
+            ops.tma_load(scales, scales_map, (0, 2 * tile, block, matrix), barriers.full, space="shared")
 
     repeat(0, tiles, 1, load)
 
 
-def _multiply(stage: Stage, corner: tuple[Int32, Int32], lane: Int32, sums: Accumulators) -> Accumulators:
+def _multiply(
+    shared: Int32, tile: Int32, corner: tuple[Int32, Int32], lane: Int32, sums: Accumulators
+) -> Accumulators:
+    stage, barriers, parity = _stage_of(shared, tile)
     rows, columns = [corner[0] + 16 * i for i in range(4)], [corner[1] + 8 * j for j in range(4)]
-    await_phase(stage.full, stage.parity)
-    b = [ops.ldmatrix(stage.b + swizzled(each + (lane & 7), lane >> 3, ROW_BYTES), num=4) for each in columns]
+    await_phase(barriers.full, parity)
+    b = [
+        ops.ldmatrix(stage.b + swizzled(each + (lane & 7), lane >> 3, _ROW_BYTES), num=4) for each in columns
+    ]
     for step in range(2):
         piece = 2 * step + (lane >> 4)
-        a = [ops.ldmatrix(stage.a + swizzled(each + (lane & 15), piece, ROW_BYTES), num=4) for each in rows]
+        a = [ops.ldmatrix(stage.a + swizzled(each + (lane & 15), piece, _ROW_BYTES), num=4) for each in rows]
         a_scales = [_scales(stage.a_scales, step, each + 8 * (lane & 1) + (lane >> 2)) for each in rows]
         b_scales = [_scales(stage.b_scales, step, each + (lane >> 2)) for each in columns]
         sums = tuple(
@@ -174,19 +172,18 @@ def _multiply(stage: Stage, corner: tuple[Int32, Int32], lane: Int32, sums: Accu
     # TMA writes through the async proxy, which an mbarrier alone does not order after these loads.
     ops.fence_proxy("async", space="shared")
     cute.arch.sync_warp()
-    when(lane == 0, lambda: ops.mbarrier_arrive(stage.empty))
+    when(lane == 0, lambda: ops.mbarrier_arrive(barriers.empty))
     return sums
 
 
-def _scales(tiles: Int32, step: int, row: Int32) -> Int32:
-    """A row's four factors. Each 512-byte tile is `[32, 4, 4]`: the row modulo 32, its quotient, and the block."""
-    return ops.ld_shared(tiles + 512 * step + 16 * (row & 31) + 4 * (row >> 5))[0]
+def _scales(address: Int32, step: int, row: Int32) -> Int32:
+    return ops.ld_shared(_SCALES.at(address)[step][row & 31][row >> 5])[0]
 
 
-def _stage_output(
+def _share_output(
     shared: Int32, corner: tuple[Int32, Int32], lane: Int32, sums: Accumulators, alpha: Float32
 ) -> None:
-    box = shared + corner[1] // C_COLUMNS * (TILE * 2 * C_COLUMNS)
+    box = _OUTPUT.at(shared)[corner[1] // C_COLUMNS]
     piece = (corner[1] & C_COLUMNS - 1) // 8 + (lane >> 3)
     for i, fragments in enumerate(sums):
         for lower in range(2):
@@ -202,10 +199,12 @@ def _store_output(c_map: Int64, shared: Int32) -> None:
     block_m, block_n, matrix = cute.arch.block_idx()
     ops.fence_tensormap("acquire", c_map)
     for column in range(0, TILE, C_COLUMNS):
-        ops.tma_store(c_map, (TILE * block_n + column, TILE * block_m, matrix), shared + 2 * TILE * column)
+        ops.tma_store(
+            c_map, (TILE * block_n + column, TILE * block_m, matrix), _OUTPUT.at(shared)[column // C_COLUMNS]
+        )
     ops.cp_async_bulk_commit_group()
     ops.cp_async_bulk_wait_group(read=True)
 
 
 def example() -> tuple[object, ...]:
-    return as_target(Nvfp4Kernel())
+    return Nvfp4Kernel().as_target()

@@ -12,9 +12,10 @@ from cuda.bindings.driver import CUstream
 from cutlass import Float32, Int32, Int64, cute
 
 from cula_core import ops
-from cula_kernels.blackwell.swizzle import swizzled
-from cula_kernels.compiled import as_target
-from cula_kernels.flow import await_phase, fold, when
+from cula_kernels.device.flow import await_phase, fold, when
+from cula_kernels.device.jit import JitFunction
+from cula_kernels.device.ptxas import launch_bounds
+from cula_kernels.device.shared import swizzled
 
 ROWS: Final = 128
 COLUMNS, SLAB, STEPS = 64, 128, 4
@@ -67,13 +68,11 @@ class WeightStationary:
                 )
 
 
-class TileKernel:
+class TileKernel(JitFunction):
     """Takes the addresses of packed A, B and D, aligned to 32 bytes, then M, N, K and the mask's four words.
 
     M is a multiple of `128 * product.tiles`, N of 64, and a row of K elements of 128 bytes.
     """
-
-    options = ""
 
     def __init__(self, product: Masked | WeightStationary) -> None:
         self.product = product
@@ -89,8 +88,8 @@ class TileKernel:
         self.gemm(a, b, d, n, slabs, mask).launch(
             grid=(m // (ROWS * self.product.tiles), n // COLUMNS, 1),
             block=(ROWS, 1, 1),
-            min_blocks_per_mp=1,  # or some releases of ptxas spill a little, to fit one more block
             stream=stream,
+            **launch_bounds(),
         )
 
     @cute.kernel
@@ -121,10 +120,10 @@ def _gemm(
         ops.tcgen05_commit(done)
 
     def advance(slab: Int32, phase: Int32) -> Int32:
-        stage = partial(_stage, thread=thread, slab=slab, slabs=slabs)
+        copy = partial(_copy_slab, thread=thread, slab=slab, slabs=slabs)
         for target, first in zip(a_slabs, first_rows, strict=True):
-            stage(target, a, first, ROWS)
-        stage(b_slab, b, block_n * COLUMNS, COLUMNS)
+            copy(target, a, first, ROWS)
+        copy(b_slab, b, block_n * COLUMNS, COLUMNS)
         ops.cp_async_commit_group()
         ops.cp_async_wait_group()
         ops.fence_proxy("async")
@@ -157,7 +156,7 @@ def _synchronise() -> None:
     ops.tcgen05_fence("after_thread_sync")
 
 
-def _stage(
+def _copy_slab(
     target: Int32, matrix: Int64, first: Int32, rows: int, thread: Int32, slab: Int32, slabs: Int32
 ) -> None:
     piece = thread & 7
@@ -182,16 +181,16 @@ def _store_accumulator(taddr: Int32, row: Int64) -> None:
 
 
 def masked_smem() -> tuple[object, ...]:
-    return as_target(TileKernel(Masked("smem")))
+    return TileKernel(Masked("smem")).as_target()
 
 
 def masked_tmem() -> tuple[object, ...]:
-    return as_target(TileKernel(Masked("tmem")))
+    return TileKernel(Masked("tmem")).as_target()
 
 
 def stationary_tf32() -> tuple[object, ...]:
-    return as_target(TileKernel(WeightStationary("tf32")))
+    return TileKernel(WeightStationary("tf32")).as_target()
 
 
 def stationary_f16() -> tuple[object, ...]:
-    return as_target(TileKernel(WeightStationary("f16")))
+    return TileKernel(WeightStationary("f16")).as_target()

@@ -1,1 +1,14 @@
-"""Device code for chunked prefill, shared by every recurrence on a `[V, K]` state."""
+"""Device code that runs a recurrence over chunks of 16 tokens. It knows no recurrence by name.
+
+`problem` says which tokens a block has. `sweep` takes the block through them, and holds `ChunkRule`, which is what
+a recurrence supplies. `kernel` launches the sweeps. The other modules are parts that a rule builds on.
+
+All the kernels share one notation:
+
+    S           a head's state, `[V, K]`; in a chunk's equations, the state before the chunk
+    g_t         token t's log-decay, one number a channel of K
+    G(j, t)     the decay from after token j to after token t, `exp(g_{j+1} + ... + g_t)`
+                in a chunk, tokens count from 0, so G(-1, t) is the decay from its start
+    x . y       an inner product; `x * y`, or `G x`, multiplies channel by channel
+    dX          the gradient of the loss with respect to X
+"""

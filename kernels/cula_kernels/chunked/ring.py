@@ -1,14 +1,15 @@
 """The ring of shared-memory stages through which the preparing warps hand chunks to the state's warps."""
 
-from dataclasses import dataclass
 from typing import Any, Final
 
 from cutlass import Float32, Int32, Uint32, cute
 
 from cula_core import ops
-from cula_kernels.chunked.squares import Operand, Tile
-from cula_kernels.flow import await_phase, when
-from cula_kernels.indexing import mod
+from cula_kernels.chunked.problem import CHUNK
+from cula_kernels.device.flow import await_phase, when
+from cula_kernels.device.math import Floats, mod
+from cula_kernels.device.shared import Array, Struct, dynamic_shared, shared_capacity
+from cula_kernels.device.tiles import Fragment, Tile
 
 WARPS: Final = 4
 """Warps on each side of the ring."""
@@ -17,109 +18,108 @@ WARPS: Final = 4
 class Stage:
     """All that the state's warps need to know of one chunk. No part of it depends on the state."""
 
-    def __init__(self, address: Any, key_size: int, lane: Any) -> None:
+    @staticmethod
+    def layout(key_size: int) -> Struct:
         tile = Tile.size(key_size)
-        self.lane = lane
-        self.queries, self.keys, self.updates, self.values = (
-            Tile(address + i * tile, key_size, lane) for i in range(4)
+        return Struct(
+            queries=tile,  # G(-1, t) q_t
+            keys=tile,  # G(-1, t) k_t, which read the state
+            updates=tile,  # G(t, 15) k_t, which write to it
+            values=tile,  # the block's rows of v_t
+            inverse=Tile.size(CHUNK),  # see `solve`
+            scores=Array(32, 16),  # a fragment: what each token's write adds to each output
+            factors=Array(CHUNK, Array(2, 8)),  # four fp32 a token, of the rule's choice
+            decay=Array(
+                key_size // 16, Array(4, Array(2, 8))
+            ),  # G(-1, 15): by square, by lane % 4, in two pairs
         )
-        self.mixer = Tile(address + 4 * tile, 16, lane)
-        self._scores = self.mixer.address + Tile.size(16)
-        self._factors = self._scores + 512
-        self._decay = self._factors + 256
-        self.end = self._decay + 4 * key_size
 
-    def store_scores(self, operand: Operand) -> None:
-        ops.st_shared(self._scores + 16 * self.lane, operand)
+    def __init__(self, fields: Any, key_size: int, lane: Int32) -> None:
+        self._fields, self.lane = fields, lane
+        self.queries, self.keys, self.updates, self.values = (
+            Tile(each, key_size, lane)
+            for each in (fields.queries, fields.keys, fields.updates, fields.values)
+        )
+        self.inverse = Tile(fields.inverse, CHUNK, lane)
 
-    def scores(self) -> Operand:
-        return tuple(ops.ld_shared(self._scores + 16 * self.lane, num=4))
+    def store_scores(self, fragment: Fragment) -> None:
+        ops.st_shared(self._fields.scores[self.lane], fragment)
+
+    def scores(self) -> Fragment:
+        return tuple(ops.ld_shared(self._fields.scores[self.lane], num=4))
 
     def store_factors(self, first: Float32, second: Float32) -> None:
         """Write four numbers a token: lane `t` gives its first two, and lane `16 + t` the others."""
-        ops.st_shared(self._factors + 16 * mod(self.lane, 16) + 8 * (self.lane // 16), (first, second))
+        ops.st_shared(self._fields.factors[mod(self.lane, 16)][self.lane // 16], (first, second))
 
-    def factors(self, token: Int32) -> tuple[Float32, ...]:
-        return tuple(ops.ld_shared(self._factors + 16 * token, num=4, dtype=Float32))
+    def factors(self, token: Int32) -> Floats:
+        return tuple(ops.ld_shared(self._fields.factors[token][0], num=4, dtype=Float32))
 
     def store_decay(self, decay: list[Float32]) -> None:
-        """Write each channel's decay over the chunk, in the order in which `decay` reads them."""
+        """Write the decay over the chunk of this lane's K / 32 channels."""
         for i in range(0, len(decay), 2):
             pair = (len(decay) * self.lane + i) // 2
-            ops.st_shared(
-                self._decay + pair // 8 * 64 + mod(pair, 4) * 16 + mod(pair // 4, 2) * 8, decay[i : i + 2]
-            )
+            ops.st_shared(self._fields.decay[pair // 8][mod(pair, 4)][mod(pair // 4, 2)], decay[i : i + 2])
 
-    def decay(self, block: int) -> tuple[Float32, ...]:
+    def decay(self, block: int) -> Floats:
         """The decay of this lane's four columns of the `block`th square of the state."""
-        return tuple(ops.ld_shared(self._decay + mod(self.lane, 4) * 16 + 64 * block, num=4, dtype=Float32))
+        return tuple(ops.ld_shared(self._fields.decay[block][mod(self.lane, 4)][0], num=4, dtype=Float32))
 
 
-@dataclass(frozen=True)
 class Ring:
     """The chunk of turn `c` goes through stage `c % stages`. There are at least as many stages as preparing warps."""
 
-    key_size: int
-    stages: int
+    def __init__(self, key_size: int, stages: int) -> None:
+        self.key_size, self.stages = key_size, stages
+        self.layout = Struct(
+            stages=Array(stages, Stage.layout(key_size)),
+            scratch=Array(WARPS, Tile.size(key_size)),
+            barriers=Array(stages, Struct(filled=8, empty=8)),
+        )
 
     @classmethod
-    def fitting(cls, key_size: int, capacity: int) -> "Ring":
-        """The longest useful ring that fits in `capacity` bytes."""
+    def fitting(cls, key_size: int, arch: str | None = None) -> "Ring":
+        """The longest useful ring that fits `arch`: by default, what is being compiled for."""
         rings = (cls(key_size, stages) for stages in range(2 * WARPS, WARPS - 1, -1))
-        return next(ring for ring in rings if ring.size <= capacity)
-
-    @property
-    def size(self) -> int:
-        return self._barriers + 16 * self.stages
+        return next(ring for ring in rings if ring.layout.size <= shared_capacity(arch))
 
     def start(self, thread: Int32) -> None:
         def initialise() -> None:
-            ops.mbarrier_init(self._filled(thread), 32)
-            ops.mbarrier_init(self._filled(thread) + 8, 32 * WARPS)
+            ops.mbarrier_init(self._shared.barriers[thread].filled, 32)
+            ops.mbarrier_init(self._shared.barriers[thread].empty, 32 * WARPS)
 
         when(thread < self.stages, initialise)
         cute.arch.sync_threads()
 
     def scratch(self, warp: Int32, lane: Int32) -> Tile:
         """A tile that one preparing warp has to itself."""
-        return Tile(
-            _base() + self.stages * self._stage + warp * Tile.size(self.key_size), self.key_size, lane
-        )
+        return Tile(self._shared.scratch[warp], self.key_size, lane)
 
     def await_empty(self, turn: Int32, lane: Int32) -> Stage:
-        return self._await(turn, lane, 8, 1)
+        await_phase(self._barriers(turn).empty, self._parity(turn) ^ 1)
+        return self._stage(turn, lane)
 
     def await_filled(self, turn: Int32, lane: Int32) -> Stage:
-        return self._await(turn, lane, 0, 0)
+        await_phase(self._barriers(turn).filled, self._parity(turn))
+        return self._stage(turn, lane)
 
     def mark_filled(self, turn: Int32) -> None:
         """The stage counts as filled once this thread's asynchronous copies have landed too."""
-        ops.cp_async_mbarrier_arrive(self._filled(self._index(turn)))
-        ops.mbarrier_arrive(self._filled(self._index(turn)))
+        ops.cp_async_mbarrier_arrive(self._barriers(turn).filled)
+        ops.mbarrier_arrive(self._barriers(turn).filled)
 
     def mark_empty(self, turn: Int32) -> None:
-        ops.mbarrier_arrive(self._filled(self._index(turn)) + 8)
+        ops.mbarrier_arrive(self._barriers(turn).empty)
 
-    def _await(self, turn: Int32, lane: Int32, offset: int, flip: int) -> Stage:
-        index = self._index(turn)
-        await_phase(self._filled(index) + offset, Int32(Uint32(turn) // self.stages) & 1 ^ flip)
-        return Stage(_base() + index * self._stage, self.key_size, lane)
+    def _stage(self, turn: Int32, lane: Int32) -> Stage:
+        return Stage(self._shared.stages[mod(turn, self.stages)], self.key_size, lane)
 
-    def _index(self, turn: Int32) -> Int32:
-        return mod(turn, self.stages)
+    def _barriers(self, turn: Int32) -> Any:
+        return self._shared.barriers[mod(turn, self.stages)]
 
-    def _filled(self, index: Int32) -> Int32:
-        """The barrier that says a stage is filled. The one that says it is empty follows it."""
-        return _base() + self._barriers + 16 * index
+    def _parity(self, turn: Int32) -> Int32:
+        return Int32(Uint32(turn) // self.stages) & 1
 
     @property
-    def _stage(self) -> int:
-        return int(Stage(0, self.key_size, None).end)
-
-    @property
-    def _barriers(self) -> int:
-        return self.stages * self._stage + WARPS * Tile.size(self.key_size)
-
-
-def _base() -> Int32:
-    return cute.arch.get_dyn_smem(Int32, alignment=16).toint()
+    def _shared(self) -> Any:
+        return self.layout.at(dynamic_shared())

@@ -11,26 +11,25 @@ from typing import Any
 from cutlass import Float32, Int32, Int64, Numeric
 
 from cula_core import ops
-from cula_kernels.chunked.problem import CHUNK, Shape
+from cula_kernels.chunked.problem import CHUNK, Cursor, Shape
 from cula_kernels.chunked.ring import WARPS
-from cula_kernels.chunked.squares import Operand, Square, Tile, column, multiply, position, zeros
-from cula_kernels.chunked.work import Stream, narrow, widen
-from cula_kernels.flow import pick
-from cula_kernels.indexing import mod
+from cula_kernels.device.flow import pick
+from cula_kernels.device.math import mod, narrow, widen
+from cula_kernels.device.tiles import Fragment, Square, Tile, column, multiply, position, zeros
 
 State = tuple[tuple[Square, ...], ...]
-"""For each tile of 16 rows, its squares along K."""
+"""For each band of 16 rows, its squares along K."""
 
-Columns = list[Square]
-"""For each tile of 16 rows, a square with one column a token."""
+PerToken = list[Square]
+"""For each band of 16 rows, a square with one column a token."""
 
 
 @dataclass(frozen=True)
-class Rows:
-    """One lane's place in the state. Its warp holds `tiles` tiles, and its own `2 * tiles` rows begin at `first`."""
+class Place:
+    """One lane's place in the state. Its warp holds `bands` bands, and its own `2 * bands` rows begin at `first`."""
 
     shape: Shape
-    tiles: Any
+    bands: Any
     lane: Int32
     first: Int32
 
@@ -42,8 +41,8 @@ class Rows:
     def build(self, element: Any) -> State:
         """The state whose entries are `element(row, column)`."""
         return tuple(
-            tuple(tuple(element(*self._place(tile, block, e)) for e in range(8)) for block in self._blocks)
-            for tile in range(self.tiles)
+            tuple(tuple(element(*self._entry(band, block, e)) for e in range(8)) for block in self._blocks)
+            for band in range(self.bands)
         )
 
     def identity(self, diagonal: Any) -> State:
@@ -58,21 +57,21 @@ class Rows:
         )
 
     def store(self, state: State, address: Int64, row_stride: Any, column_stride: Any) -> None:
-        for tile, squares in enumerate(state):
+        for band, squares in enumerate(state):
             for block, square in enumerate(squares):
                 for e, value in enumerate(square):
-                    row, column = self._place(tile, block, e)
+                    row, column = self._entry(band, block, e)
                     ops.st_global(address + row * row_stride + column * column_stride, value)
 
-    def columns(self, tile: Tile) -> Columns:
+    def columns(self, tile: Tile) -> PerToken:
         """This lane's part of a tile that holds the block's rows of each token's v."""
-        addresses = [tile.at(token, mod(self.first, 16 * WARPS * self.tiles)) for token in self.tokens]
-        values = [widen(ops.ld_shared(address, num=self.tiles), self.shape.dtype) for address in addresses]
+        addresses = [tile.at(token, mod(self.first, 16 * WARPS * self.bands)) for token in self.tokens]
+        values = [widen(ops.ld_shared(address, num=self.bands), self.shape.dtype) for address in addresses]
         return [
-            tuple(values[column(e)][2 * tile + e // 2 % 2] for e in range(8)) for tile in range(self.tiles)
+            tuple(values[column(e)][2 * band + e // 2 % 2] for e in range(8)) for band in range(self.bands)
         ]
 
-    def store_outputs(self, o: Stream, chunk: Int32, outputs: Columns, dtype: type[Numeric]) -> None:
+    def store_outputs(self, o: Cursor, chunk: Int32, outputs: PerToken, dtype: type[Numeric]) -> None:
         for token, element in zip(self.tokens, (0, 1, 4, 5), strict=True):
             words = narrow([square[element + half] for square in outputs for half in (0, 2)], dtype)
             o.store(chunk * CHUNK + token, words)
@@ -81,22 +80,22 @@ class Rows:
     def _blocks(self) -> range:
         return range(self.shape.key_size // 16)
 
-    def _place(self, tile: int, block: int, element: int) -> tuple[Int32, Int32]:
-        return self.first + 2 * tile + element // 2 % 2, position(self.lane, element)[1] + 16 * block
+    def _entry(self, band: int, block: int, element: int) -> tuple[Int32, Int32]:
+        return self.first + 2 * band + element // 2 % 2, position(self.lane, element)[1] + 16 * block
 
 
-def read(state: State, tiles: list[Tile]) -> list[Columns]:
+def read_state(state: State, tiles: list[Tile]) -> list[PerToken]:
     """`S X^T` for each tile X: what the state answers to each token's vector."""
     answers = [[zeros() for _ in state] for _ in tiles]
     for block in range(len(state[0])):
-        operands = [narrow(squares[block]) for squares in state]
+        fragments = [narrow(squares[block]) for squares in state]
         for i, tile in enumerate(tiles):
             vectors = tile.right_transposed(block)
-            answers[i] = [multiply(a, vectors, c) for a, c in zip(operands, answers[i], strict=True)]
+            answers[i] = [multiply(a, vectors, c) for a, c in zip(fragments, answers[i], strict=True)]
     return answers
 
 
-def update(state: State, decay: Any, *writes: tuple[list[Operand], Tile]) -> State:
+def update_state(state: State, decay: Any, *writes: tuple[list[Fragment], Tile]) -> State:
     """`S Diag(decay)`, plus `U X` for the columns U and the tile X of each write. `decay(block)` gives four factors."""
     blocks = []
     for block in range(len(state[0])):
@@ -109,6 +108,6 @@ def update(state: State, decay: Any, *writes: tuple[list[Operand], Tile]) -> Sta
     return tuple(zip(*blocks, strict=True))
 
 
-def scaled(columns: Columns, factors: Sequence[Float32]) -> Columns:
+def scaled(columns: PerToken, factors: Sequence[Float32]) -> PerToken:
     """Each token's column times its factor."""
     return [tuple(x * factors[column(e)] for e, x in enumerate(square)) for square in columns]

@@ -1,17 +1,53 @@
-"""KDA's serving kernels as targets for ``cula compare``: 64 heads of 128 in bf16, with every input transform."""
+"""KDA token by token: its rule for the decode, sequence and verify kernels, and those kernels as targets."""
 
-from cutlass import BFloat16, Float32, Int32
+from dataclasses import dataclass
 
-from cula_kernels.compiled import as_target
-from cula_kernels.kda.rule import KdaRule
+from cutlass import BFloat16, Float32, Int32, cute
+
+from cula_kernels.device.math import Channels, exp, inverse_norm, sigmoid
+from cula_kernels.kda.gate import Gate, GateKind
 from cula_kernels.recurrent.decode import DecodeKernel
-from cula_kernels.recurrent.form import Form
-from cula_kernels.recurrent.scan import Ends, ScanKernel
+from cula_kernels.recurrent.sequence import Ends, SequenceKernel
+from cula_kernels.recurrent.share import Share
+from cula_kernels.recurrent.step import Prepared, Token, TokenTensors, Transform
+from cula_kernels.recurrent.variant import Variant
 from cula_kernels.speculative.commit import CommitKernel
 from cula_kernels.speculative.verify import VerifyKernel
 
-FORM = Form(
-    KdaRule("softplus", l2norm=True, beta_ceiling=1),
+
+@dataclass(frozen=True)
+class KdaTokenRule:
+    """The call's rates are `A_log`, and its constant is the gate's lower bound."""
+
+    gate: GateKind
+    l2norm: bool
+    beta_ceiling: int
+    """If not 0, beta is this number times the sigmoid of its input."""
+
+    def transform(self, share: Share, inputs: TokenTensors, head: Int32) -> Transform:
+        a_log = None if inputs.rates is None else inputs.rates[head].to(Float32)
+        biases = None
+        if inputs.dt_bias is not None:
+            biases = share.load_channels(cute.local_tile(inputs.dt_bias, inputs.q.shape[3:], (head,)))
+
+        def prepare(token: Token) -> Prepared:
+            q, k = (_normalised(share, x) if self.l2norm else x for x in (token.q, token.k))
+            beta = (
+                tuple(self.beta_ceiling * sigmoid(x) for x in token.beta) if self.beta_ceiling else token.beta
+            )
+            gate = Gate(self.gate, 1.0 if a_log is None else exp(a_log), biases, inputs.constant)
+            return Prepared(q, k, tuple(map(exp, gate.log_decay(token.g))), beta)
+
+        return prepare
+
+
+def _normalised(share: Share, x: Channels) -> Channels:
+    factor = inverse_norm(share.dot(x, x))
+    return tuple(each * factor for each in x)
+
+
+EXAMPLE = Variant(
+    KdaTokenRule("softplus", l2norm=True, beta_ceiling=1),
     heads=64,
     value_heads=64,
     key_size=128,
@@ -22,20 +58,22 @@ FORM = Form(
     rates_dtype=Float32,
     dt_bias_dtype=Float32,
     index_dtype=Int32,
+    g_per_channel=True,
 )
+"""What the targets below compile: 64 heads of 128 in bf16, with every input transform."""
 
 
 def example() -> tuple[object, ...]:
-    return as_target(DecodeKernel(FORM))
+    return DecodeKernel(EXAMPLE).as_target()
 
 
 def recurrent() -> tuple[object, ...]:
-    return as_target(ScanKernel(FORM, Ends(initial=True, final=True, v_first=False)))
+    return SequenceKernel(EXAMPLE, Ends(initial=True, final=True, v_first=False)).as_target()
 
 
 def verify() -> tuple[object, ...]:
-    return as_target(VerifyKernel(FORM))
+    return VerifyKernel(EXAMPLE).as_target()
 
 
 def commit() -> tuple[object, ...]:
-    return as_target(CommitKernel(FORM.state_shape, True, (Int32, Int32)))
+    return CommitKernel(EXAMPLE.state_shape, True, (Int32, Int32)).as_target()

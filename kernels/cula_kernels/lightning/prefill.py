@@ -1,9 +1,9 @@
-"""Lightning Attention over chunks of 16 tokens.
+"""Lightning Attention over chunks of 16 tokens: its rule for the chunked kernels, in the notation of `chunked`.
 
-With a head's decay `r` a token, the state S of shape `[V, K]` and a chunk of n tokens:
+A head has one log-decay g, so `G(j, t)` is the number `exp((t - j) g)`. For a chunk whose last token is n:
 
-    o_t = scale * (r^(t+1) S q_t + sum_{j<=t} r^(t-j) (q_t . k_j) v_j)
-    S  <- r^n S + sum_j r^(n-1-j) v_j k_j^T
+    o_t = scale * (G(-1, t) S q_t + sum_{j<=t} G(j, t) (q_t . k_j) v_j)     (1)
+    S  <- G(-1, n) S + sum_j G(j, n) v_j k_j^T                              (2)
 
 No exponent is positive, so nothing overflows however fast a head decays.
 
@@ -11,7 +11,6 @@ In reverse, the same kernel carries the gradient of S. With k in the place of q,
 factors of the reads and of the writes change places, and each token sees the later ones.
 """
 
-import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -20,65 +19,60 @@ import cutlass
 from cutlass import BFloat16, Float32, Int32, Int64, cute
 
 from cula_core import ops
-from cula_kernels.chunked import state as states
-from cula_kernels.chunked.assembler import assembler_options
 from cula_kernels.chunked.kernel import PrefillKernel
-from cula_kernels.chunked.problem import CHUNK, Shape
-from cula_kernels.chunked.recurrence import Job
+from cula_kernels.chunked.problem import CHUNK, Shape, Work, load_parameters
 from cula_kernels.chunked.ring import Stage
-from cula_kernels.chunked.squares import inner_products, multiply, position, transposed
-from cula_kernels.chunked.state import Columns, Rows, State
-from cula_kernels.chunked.work import Work, narrow, parameters, widen
-from cula_kernels.compiled import as_target
-from cula_kernels.flow import pick
-from cula_kernels.indexing import mod
+from cula_kernels.chunked.state import PerToken, Place, State, read_state, scaled, update_state
+from cula_kernels.chunked.sweep import Job
+from cula_kernels.device.flow import pick
+from cula_kernels.device.math import LOG2_E, mod, narrow, widen
+from cula_kernels.device.tiles import inner_products, multiply, position, transposed
+from cula_kernels.lightning.gate import log_decay
 
 
 @dataclass(frozen=True)
-class Lightning:
-    """The launch's `gate` is the log-decay of head 1. That of head h is h times as large, plus its entry of `rates`."""
+class LightningChunkRule:
+    """The call's rates are `g_gamma`, and its constant is the gate's slope."""
 
     shape: Shape
-    transition_rows = 0
     splits = True
     reverses = True
-    options = assembler_options(crowded=False)
+    crowded = False
 
-    def preparer(self, job: Job) -> "Preparer":
-        return Preparer(self.shape, job)
+    def preparer(self, job: Job) -> "LightningPreparer":
+        return LightningPreparer(self.shape, job)
 
-    def step(
-        self, rows: Rows, stage: Stage, state: State, v: Columns, outputs: bool
-    ) -> tuple[State, Columns]:
-        of_write, chunk_decay, of_read, _ = zip(*map(stage.factors, rows.tokens), strict=True)
+    def step(self, place: Place, stage: Stage, state: State, outputs: bool) -> tuple[State, PerToken]:
+        v = place.columns(stage.values)
+        of_write, chunk_decay, of_read, _ = zip(*map(stage.factors, place.tokens), strict=True)
         results = []
         if outputs:
-            (answers,), scores = states.read(state, [stage.queries]), stage.scores()
-            earlier = states.scaled(answers, of_read)
+            (answers,), scores = read_state(state, [stage.queries]), stage.scores()
+            earlier = scaled(answers, of_read)
             results = [
                 multiply(narrow(values), scores, each) for values, each in zip(v, earlier, strict=True)
-            ]
-        writes = list(map(narrow, states.scaled(v, of_write)))
-        return states.update(state, lambda _: chunk_decay, (writes, stage.updates)), results
+            ]  # (1)
+        writes = list(map(narrow, scaled(v, of_write)))
+        return update_state(state, lambda _: chunk_decay, (writes, stage.updates)), results  # (2)
 
-    def segment_decay(self, work: Work, gate: Float32) -> Float32:
-        return ops.ex2(_log_decay(work, gate) * Float32(work.count), ftz=True)
+    def segment_decay(self, work: Work, constant: Float32) -> Float32:
+        return ops.ex2(_log2_decay(work, constant) * Float32(work.count), ftz=True)
 
 
-class Preparer:
+class LightningPreparer:
     """Copies q and k into the stage, and works out the scores and the powers of the decay."""
 
     def __init__(self, shape: Shape, job: Job) -> None:
         self.shape, self.job, self.words = shape, job, shape.key_size // 64
-        problem, self.log_decay = job.work.problem, _log_decay(job.work, job.gate)
+        problem, self.log2_decay = job.work.problem, _log2_decay(job.work, job.constant)
         self.sources = [problem.k, problem.q] if job.outputs else [problem.k]
 
     def load(self, chunk: Int32) -> Any:
         job = self.job
-        streams = [
-            job.work.stream(tokens, 4 * self.words * job.lane, grouped=True) for tokens in self.sources
+        cursors = [
+            job.work.cursor(tokens, 4 * self.words * job.lane, grouped=True) for tokens in self.sources
         ]
-        return tuple(stream.load_chunk(chunk, self.words) for stream in streams)
+        return tuple(cursor.load_chunk(chunk, self.words) for cursor in cursors)
 
     def prepare(self, chunk: Int32, inputs: Any, stage: Stage, load_next: Callable[[], Any]) -> Any:
         job, dtype = self.job, self.shape.dtype
@@ -106,16 +100,15 @@ class Preparer:
         return following
 
     def _power(self, exponent: Int32) -> Float32:
-        return ops.ex2(self.log_decay * Float32(exponent), ftz=True)
+        return ops.ex2(self.log2_decay * Float32(exponent), ftz=True)
 
 
-def _log_decay(work: Work, gate: Float32) -> Float32:
+def _log2_decay(work: Work, constant: Float32) -> Float32:
     """The base-2 logarithm of the head's decay a token."""
-    return (gate * Float32(work.head) + parameters(work.problem.rates, Int64(work.head), 1)[0]) * math.log2(
-        math.e
-    )
+    rate = load_parameters(work.problem.rates, Int64(work.head), 1)[0]
+    return log_decay(work.head, constant, rate) * LOG2_E
 
 
 def example() -> tuple[object, ...]:
     """A target for `cula compare`: heads of 128 in bf16."""
-    return as_target(PrefillKernel(Lightning(Shape(128, 128, BFloat16))))
+    return PrefillKernel(LightningChunkRule(Shape(128, 128, BFloat16))).as_target()

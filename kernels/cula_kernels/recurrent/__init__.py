@@ -1,1 +1,5 @@
-"""Device code for any recurrence that keeps a ``[V, K]`` state in registers."""
+"""Device code that runs a recurrence token by token, with its state in registers. It knows no recurrence by name.
+
+`share` deals a state out among threads. `step` is one token on a share, and holds `TokenRule`, which is what a
+recurrence supplies. `variant` says what a kernel is compiled for. The kernels are in `decode` and `sequence`.
+"""

@@ -1,1 +1,1 @@
-"""Speculative decoding: verify draft tokens against a pool of states, then commit the accepted ones."""
+"""Speculative decoding for any `TokenRule`: `verify` draft tokens against a pool, then `commit` the accepted ones."""

@@ -1,109 +1,390 @@
-"""One block's pass over one span of one head, from its last chunk back. Each warp has 16 channels.
+"""The second kernel of the backward pass, which gives the gradients of the tokens. The equations head the package.
 
-The warps meet once a chunk. By then they have the next chunk's products of tokens, and their shares of this one's
-sums for the l2norm.
+A block takes one span of one head, from its last chunk back. Each warp has 16 channels, as squares with a row a channel
+and a column a token. The warps meet once a chunk. By then they have the next chunk's pairs (9), and their shares of
+this one's sums for (16).
+
+A pair of tokens lies in two neighbouring runs of 1, 2, 4 or 8 tokens. Its decay is split between the two there, so no
+factor exceeds one however steep the gate.
 """
 
-from typing import Any
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import reduce
+from operator import add
+from typing import Any, NamedTuple
 
 import cutlass
-from cutlass import BFloat16, Float32, Int32, cute
+from cutlass import BFloat16, Float32, Int32, Int64, Numeric, cute
 
-from cula_kernels.chunked.problem import CHUNK
-from cula_kernels.chunked.squares import Square, by_column, plus, times, zeros
-from cula_kernels.chunked.work import Work, widen
-from cula_kernels.flow import finished, fold, pick, when
-from cula_kernels.indexing import mod
-from cula_kernels.kda.backward import slabs
-from cula_kernels.kda.backward.checkpoints import Checkpoints, Slab, first_slot, owner
-from cula_kernels.kda.backward.copies import Copier
-from cula_kernels.kda.backward.gate import Gate
-from cula_kernels.kda.backward.outputs import Outputs
-from cula_kernels.kda.backward.pairs import Decays, through_pairs
-from cula_kernels.kda.backward.problem import STATE_CHUNKS, Backward
-from cula_kernels.kda.backward.stages import Memory, Stage
+from cula_core import ops
+from cula_kernels.chunked.checkpoints import Checkpoints, Strip, first_interval, sequence_of
+from cula_kernels.chunked.problem import CHUNK, Tokens, Work, load_parameters
+from cula_kernels.device.flow import fold, pick, when
+from cula_kernels.device.math import LOG2_E, exp, mod, narrow, plus, sum_over_lanes, times, widen
+from cula_kernels.device.ptxas import finished, forget_loads
+from cula_kernels.device.tiles import (
+    Fragment,
+    Square,
+    Tile,
+    by_column,
+    column,
+    half_products,
+    multiply,
+    on_diagonal,
+    position,
+    zeros,
+)
+from cula_kernels.kda.backward.memory import (
+    RUNS,
+    STATE_CHUNKS,
+    BackwardProblem,
+    ChunkInputs,
+    Copier,
+    PairProducts,
+    SpanMemory,
+)
+from cula_kernels.kda.gate import Gate
+from cula_kernels.kda.prefill import KdaChunkRule
+
+_StripGradient = tuple[Square, ...]
+"""16 channels of dS, in fp32."""
 
 
-def run(memory: Memory, backward: Backward, lower_bound: Float32) -> None:
+class _Flows(NamedTuple):
+    """The vectors of (10), (11) and (12)."""
+
+    query: Square
+    recall: Square
+    write: Square
+
+
+class _ChunkDecay:
+    """The decay of a chunk's tokens, over each length of run."""
+
+    def __init__(self, decay: Square, lane: Int32) -> None:
+        self.decay, self.lane, self.total = decay, lane, decay
+        self.before: dict[int, Square] = {}
+        """For a token in the later of two runs, the decay over the earlier. 1 for the others."""
+        self.after: dict[int, Square] = {}
+        for run in RUNS:
+            other, later = _across(self.total, run), _is_later(lane, run)
+            self.before[run] = tuple(pick(each, x, 1) for each, x in zip(later, other, strict=True))
+            self.after[run] = tuple(pick(each, Float32(1), x) for each, x in zip(later, other, strict=True))
+            self.total = times(self.total, other)
+
+    def from_start(self, vectors: Square, run: int = CHUNK) -> Square:
+        """`vectors`, decayed from before the first token of their run."""
+        return _apply(times(vectors, self.decay), self.before, run)
+
+    def to_end(self, vectors: Square, run: int = CHUNK) -> Square:
+        return _apply(vectors, self.after, run)
+
+
+def run_span(memory: SpanMemory, backward: BackwardProblem, lower_bound: Float32) -> None:
     problem, block, chunks = backward.problem, cute.arch.block_idx()[0], Int32(backward.span_chunks)
-    slot, head = block // Int32(problem.heads), mod(block, Int32(problem.heads))
-    sequence = owner(problem, slot, chunks)
-    index = slot - first_slot(problem, sequence, chunks)
+    span, head = block // Int32(problem.heads), mod(block, Int32(problem.heads))
+    sequence = sequence_of(problem, span, chunks)
+    index = span - first_interval(problem, sequence, chunks)
     work = Work.whole(problem, sequence, head).part(index, chunks * CHUNK)
     when((index >= 0) & (work.count > 0), lambda: _Span(memory, backward, work, lower_bound).run(index))
 
 
 class _Span:
-    def __init__(self, memory: Memory, backward: Backward, work: Work, lower_bound: Float32) -> None:
+    def __init__(
+        self, memory: SpanMemory, backward: BackwardProblem, work: Work, lower_bound: Float32
+    ) -> None:
         thread = cute.arch.thread_idx()[0]
         self.warp, self.lane = cute.arch.make_warp_uniform(thread // 32), mod(thread, 32)
         self.memory, self.backward, self.work = memory, backward, work
         self.copier = Copier(memory, backward, work, thread)
-        self.outputs = Outputs(memory, backward, work, self.warp, self.lane)
-        self.gate = Gate(memory.kda, work, self.outputs.channel, lower_bound)
-        self.states = Checkpoints.of(memory.kda.shape, work, backward.states, STATE_CHUNKS)
+        self.outputs = _Outputs(memory, backward, work, self.warp, self.lane)
+        self.gate = _load_gate(memory.rule, work, self.outputs.channel, lower_bound)
+        self.states = Checkpoints.of(memory.rule.shape, work, backward.states, STATE_CHUNKS)
 
     def run(self, index: Int32) -> None:
-        backward, stages, last = self.backward, self.memory.stages, self.work.chunks - 1
+        backward, depth, last = self.backward, self.memory.depth, self.work.chunks - 1
         self.copier.start()
-        for i in range(stages):
+        for i in range(depth):
             self.copier.fetch(last - i)
-        adjoints = Checkpoints.of(self.memory.kda.shape, self.work, backward.adjoints, backward.span_chunks)
-        adjoint = tuple(widen(words, BFloat16) for words in adjoints.load(index, self.warp, self.lane))
-        state = self.states.load(self._run(last), self.warp, self.lane)
+        d_states = Checkpoints.of(self.memory.rule.shape, self.work, backward.d_states, backward.span_chunks)
+        d_state = tuple(widen(words, BFloat16) for words in d_states.load(index, self.warp, self.lane))
+        state = self.states.load(self._checkpoint(last), self.warp, self.lane)
         for i in (0, 1):
-            self.copier.settle(last - i, stages - 1 - i)
+            self.copier.settle(last - i, depth - 1 - i)
         cute.arch.sync_threads()
-        self.outputs.multiply_tokens(last)
+        self.outputs.store_pairs(last)
         cute.arch.sync_threads()
-        carried = adjoint, state, (Float32(0),) * 4
+        carried = d_state, state, (Float32(0),) * 4
         *_, sums = fold(0, last + 1, 1, lambda turn, each: self._chunk(last - turn, *each), carried)
         self.outputs.store_gate_sums(sums)
 
-    def _chunk(self, chunk: Int32, adjoint: slabs.Adjoint, state: Slab, sums: Square) -> Any:
-        """From the gradient after a chunk and the checkpoint before it, to those of the chunk before."""
-        stage, exchange = self.memory.stage(chunk, self.lane), self.memory.exchange(chunk, self.lane)
-        state = fold(chunk - mod(chunk, STATE_CHUNKS), chunk, 1, self._advance, state)
-        self.states.prefetch(self._run(chunk - 2), self.warp, self.lane)
-        flows, passing = slabs.from_ends(state, adjoint, stage)
-        decays, (a, w) = self._decays(chunk, stage), self._operands(stage)
-        flows, dg = through_pairs(decays, a, w, flows, times(passing, decays.total), exchange.products)
-        adjoint = finished(slabs.retreat(adjoint, stage, decays, a, w))
+    def _chunk(self, chunk: Int32, d_state: _StripGradient, state: Strip, sums: Square) -> Any:
+        """From dS after a chunk and the checkpoint of S before it, to those of the chunk before.
 
-        # There are not the registers to keep q, k and g. This stops ptxas from merging their second loads.
-        cute.arch.sync_warp()
-        state = self.states.load(self._run(chunk - 1), self.warp, self.lane)
+        `sums` gathers the lane's terms in the gradients of `dt_bias` and `A_log`.
+        """
+        inputs, pairs = (
+            self.memory.inputs(chunk, self.lane),
+            PairProducts(self.memory.exchange(chunk).pairs, self.lane),
+        )
+        state = fold(chunk - mod(chunk, STATE_CHUNKS), chunk, 1, self._replay, state)
+        self.states.prefetch(self._checkpoint(chunk - 2), self.warp, self.lane)
+        flows, passing = _from_ends(state, d_state, inputs)
+        decays, (a, w) = self._decays(chunk, inputs), self._a_and_w(inputs)
+        flows, dg = _through_pairs(decays, a, w, flows, times(passing, decays.total), pairs)
+        d_state = finished(_retreat(d_state, inputs, decays, a, w))
+
+        # There are not the registers to keep q, k and g.
+        forget_loads()
+        state = self.states.load(self._checkpoint(chunk - 1), self.warp, self.lane)
         dg = tuple(map(pick, self._is_token(chunk), dg, zeros()))
-        terms = self.gate.gradients(stage.vectors(stage.g, self.warp), dg)
-        self.outputs.store(self.backward.dg, chunk, terms[0], self.memory.kda.g_dtype)
+        terms = self.gate.gradients(inputs.vectors(inputs.g, self.warp), dg)
+        self.outputs.store(self.backward.dg, chunk, terms[0], self.memory.rule.g_dtype)
         sums = plus(sums, tuple(x[e] + x[e + 1] + x[e + 4] + x[e + 5] for x in terms for e in (0, 2)))
         finish_vectors = self.outputs.begin_vectors(chunk, flows)
-        when(chunk > 0, lambda: self.outputs.multiply_tokens(chunk - 1))
+        when(chunk > 0, lambda: self.outputs.store_pairs(chunk - 1))
         self.copier.store_dv(chunk)
 
-        self.copier.settle(chunk - 2, self.memory.stages - 3)
+        self.copier.settle(chunk - 2, self.memory.depth - 3)
         cute.arch.sync_threads()
         finish_vectors()
-        self.copier.fetch(chunk - self.memory.stages)
-        return adjoint, state, sums
+        self.copier.fetch(chunk - self.memory.depth)
+        return d_state, state, sums
 
-    def _run(self, chunk: Int32) -> Int32:
+    def _checkpoint(self, chunk: Int32) -> Int32:
         """Which of the sequence's checkpoints a chunk starts from."""
         return (self.work.skipped // CHUNK + cutlass.max(chunk, 0)) // STATE_CHUNKS
 
-    def _advance(self, chunk: Int32, state: Slab) -> Slab:
-        stage = self.memory.stage(chunk, self.lane)
-        return slabs.advance(state, stage, self._decays(chunk, stage), self._operands(stage)[1])
+    def _replay(self, chunk: Int32, state: Strip) -> Strip:
+        inputs = self.memory.inputs(chunk, self.lane)
+        return _advance(state, inputs, self._decays(chunk, inputs), self._a_and_w(inputs)[1])
 
-    def _decays(self, chunk: Int32, stage: Stage) -> Decays:
-        decay = self.gate.decay(stage.vectors(stage.g, self.warp))
-        return Decays(tuple(map(pick, self._is_token(chunk), decay, [1] * 8)), self.lane)
+    def _decays(self, chunk: Int32, inputs: ChunkInputs) -> _ChunkDecay:
+        logs = self.gate.log_decay(inputs.vectors(inputs.g, self.warp), unit=LOG2_E)
+        decay = [ops.ex2(each, ftz=True) for each in logs]
+        return _ChunkDecay(tuple(map(pick, self._is_token(chunk), decay, [1] * 8)), self.lane)
 
-    def _operands(self, stage: Stage) -> tuple[Square, Square]:
-        """a and w."""
-        k_norm, beta, q_norm, scale = stage.column_factors()
-        q, k = (stage.vectors(tile, self.warp) for tile in (stage.q, stage.k))
+    def _a_and_w(self, inputs: ChunkInputs) -> tuple[Square, Square]:
+        k_norm, beta, q_norm, scale = inputs.column_factors()
+        q, k = (inputs.vectors(tile, self.warp) for tile in (inputs.q, inputs.k))
         return times(q, times(q_norm, scale)), times(k, times(k_norm, beta))
 
     def _is_token(self, chunk: Int32) -> tuple[Any, ...]:
         return by_column(self.lane, lambda token: token < self.work.count - chunk * CHUNK)
+
+
+def _load_gate(rule: KdaChunkRule, work: Work, channel: Int32, lower_bound: Float32) -> Gate:
+    """The gate of a lane's square, whose two rows are `channel` and the one 8 further."""
+    first = Int64(work.head) * rule.shape.key_size + channel
+    rate = exp(load_parameters(work.problem.rates, Int64(work.head), 1)[0])
+    biases = [load_parameters(work.problem.dt_bias, first + offset, 1)[0] for offset in (0, 8)]
+    return Gate(rule.gate, rate, tuple(biases[e // 2 % 2] for e in range(8)), lower_bound)
+
+
+def _advance(state: Strip, inputs: ChunkInputs, decays: _ChunkDecay, w: Square) -> Strip:
+    """(5): the state after the chunk."""
+    writes = narrow(decays.to_end(w))
+    return tuple(
+        narrow(multiply(writes, inputs.r.right(block), times(widen(words, BFloat16), decays.total)))
+        for block, words in enumerate(state)
+    )
+
+
+def _retreat(
+    d_state: _StripGradient, inputs: ChunkInputs, decays: _ChunkDecay, a: Square, w: Square
+) -> _StripGradient:
+    """(6): the gradient of the state before the chunk."""
+    queries, keys = narrow(decays.from_start(a)), narrow([-x for x in decays.from_start(w)])
+    return tuple(
+        multiply(
+            keys,
+            inputs.x.right(block),
+            multiply(queries, inputs.do.right(block), times(square, decays.total)),
+        )
+        for block, square in enumerate(d_state)
+    )
+
+
+def _from_ends(state: Strip, d_state: _StripGradient, inputs: ChunkInputs) -> tuple[_Flows, Square]:
+    """The first terms of (10) to (12) and of (15), each without its decay."""
+    query = recall = write = both = zeros()
+    for block, (words, square) in enumerate(zip(state, d_state, strict=True)):
+        query = multiply(words, inputs.do.right_transposed(block), query)
+        recall = multiply(words, inputs.x.right_transposed(block), recall)
+        write = multiply(rounded := narrow(square), inputs.r.right_transposed(block), write)
+        both = multiply(words, tuple(rounded[i] for i in (0, 2, 1, 3)), both)
+    holder = inputs.lane // 4 * 4 + inputs.lane // 8
+    diagonal = [ops.shfl(each, holder) for each in on_diagonal(both, inputs.lane)]
+    return _Flows(query, recall, write), tuple(diagonal[e // 2 % 2] for e in range(8))
+
+
+def _through_pairs(
+    decays: _ChunkDecay, a: Square, w: Square, flows: _Flows, passing: Square, pairs: PairProducts
+) -> tuple[_Flows, Square]:
+    """(10) to (12), and dg by (15). `flows` is what `_from_ends` gives, and `passing` the first line of (15).
+
+    It goes from long runs to short ones. Each round decays the flows to the ends of the shorter runs, gives dg the
+    terms that pass over a whole run, and adds the pairs that lie in two neighbouring runs.
+    """
+    lane = decays.lane
+    dg = passing
+    for run in reversed(RUNS):
+        queries, keys, writes = decays.from_start(a, run), decays.from_start(w, run), decays.to_end(w, run)
+        before, after = decays.before[run], decays.after[run]
+        flows = _Flows(times(flows.query, before), times(flows.recall, before), times(flows.write, after))
+        terms = map(pick, _is_later(lane, run), _read_terms(queries, keys, flows), times(writes, flows.write))
+        dg = plus(dg, _across(_sum_runs(tuple(terms), run), run))
+
+        readers, written = (narrow(queries), narrow([-x for x in keys])), narrow(writes)
+        query, recall, write = map(list, flows)
+        for late, early in ((1, 0),) if run == 8 else ((0, 0), (1, 1)):
+            by_writer, by_reader = (pairs.load(run, early, transposed=each) for each in (False, True))
+            reading = [x for each in readers for x in each[2 * late : 2 * late + 2]]
+            for term in (0, 1):
+                for flow, word in zip((query, recall), by_writer[term::2], strict=True):
+                    _accumulate(flow, late, written[2 * early : 2 * early + 2], [word])
+                _accumulate(write, early, reading, by_reader[term::2])
+        flows = _Flows(tuple(query), tuple(recall), tuple(write))
+    dg = plus(dg, _read_terms(queries, keys, flows))
+    return _Flows(times(flows.query, decays.decay), times(flows.recall, decays.decay), flows.write), dg
+
+
+def _read_terms(queries: Square, keys: Square, flows: _Flows) -> Square:
+    return tuple(
+        q * dq - k * dk for q, k, dq, dk in zip(queries, keys, flows.query, flows.recall, strict=True)
+    )
+
+
+def _apply(vectors: Square, factors: dict[int, Square], run: int) -> Square:
+    """The factors of runs longer than 1 are the same for neighbouring tokens, so those are multiplied first."""
+    longer = [factors[each] for each in RUNS if 1 < each < run]
+    vectors = times(vectors, factors[1]) if run > 1 else vectors
+    return times(vectors, reduce(times, longer)) if longer else vectors
+
+
+def _accumulate(flow: list[Float32], half: int, a: Any, b: Fragment | list[Int32]) -> None:
+    """Add `a b` to 8 tokens of `flow`."""
+    shape: Any = f"m16n8k{8 * len(b)}"
+    flow[4 * half : 4 * half + 4] = ops.mma_sync(
+        a, b, flow[4 * half : 4 * half + 4], shape=shape, atype="bf16"
+    )
+
+
+def _is_later(lane: Int32, run: int) -> list[Any]:
+    """Whether each element's token is in the later of two runs. A lane holds both runs of 1 and of 8."""
+    if run in (1, 8):
+        return [bool(e & _element_bit(run)) for e in range(8)]
+    return [(lane & run // 2) != 0] * 8
+
+
+def _across(values: Square, run: int) -> Square:
+    """The value of the other run, given one value a run."""
+    if run in (1, 8):
+        return tuple(values[e ^ _element_bit(run)] for e in range(8))
+    others = [ops.shfl(x, run // 2, mode="bfly") for x in values[::2]]
+    return tuple(others[e // 2] for e in range(8))
+
+
+def _sum_runs(values: Square, run: int) -> Square:
+    for shorter in RUNS[: RUNS.index(run)]:
+        values = plus(values, _across(values, shorter))
+    return values
+
+
+def _element_bit(run: int) -> int:
+    return 1 if run == 1 else 4
+
+
+@dataclass(frozen=True)
+class _Outputs:
+    """The steps that reach beyond a warp: what it tells the others, and what it writes to global memory."""
+
+    memory: SpanMemory
+    backward: BackwardProblem
+    work: Work
+    warp: Int32
+    lane: Int32
+
+    @property
+    def channel(self) -> Int32:
+        """The first of the lane's two."""
+        return 16 * self.warp + self.lane // 4
+
+    def store(self, tokens: Tokens, chunk: Int32, square: Square, dtype: type[Numeric]) -> None:
+        lane, work, size = self.lane, self.work, self.memory.rule.shape.key_size * dtype.width // 8
+        if dtype is Float32:
+            for e, value in enumerate(square):
+                cursor = work.dense(tokens, size, 4 * self.channel + 32 * (e // 2 % 2))
+                cursor.store(chunk * CHUNK + position(lane, e)[1], (value,))
+            return
+        # Transposed, a lane has two channels of each 8. It trades with its neighbour to have four in a row.
+        words, odd = [ops.movmatrix(word) for word in narrow(square, dtype)], (lane & 1) != 0
+        cursor = work.dense(tokens, size, 32 * self.warp + (lane & 1) * 16 + (lane & 2) * 4)
+        for first, (low, high) in ((0, words[:2]), (8, words[2:])):
+            traded = ops.shfl(pick(odd, low, high), 1, mode="bfly")
+            cursor.store(chunk * CHUNK + first + lane // 4, (pick(odd, traded, low), pick(odd, high, traded)))
+
+    def begin_vectors(self, chunk: Int32, flows: _Flows) -> Callable[[], None]:
+        """dq and dk, by (13) and (14). The function that is returned applies (16), once the warps have met."""
+        inputs, exchange = self.memory.inputs(chunk, self.lane), self.memory.exchange(chunk)
+        k_norm, beta, q_norm, scale = inputs.column_factors()
+        q, k = (
+            times(inputs.vectors(inputs.q, self.warp), q_norm),
+            times(inputs.vectors(inputs.k, self.warp), k_norm),
+        )
+        p_own = by_column(self.lane, lambda token: ops.ld_shared(exchange.diagonal[token], dtype=Float32)[0])
+        dq = tuple(scale[e] * (flows.query[e] + p_own[e] * beta[e] * k[e]) for e in range(8))
+        dk = tuple(
+            beta[e] * (flows.write[e] - flows.recall[e] + p_own[e] * scale[e] * q[e]) for e in range(8)
+        )
+        self._share_sums(exchange, times(q, dq), times(k, dk))
+
+        def finish() -> None:
+            both = (self.backward.dq, q, q_norm, dq), (self.backward.dk, k, k_norm, dk)
+            for (tokens, unit, norm, gradient), along in zip(both, self._sums(exchange), strict=True):
+                projected = tuple(norm[e] * (gradient[e] - along[e] * unit[e]) for e in range(8))
+                self.store(tokens, chunk, projected, self.memory.rule.shape.dtype)
+
+        return finish
+
+    def store_pairs(self, chunk: Int32) -> None:
+        """(9), for eight tokens j a warp. Warps 0 and 1 make p. Warps 2 and 3 make c, whose diagonal is (4)."""
+        lane, of_do, half = self.lane, self.warp < 2, self.warp & 1
+        inputs, exchange = self.memory.inputs(chunk, lane), self.memory.exchange(chunk)
+
+        def products() -> None:
+            left = Tile(pick(of_do, inputs.do.address, inputs.x.address), inputs.x.columns, lane)
+            columns = half_products(left, inputs.r, 8 * half)
+            PairProducts(exchange.pairs, lane).store(self.warp >> 1, half, columns)
+            token, is_holder = 8 * half + lane // 4, mod(lane, 4) == lane // 8
+            product = pick(half == 0, *on_diagonal(columns + columns, lane))
+            when(is_holder & of_do, lambda: ops.st_shared(exchange.diagonal[token], product))
+            ceiling, beta = Float32(self.work.problem.beta_ceiling), inputs.factors(token)[1]
+            dbeta = product * pick(ceiling != 0, beta - beta * beta * ops.rcp(ceiling, ftz=True), 1)
+            cursor = self.work.dense(self.backward.dbeta, 4, 0)
+            when(is_holder & ~of_do, lambda: cursor.store(chunk * CHUNK + token, (dbeta,)))
+
+        when(self.warp < 4, products)
+
+    def store_gate_sums(self, sums: Square) -> None:
+        """`sums` are the lane's share of the gradients of `dt_bias`, and then of `A_log`, for its two channels."""
+        size, which = self.memory.rule.shape.key_size, mod(self.lane, 4)
+        address = self.backward.gate_sums + Int64(cute.arch.block_idx()[0]) * (8 * size)
+        place = which // 2 * size + self.channel + 8 * mod(which, 2)
+        ops.st_global(address + 4 * place, sum_over_lanes(list(sums), self.lane))
+
+    def _share_sums(self, exchange: Any, *squares: Square) -> None:
+        """Sum two squares over this warp's channels. Lanes `4 i` to `4 i + 3` get the `i`th of their 8 columns."""
+        columns = [square[e] + square[e + 2] for square in squares for e in (0, 1, 4, 5)]
+        address = exchange.sums[self.lane * (self.memory.rule.shape.key_size // 16) + self.warp]
+        ops.st_shared(address, sum_over_lanes(columns, self.lane, 4))
+
+    def _sums(self, exchange: Any) -> list[Square]:
+        """The same over all channels, or zeros without the l2norm."""
+        warps = self.memory.rule.shape.key_size // 16
+        addresses = [exchange.sums[self.lane * warps + i] for i in range(0, warps, 4)]
+        total = reduce(add, (x for each in addresses for x in ops.ld_shared(each, num=4, dtype=Float32)))
+        total = pick(self.work.problem.l2norm != 0, total, 0)
+        columns = [ops.shfl(total, 4 * i + mod(self.lane, 4)) for i in range(8)]
+        return [tuple(columns[first + column(e)] for e in range(8)) for first in (0, 4)]

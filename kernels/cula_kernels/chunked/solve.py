@@ -1,0 +1,57 @@
+"""The triangular system that couples a chunk's tokens in a delta rule: `(I + L) y = b`, with L strictly lower.
+
+L does not depend on the state, so a preparing warp inverts `I + L`, and the state's warps solve with one product.
+The stage holds the inverse less the identity. A token's own term of b is thus never rounded to bf16.
+"""
+
+from collections.abc import Callable
+from functools import reduce
+from operator import add
+
+from cutlass import Float32, Int32, cute
+
+from cula_core import ops
+from cula_kernels.chunked.problem import CHUNK
+from cula_kernels.device.flow import pick
+from cula_kernels.device.math import mod, narrow
+from cula_kernels.device.shared import Array, Struct
+from cula_kernels.device.tiles import Fragment, Square, Tile, multiply, position
+
+_SYSTEM = Array(CHUNK, Struct(entries=Array(CHUNK, 4), padding=16))
+"""-L in fp32. The padding spreads its rows over the banks."""
+
+
+def store_inverse(
+    inverse: Tile, scratch: Tile, products: Square, weights: Callable[[Int32, Int32], tuple[Float32, Float32]]
+) -> None:
+    """Invert `I + L` by substitution in fp32, which repeated keys cannot upset. It overwrites `scratch`.
+
+    L is `products` below the diagonal, entry by entry times a weight. `weights(row, column)` gives that of an entry,
+    and that of the one to its right. Lane j solves for column j, and writes it as row j of `inverse`.
+    """
+    lane, system = scratch.lane, _SYSTEM.at(scratch.address)
+    for element in range(0, 8, 2):
+        row, column = position(lane, element)
+        entries = zip(weights(row, column), products[element : element + 2], strict=True)
+        ops.st_shared(system[row].entries[column], [-weight * x for weight, x in entries])
+    cute.arch.sync_warp()
+    solution: list[Float32] = []
+    below: list[Float32] = []
+    for row in range(CHUNK):
+        known = [
+            x for i in range(0, row, 4) for x in ops.ld_shared(system[row].entries[i], num=4, dtype=Float32)
+        ]
+        terms = (entry * x for entry, x in zip(known, solution, strict=False))
+        below.append(reduce(add, terms) if row else Float32(0))
+        solution.append(pick(mod(lane, 16) == row, Float32(1), below[-1]))
+    half = narrow([pick(lane < 16, below[i], below[8 + i]) for i in range(8)])
+    ops.st_shared(inverse.at(mod(lane, 16), lane // 16 * 8), half)
+    cute.arch.sync_warp()
+
+
+def solve(b: Square, inverse: Fragment) -> Square:
+    """y, with a column a token like `b`.
+
+    `inverse` is `stage.inverse.right(0)`, or `right_transposed(0)` to solve with the transpose of L.
+    """
+    return multiply(narrow(b), inverse, b)

@@ -1,0 +1,131 @@
+"""16 x 16 matrices in the registers of a warp, and tiles of 16 rows in shared memory.
+
+A `Square` is a tensor-core accumulator. Its element `e` lies in row `lane // 4 + 8 * (e // 2 % 2)` and in
+column `2 * (lane % 4) + e % 2 + 8 * (e // 4)`. Rounded to bf16 with `narrow`, it is a left fragment as it stands.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from cutlass import Float32, Int32
+
+from cula_core import ops
+from cula_kernels.device.flow import pick
+from cula_kernels.device.math import Floats, Words, mod, narrow, plus
+
+Square = Floats
+
+Fragment = Words
+"""A 16 x 16 matrix in bf16, as one side of a product takes it."""
+
+
+def zeros() -> Square:
+    return (Float32(0),) * 8
+
+
+def position(lane: Int32, element: int) -> tuple[Int32, Int32]:
+    """The row and the column of one of a lane's elements."""
+    return lane // 4 + 8 * (element // 2 % 2), 2 * mod(lane, 4) + element % 2 + 8 * (element // 4)
+
+
+def column(element: int) -> int:
+    """Which of a lane's four columns an element of a square is in."""
+    return element % 2 + element // 4 * 2
+
+
+def by_column(lane: Int32, function: Callable[[Int32], Any]) -> tuple[Any, ...]:
+    """`function` of each element's column."""
+    values = [function(position(lane, element)[1]) for element in (0, 1, 4, 5)]
+    return tuple(values[column(element)] for element in range(8))
+
+
+def on_diagonal(square: Square, lane: Int32) -> Square:
+    """The diagonal's entries in the lane's two rows. They are right where `lane % 4` is `lane // 8`."""
+    return tuple(pick((lane & 4) == 0, square[e], square[e + 1]) for e in (0, 6))
+
+
+def multiply(a: Fragment, b: Fragment, c: Square) -> Square:
+    """`a b + c`."""
+    left, right = (
+        ops.mma_sync(a, b[i : i + 2], c[2 * i : 2 * i + 4], shape="m16n8k16", atype="bf16") for i in (0, 2)
+    )
+    return (*left, *right)
+
+
+def transposed(square: Square) -> Fragment:
+    """The transpose of `square`, as a right fragment."""
+    words = narrow(square)
+    return words[0], words[2], words[1], words[3]
+
+
+def flipped(fragment: Fragment) -> Fragment:
+    """The transpose of a right fragment."""
+    return tuple(ops.movmatrix(fragment[i]) for i in (0, 2, 1, 3))
+
+
+@dataclass(frozen=True)
+class Tile:
+    """16 rows of `columns` bf16 at a shared `address`. The padding of its rows spreads them over the banks."""
+
+    address: Int32
+    columns: int
+    lane: Int32
+
+    @staticmethod
+    def size(columns: int) -> int:
+        return 16 * (2 * columns + 16)
+
+    def store_row(self, row: int, values: Any) -> None:
+        """Write a row, of which each lane holds the same number of neighbouring columns."""
+        self.store_words(row, narrow(values))
+
+    def store_words(self, row: int, words: Words) -> None:
+        ops.st_shared(self.at(row, 2 * len(words) * self.lane), words)
+
+    def left(self, block: int) -> Fragment:
+        """The `block`th 16 columns, as a left fragment."""
+        return tuple(ops.ldmatrix(self.at(mod(self.lane, 16), self.lane // 16 * 8) + 32 * block, num=4))
+
+    def right(self, block: int) -> Fragment:
+        """The `block`th 16 columns, as a right fragment."""
+        return tuple(
+            ops.ldmatrix(self.at(mod(self.lane, 16), self.lane // 16 * 8) + 32 * block, num=4, trans=True)
+        )
+
+    def right_transposed(self, block: int) -> Fragment:
+        """The transpose of the `block`th 16 columns, as a right fragment."""
+        return tuple(ops.ldmatrix(self._across(block), num=4))
+
+    def channels(self, block: Any) -> Fragment:
+        """The transpose of the `block`th 16 columns, as a left fragment: a row a channel and a column a token."""
+        return tuple(ops.ldmatrix(self._across(block), num=4, trans=True))
+
+    def _across(self, block: Any) -> Int32:
+        return self.at(mod(self.lane, 8) + self.lane // 16 * 8, mod(self.lane // 8, 2) * 8) + 32 * block
+
+    def at(self, row: Any, column: Any) -> Int32:
+        return self.address + 2 * column + row * (2 * self.columns + 16)
+
+
+def inner_products(lefts: list[Tile], right: Tile) -> list[Square]:
+    """`left right^T` for each of `lefts`: the inner product of every pair of tokens."""
+    products = [zeros() for _ in lefts]
+    for block in range(right.columns // 16):
+        fragment = right.right_transposed(block)
+        products = [
+            multiply(left.left(block), fragment, each) for left, each in zip(lefts, products, strict=True)
+        ]
+    return products
+
+
+def half_products(left: Tile, right: Tile, first: Int32) -> Square:
+    """The 8 columns of `left right^T` from column `first` on. All is loaded first, to keep the latency short."""
+    lane, blocks = right.lane, range(right.columns // 16)
+    row = right.at(first + mod(lane, 8), lane // 8 * 8)
+    rights = [word for block in blocks[::2] for word in ops.ldmatrix(row + 32 * block, num=4)]
+    lefts, sums = [left.left(block) for block in blocks], [zeros()[:4]] * 2
+    for block, a in enumerate(lefts):
+        b = rights[2 * block : 2 * block + 2]
+        sums[block % 2] = tuple(ops.mma_sync(a, b, sums[block % 2], shape="m16n8k16", atype="bf16"))
+    return plus(*sums)

@@ -1,0 +1,107 @@
+"""One token, on one thread's share of the state.
+
+With decay `exp(g)`, each row s of the `[V, K]` state and its entry v of the value follow
+
+    s <- s * decay
+    u  = beta (v - s . k)     or just v, in a recurrence with no beta
+    s <- s + u k
+    o  = scale * s . q
+
+A `TokenRule` is the rest of a recurrence: how a token's inputs become q, k, the decay and beta.
+"""
+
+from collections.abc import Callable, Hashable
+from typing import Any, NamedTuple, Protocol
+
+from cutlass import Float32, Int32, cute
+
+from cula_kernels.device.math import Channels, Floats, times
+from cula_kernels.recurrent.share import PerRow, Rows, Share
+
+
+class Token(NamedTuple):
+    """One token of one head, as it lies in memory but widened to fp32. What a recurrence lacks is empty."""
+
+    q: Channels
+    k: Channels
+    v: PerRow
+    g: Floats
+    """One for each channel, or one for all."""
+    beta: PerRow
+    """One for each row, or one for all."""
+
+
+class Prepared(NamedTuple):
+    """A token after its transforms."""
+
+    q: Channels
+    k: Channels
+    decay: Channels
+    beta: PerRow
+
+
+class TokenTensors(NamedTuple):
+    """A launch's `[B, T, ...]` tensors, and the parameters of its gate."""
+
+    q: cute.Tensor
+    k: cute.Tensor
+    v: cute.Tensor
+    g: cute.Tensor | None
+    beta: cute.Tensor | None
+    rates: cute.Tensor | None
+    """One number a head."""
+    dt_bias: cute.Tensor | None
+    """One number for each entry of a token's g."""
+    constant: Float32
+    """A number that the call passes to its rule."""
+
+    def token(self, share: Share, batch: Any, t: Any, head: Int32) -> Token:
+        key_head = head // (self.v.shape[2] // self.q.shape[2])
+        return Token(
+            q=share.load_channels(self.q[batch, t, key_head, None]),
+            k=share.load_channels(self.k[batch, t, key_head, None]),
+            v=share.load_per_row(self.v[batch, t, head, None]),
+            g=_load_optional(self.g, (batch, t, head), share.load_channels),
+            beta=_load_optional(self.beta, (batch, t, head), share.load_per_row),
+        )
+
+
+def _load_optional(
+    tensor: cute.Tensor | None, at: tuple[Any, ...], load: Callable[[cute.Tensor], Floats]
+) -> Floats:
+    """Nothing, a head's one number, or this thread's part of a head's vector."""
+    if tensor is None:
+        return ()
+    return load(tensor[(*at, None)]) if len(tensor.shape) == 4 else (tensor[at].to(Float32),)
+
+
+Transform = Callable[[Token], Prepared]
+
+
+class TokenRule(Hashable, Protocol):
+    """What a recurrence gives these kernels. It is a frozen dataclass, and part of their key in the cache."""
+
+    def transform(self, share: Share, inputs: TokenTensors, head: Int32) -> Transform:
+        """Start loading one head's parameters, and give the function that prepares its tokens."""
+
+
+def take_token(share: Share, state: Rows, token: Prepared, v: PerRow) -> Rows:
+    state = decayed(state, token.decay)
+    if token.beta:
+        betas = token.beta * (len(v) // len(token.beta))
+        v = tuple(b * (x - share.dot(row, token.k)) for row, x, b in zip(state, v, betas, strict=True))
+    return written(state, token.k, v)
+
+
+def decayed(state: Rows, decay: Channels) -> Rows:
+    return tuple(times(row, decay) for row in state)
+
+
+def written(state: Rows, k: Channels, u: PerRow) -> Rows:
+    return tuple(
+        tuple(s + x * key for s, key in zip(row, k, strict=True)) for row, x in zip(state, u, strict=True)
+    )
+
+
+def read_out(share: Share, state: Rows, q: Channels, scale: Float32) -> PerRow:
+    return tuple(scale * share.dot(row, q) for row in state)

@@ -1,0 +1,90 @@
+"""What one compiled token-by-token kernel is specialised on, and the arguments that it accepts."""
+
+from dataclasses import dataclass
+from typing import TypeAlias
+
+from cutlass import Float32, Numeric, cute
+from cutlass.cute.runtime import make_fake_tensor
+
+from cula_kernels.recurrent.share import QUAD
+from cula_kernels.recurrent.step import TokenRule
+
+Size: TypeAlias = int | cute.SymInt
+Dtype = type[Numeric] | None
+"""None for a tensor that is absent."""
+
+
+@dataclass(frozen=True)
+class Variant:
+    """Batch size, length, pool size, strides, the scale and the rule's constant are left to run time."""
+
+    rule: TokenRule
+    heads: int
+    value_heads: int
+    key_size: int
+    value_size: int
+    dtype: type[Numeric]
+    g_dtype: Dtype = None
+    beta_dtype: Dtype = None
+    rates_dtype: Dtype = None
+    dt_bias_dtype: Dtype = None
+    index_dtype: Dtype = None
+    """Of the slots' indices, or of `cu_seqlens`."""
+    g_per_channel: bool = False
+    """Whether g has a last axis of K, and dt_bias K numbers a head. If not, each has one number a head."""
+    beta_per_row: bool = False
+    aligned: bool = True
+    """Whether each head's state is contiguous, and each quad of channels in it, q, k, g and dt_bias is
+    one aligned access."""
+
+    @property
+    def state_shape(self) -> tuple[int, int, int]:
+        return self.value_heads, self.value_size, self.key_size
+
+    def fake_tokens(self, batch: Size, length: Size) -> tuple[cute.Tensor | None, ...]:
+        """q, k, v, g and beta. TVM-FFI holds every launch to the fake tensors."""
+        in_quads = aligned if self.aligned else strided
+        per_head = (batch, length, self.value_heads)
+        return (
+            in_quads(self.dtype, batch, length, self.heads, self.key_size),
+            in_quads(self.dtype, batch, length, self.heads, self.key_size),
+            self.fake_output(batch, length),
+            in_quads(self.g_dtype, *per_head, self.key_size)
+            if self.g_per_channel
+            else strided(self.g_dtype, *per_head),
+            strided(self.beta_dtype, *per_head, *[self.value_size] * self.beta_per_row),
+        )
+
+    def fake_parameters(self) -> tuple[cute.Tensor | None, ...]:
+        """rates and dt_bias."""
+        fake = aligned if self.aligned and self.g_per_channel else strided
+        biases = self.value_heads * (self.key_size if self.g_per_channel else 1)
+        return strided(self.rates_dtype, self.value_heads), fake(self.dt_bias_dtype, biases)
+
+    def fake_output(self, batch: Size, length: Size) -> cute.Tensor:
+        return strided(self.dtype, batch, length, self.value_heads, self.value_size)
+
+
+def fake_pool(state_shape: tuple[int, int, int], is_aligned: bool) -> cute.Tensor:
+    shape = (cute.sym_int64(), *state_shape)
+    return aligned(Float32, *shape, packed=(shape[3], 1)) if is_aligned else strided(Float32, *shape)
+
+
+def strided(dtype: Dtype, *shape: Size) -> cute.Tensor | None:
+    if dtype is None:
+        return None
+    strides = tuple(_stride(size, 1) for size in shape)
+    return make_fake_tensor(dtype, shape, strides, assumed_align=dtype.width // 8)
+
+
+def aligned(dtype: Dtype, *shape: Size, packed: tuple[int, ...] = (1,)) -> cute.Tensor | None:
+    """A tensor whose last axes have the strides `packed`, and whose other strides keep quads aligned."""
+    if dtype is None:
+        return None
+    strides = (*(_stride(size, QUAD) for size in shape[: -len(packed)]), *packed)
+    return make_fake_tensor(dtype, shape, strides, assumed_align=QUAD * dtype.width // 8)
+
+
+def _stride(size: Size, multiple: int) -> Size:
+    """An axis of one element is never stepped along, and TVM-FFI takes any stride for it."""
+    return 0 if isinstance(size, int) and size == 1 else cute.sym_int64(divisibility=multiple)

@@ -1,0 +1,123 @@
+"""A chunked recurrence as a differentiable function: eager, under autocast and under `torch.compile`."""
+
+import inspect
+from collections.abc import Callable, Sequence
+from contextvars import copy_context
+from functools import wraps
+from typing import Any, ParamSpec
+
+import torch
+from torch.autograd.function import once_differentiable
+from torch.compiler import is_dynamo_compiling
+
+from cula_core.errors import ArgumentError
+from cula_kernels.runtime.chunked import ChunkedCall, Gradients
+from cula_kernels.runtime.launch import OutputAndState
+from cula_kernels.runtime.operators import declarations, operator_arguments, operator_of
+
+P = ParamSpec("P")
+_Values = tuple[Any, ...]
+"""The arguments of a call, in the order of its operator's."""
+
+
+def differentiable(
+    name: str,
+    plan: Callable[P, ChunkedCall[Any]],
+    gradients: Callable[[ChunkedCall[Any], torch.Tensor, torch.Tensor | None], Gradients],
+    differentiated: Callable[[dict[str, Any]], list[str]],
+    constants: Sequence[str] = (),
+) -> Callable[P, OutputAndState]:
+    """The public function that checks a call with `plan` and runs it. fla's dispatch needs the check by itself.
+
+    `differentiated` names the arguments that have gradients in a call, and `constants` those that may not require
+    one. Only the arguments are kept for the backward pass.
+    """
+    signature, names = inspect.signature(plan), operator_arguments(plan)
+    plan.__qualname__ = name
+
+    @wraps(plan, assigned=("__module__", "__doc__", "__qualname__"))
+    def forward(*args: P.args, **kwargs: P.kwargs) -> OutputAndState:
+        return plan(*args, **kwargs).run()
+
+    def named(values: _Values) -> dict[str, Any]:
+        return dict(zip(names, values, strict=True))
+
+    def wanted(values: _Values) -> dict[str, torch.Tensor]:
+        arguments = named(values)
+        return {each: arguments[each] for each in differentiated(arguments) if arguments[each] is not None}
+
+    def backward(do: torch.Tensor, d_final: torch.Tensor | None, *values: Any) -> list[torch.Tensor]:
+        with torch.autocast("cuda", enabled=False):
+            found: Any = gradients(plan(**named(values)), do, d_final)  # type: ignore[call-arg]
+        return [found[each].to(tensor.dtype).contiguous() for each, tensor in wanted(values).items()]
+
+    def describe(_do: Any, _d_final: Any, *values: Any) -> list[torch.Tensor]:
+        return [tensor.new_empty(tensor.shape) for tensor in wanted(values).values()]
+
+    def keep(ctx: Any, inputs: _Values, output: Any = None) -> None:
+        for each in constants:
+            if _requires_grad(named(inputs)[each]):
+                raise ArgumentError(
+                    f"{name}: {each} requires a gradient, but it gets none here or in fla; detach it"
+                )
+        ctx.set_materialize_grads(False)
+        ctx.save_for_backward(*(each if isinstance(each, torch.Tensor) else None for each in inputs))
+        ctx.settings = [None if isinstance(each, torch.Tensor) else each for each in inputs]
+
+    def differentiate(compute: Any, ctx: Any, do: Any, d_final: Any) -> _Values:
+        pairs = zip(ctx.saved_tensors, ctx.settings, strict=True)
+        values = tuple(setting if tensor is None else tensor for tensor, setting in pairs)
+        arguments = named(values)
+        do = torch.zeros_like(arguments["v"]) if do is None else do
+        found = compute(do, d_final if arguments["output_final_state"] else None, *values)
+        return tuple(map(dict(zip(wanted(values), found, strict=True)).get, names))
+
+    class Eager(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx: Any, *values: Any) -> OutputAndState:
+            keep(ctx, values)
+            # Autograd has threads of its own, which would not see a policy that `use` has set.
+            ctx.context = copy_context()
+            return forward(**named(values))  # type: ignore[call-arg]
+
+        @staticmethod
+        @once_differentiable
+        def backward(ctx: Any, do: Any, d_final: Any) -> _Values:
+            found: _Values = ctx.context.copy().run(differentiate, backward, ctx, do, d_final)
+            return found
+
+    forward.__name__ = name
+    traced = operator_of(forward, "out", "final_state", detaches=False)
+    schema = f"(Tensor do, Tensor? d_final, {declarations(plan)}) -> Tensor[]"
+    operator = torch.library.custom_op(f"cula::{name}_backward", backward, mutates_args=(), schema=schema)
+    operator.register_fake(describe)
+    torch.library.register_autograd(
+        f"cula::{name}", lambda *arguments: differentiate(operator, *arguments), setup_context=keep
+    )
+
+    @wraps(forward)
+    def call(*args: Any, **kwargs: Any) -> OutputAndState:
+        if torch.is_autocast_enabled("cuda"):
+            args = (*map(_autocast, args[:3]), *args[3:])
+            kwargs = {
+                key: _autocast(each) if key in ("q", "k", "v") else each for key, each in kwargs.items()
+            }
+        if is_dynamo_compiling():
+            return traced(*args, **kwargs)
+        if not (torch.is_grad_enabled() and any(map(_requires_grad, (*args, *kwargs.values())))):
+            return forward(*args, **kwargs)
+        bound = signature.bind(*args, **kwargs)
+        bound.apply_defaults()
+        result: OutputAndState = Eager.apply(*map(bound.arguments.get, names))
+        return result
+
+    return call
+
+
+def _requires_grad(value: Any) -> bool:
+    return isinstance(value, torch.Tensor) and value.requires_grad
+
+
+def _autocast(value: Any) -> Any:
+    is_single = isinstance(value, torch.Tensor) and value.dtype == torch.float32
+    return value.to(torch.get_autocast_dtype("cuda")) if is_single else value
