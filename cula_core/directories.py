@@ -1,7 +1,10 @@
-"""Paths as users write them, and where cula-core keeps what it can make again."""
+"""Users' paths and files, and where cula-core keeps what it can make again."""
 
 import os
+import shutil
+from codecs import BOM_UTF8
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 from platformdirs import user_cache_path
 
@@ -16,6 +19,23 @@ def expand(path: str | os.PathLike[str]) -> Path:
         raise ArgumentError(
             f"Cannot find {path}: {Path(path).parts[0]} is nobody's home directory. Write the path in full."
         ) from None
+
+
+def replace_text(path: Path, text: str) -> None:
+    """Write a file that a reader sees whole or not at all. It keeps its mode, byte order mark and line ends."""
+    old = path.read_bytes() if path.exists() else b""
+    encoding = "utf-8-sig" if old.startswith(BOM_UTF8) else "utf-8"
+    newline = "\r\n" if 2 * old.count(b"\r\n") > old.count(b"\n") else "\n"
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with TemporaryDirectory(prefix=".cula-", dir=path.parent) as directory:
+        draft = Path(directory, path.name)
+        with draft.open("w", encoding=encoding, newline=newline) as file:
+            file.write(text)
+            file.flush()
+            os.fsync(file.fileno())
+        if path.exists():
+            shutil.copymode(path, draft)
+        draft.replace(path)
 
 
 def cache_directory(default: str = "") -> Path:

@@ -1,6 +1,7 @@
 """Read the kernels of a cubin. ptxas runs inside CuTeDSL and prints nothing, so this is the only source."""
 
 import io
+import re
 import struct
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -11,6 +12,7 @@ _REGISTER_COUNT, _FRAME_SIZE = 0x2F, 0x11
 _SIZED_RECORD = 4
 _OPCODE_MASK, _NOP = 0xFFF, 0x918
 _RESERVED_SHARED = 1024
+_DATA = re.compile(r"\.nv\.(constant[1-9]|global\.init)")
 
 
 @dataclass(frozen=True)
@@ -45,6 +47,12 @@ def kernels(cubin: bytes) -> tuple[Kernel, ...]:
         for (name, attribute), count in sorted(values.items())
         if attribute == _REGISTER_COUNT and (section := elf.get_section_by_name(f".text.{name}")) is not None
     )
+
+
+def data(cubin: bytes) -> bytes:
+    """The constants and initialised variables that the kernels' code refers to. Bank 0 holds only parameters."""
+    sections = ELFFile(io.BytesIO(cubin)).iter_sections()
+    return b"".join(section.data() for section in sections if _DATA.match(section.name))
 
 
 def _shared(elf: ELFFile, kernel: str) -> int:

@@ -2,12 +2,10 @@
 
 import hashlib
 import os
-import shutil
-from codecs import BOM_UTF8
 from collections.abc import Mapping
 from dataclasses import asdict, fields
 from pathlib import Path
-from tempfile import TemporaryDirectory, gettempdir
+from tempfile import gettempdir
 from typing import Any
 
 import tomlkit
@@ -15,6 +13,7 @@ from filelock import FileLock
 from tomlkit.exceptions import TOMLKitError
 
 from cula_core.check.entry import RESOURCES, Figures, Key
+from cula_core.directories import replace_text
 from cula_core.errors import ArgumentError
 from cula_core.matrix.builds import BuildName
 
@@ -52,7 +51,7 @@ def update(path: Path, entries: Mapping[Key, Figures]) -> None:
                     table.update({name: value for name, value in key._asdict().items() if value})
                     _fill(table, figures)
                     added += f"\n[[entry]]\n{table.as_string()}"
-            _replace(real, document.as_string().rstrip("\n") + "\n" + added)
+            replace_text(real, document.as_string().rstrip("\n") + "\n" + added)
     except OSError as error:
         raise ArgumentError(
             f"Cannot write {path}: {error.strerror}. Nothing was changed. `--file` names another place."
@@ -76,23 +75,6 @@ def _inline(values: Mapping[str, Any]) -> Any:
     table = tomlkit.inline_table()
     table.update(values)
     return table
-
-
-def _replace(path: Path, text: str) -> None:
-    """The new file has the old one's byte order mark, and the ending that most of its lines have."""
-    old = path.read_bytes() if path.exists() else b""
-    encoding = "utf-8-sig" if old.startswith(BOM_UTF8) else "utf-8"
-    newline = "\r\n" if 2 * old.count(b"\r\n") > old.count(b"\n") else "\n"
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with TemporaryDirectory(prefix=".cula-", dir=path.parent) as directory:
-        draft = Path(directory, path.name)
-        with draft.open("w", encoding=encoding, newline=newline) as file:
-            file.write(text)
-            file.flush()
-            os.fsync(file.fileno())
-        if path.exists():
-            shutil.copymode(path, draft)
-        draft.replace(path)
 
 
 def _load(path: Path) -> tuple[tomlkit.TOMLDocument, dict[Key, Figures]]:

@@ -1,22 +1,20 @@
 """Choose the entries that `cula check` compiles on one build, and judge each against its saved figures."""
 
-import os
-import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
+from cula_core.binary import dropped
 from cula_core.binary.remarks import Remark
 from cula_core.check.entry import Change, Figures, Key, changes
 from cula_core.child import Child
 from cula_core.compare import columns, tasks
-from cula_core.directories import expand
-from cula_core.errors import CulaError
+from cula_core.compare.measurement import Job
+from cula_core.errors import ArgumentError, CulaError
+from cula_core.subject import names
 
 Status = Literal["same", "changed", "regressed", "new", "failed"]
-
-_OP = re.compile(r"\w+(\s+\w.*)?")
 
 
 @dataclass(frozen=True)
@@ -29,6 +27,9 @@ class Wanted:
     options: str | None = None
     against: str | None = None
     adding: bool = False
+    allow_dropped: Sequence[str] = ()
+    on_guess: Callable[[str], None] = lambda arch: None
+    """Hears of an architecture that only a default chose."""
 
 
 @dataclass(frozen=True)
@@ -48,14 +49,21 @@ def run(
 ) -> Iterator[Outcome]:
     """Compile the wanted entries of `child`'s build. `home` is the directory of the saved file."""
     for key in _choose(child, list(saved), home, wanted):
+        job = Job(*names.from_saved(key.target, home), key.arch, key.backend, key.options)
         try:
-            call = _call(key.target, home)
-            result = columns.measure(child, key.build, *call, key.arch, key.backend, key.options)
+            result = columns.measure(child, key.build, job)
         except CulaError as error:
+            if wanted.targets and isinstance(error, ArgumentError):
+                raise
             yield Outcome(key, "failed", error=str(error))
             continue
-        if result.error:
-            yield Outcome(key, "failed", error=result.error)
+        lost = [
+            f"{dropped.explain(name, count)} To accept that, pass `--allow-dropped {name}`."
+            for name, count in result.dropped.items()
+            if name not in wanted.allow_dropped
+        ]
+        if result.error or lost:
+            yield Outcome(key, "failed", error=result.error or "\n".join(lost))
             continue
         old, new = saved.get(key._replace(build=wanted.against or key.build)), Figures.of(result)
         found = changes(old, new, tolerance) if old else []
@@ -85,9 +93,11 @@ def _choose(child: Child, saved: list[Key], home: Path, wanted: Wanted) -> list[
     asked: list[str | None] = [*archs] or [None]
     for text in wanted.targets:
         for arch in asked:
-            name, default = child.call(tasks.identify, *_call(text, None), arch)
-            target = " ".join(text.split()) if _OP.fullmatch(text.strip()) else _portable(name, home)
+            name, default, guessed = child.call(tasks.identify, *names.from_saved(text, None), arch)
+            target = names.to_saved(text, name, home)
             known = like([key for key in fitting if key.target == target and arch in (None, key.arch)])
+            if guessed and not known:
+                wanted.on_guess(default)
             chosen += known or [Key(target, default, build, policy, wanted.options or "")]
     if not chosen:
         others = ", ".join(dict.fromkeys(key.build for key in saved))
@@ -102,24 +112,3 @@ def _choose(child: Child, saved: list[Key], home: Path, wanted: Wanted) -> list[
             + (advice if others else "Add one with `cula check --update TARGET`.")
         )
     return list(dict.fromkeys(chosen))
-
-
-def _call(target: str, home: Path | None) -> tuple[str, tuple[str, ...]]:
-    """A target and an op's arguments. A saved path is relative to `home`."""
-    if _OP.fullmatch(target.strip()):
-        op, *words = target.split()
-        return op, tuple(words)
-    return str(home / target) if home and _names_file(target) else target, ()
-
-
-def _portable(name: str, home: Path) -> str:
-    if not _names_file(name):
-        return name
-    place, _, function = name.rpartition(":")
-    relative = os.path.relpath(expand(place).resolve(), home)
-    return f"{relative if _names_file(f'{relative}:') else f'./{relative}'}:{function}"
-
-
-def _names_file(target: str) -> bool:
-    place = target.rpartition(":")[0]
-    return place.lower().endswith(".py") or "/" in place

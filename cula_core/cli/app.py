@@ -9,7 +9,7 @@ from typing import Annotated, Any
 import importlib_metadata
 import typer
 
-from cula_core.cli import check, compare, doctor, explain, export, lint, matrix, ops
+from cula_core.cli import check, compare, doctor, explain, export, lint, matrix, ops, same
 from cula_core.errors import ArgumentError, CulaError
 
 app = typer.Typer(
@@ -78,6 +78,7 @@ for _command in (
     explain.explain,
     compare.compare,
     check.check,
+    same.same,
     lint.lint,
     matrix.matrix,
     export.export,

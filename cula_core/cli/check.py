@@ -2,17 +2,19 @@
 
 import os
 from dataclasses import asdict
+from functools import cache
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
+from cula_core.binary import dropped
 from cula_core.check import baseline, guard
 from cula_core.check.guard import Outcome
 from cula_core.cli import build_options, check_view, options, output
 from cula_core.compare import worker
 from cula_core.directories import expand
-from cula_core.errors import ArgumentError, CulaError
+from cula_core.errors import ArgumentError, CulaError, UnknownNameError
 from cula_core.matrix import builds
 
 
@@ -29,10 +31,7 @@ def check(
     file: Annotated[
         Path, typer.Option("--file", metavar="FILE", help="The saved figures.")
     ] = baseline.DEFAULT,
-    arch: Annotated[
-        list[str] | None,
-        typer.Option("--arch", metavar="ARCH", help="A target such as sm_90a. Repeat it. Default: as saved."),
-    ] = None,
+    arch: options.Archs = None,
     backend: options.Policy = None,
     flags: Annotated[str | None, typer.Option("--options", help="Options for cute.compile.")] = None,
     build: build_options.Builds = None,
@@ -44,11 +43,17 @@ def check(
     tolerance: Annotated[
         float, typer.Option("--tolerance", metavar="PERCENT", min=0, help="How many more instructions pass.")
     ] = 2,
+    allow_dropped: Annotated[
+        list[str] | None,
+        typer.Option(
+            "--allow-dropped", metavar="INSTRUCTION", help="Pass although the assembler drops this."
+        ),
+    ] = None,
     as_json: options.Json = False,
 ) -> None:
     """Compare registers, spills, synchronisation and instruction selection with saved figures.
 
-    Exits 1 on a regression, a failed compile or missing figures.
+    Exits 1 on a regression, a failed compile, a dropped instruction or missing figures.
 
     Example: cula check --update my_kernel.py:example --arch sm_90a,sm_100a
     """
@@ -60,11 +65,13 @@ def check(
     chosen = build_options.chosen(build, extra)
     wanted = guard.Wanted(
         targets or (),
-        [name for word in arch or () for name in word.split(",") if name.strip()],
+        options.listed(arch),
         ",".join(backend) if backend else None,
         flags and flags.strip(),
         _one_build(against) if against else None,
         update,
+        _droppable(options.listed(allow_dropped)),
+        cache(options.note_guess),
     )
     file = expand(file)
     saved = {} if update and targets and not os.path.exists(file) else baseline.read(file)  # noqa: PTH110
@@ -95,6 +102,12 @@ def check(
         check_view.summary(outcomes, problems, file, update)
     if not ok:
         raise typer.Exit(1)
+
+
+def _droppable(names: list[str]) -> list[str]:
+    if unknown := next((name for name in names if name not in dropped.BECOMES), None):
+        raise UnknownNameError("instruction", unknown, dropped.BECOMES, " in --allow-dropped")
+    return names
 
 
 def _one_build(text: str) -> str:

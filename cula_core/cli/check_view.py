@@ -1,22 +1,31 @@
 """The results of `cula check`: a line for each entry, its changes, and what to do next."""
 
 from collections import Counter
+from collections.abc import Iterable
 from pathlib import Path
 
 from rich.text import Text
 
+from cula_core.check.entry import Key
 from cula_core.check.guard import Outcome
 from cula_core.cli import output, remark_view
 
-_STATUS = {"same": "green", "changed": "cyan", "regressed": "bold red", "new": "yellow", "failed": "bold red"}
+_STATUS = {"same": "green", "changed": "cyan", "new": "yellow"}
 _VERDICT = {"regression": "red", "improvement": "green", "note": "dim"}
 
 
-def entry(outcome: Outcome) -> None:
-    key = outcome.key
+def heading(key: Key, status: str) -> None:
     settings = "".join(f", {setting}" for setting in (key.backend, key.options) if setting)
     title = f"{key.target} on {key.arch}, CuTeDSL {key.build}{settings}"
-    output.line(Text.assemble((f"{outcome.status:<10}", _STATUS[outcome.status]), title))
+    output.line(Text.assemble((f"{status:<10}", _STATUS.get(status, "bold red")), title))
+
+
+def tally(statuses: Iterable[str]) -> str:
+    return ", ".join(f"{number} {status}" for status, number in Counter(statuses).items()) + "."
+
+
+def entry(outcome: Outcome) -> None:
+    heading(outcome.key, outcome.status)
     if outcome.error:
         output.paragraph(outcome.error, indent=2)
     for change in outcome.changes:
@@ -34,7 +43,7 @@ def summary(outcomes: list[Outcome], problems: list[str], file: Path, updated: b
         return
     counts = Counter(outcome.status for outcome in outcomes)
     output.line()
-    output.paragraph(", ".join(f"{number} {status}" for status, number in counts.items()) + ".", "bold")
+    output.paragraph(tally(counts.elements()), "bold")
     differs = counts["new"] or counts["changed"] or counts["regressed"]
     if updated:
         kept = " An entry that failed is as it was." if counts["failed"] else ""

@@ -9,6 +9,7 @@ import typer
 from cula_core.cli import build_options, compare_view, options, output
 from cula_core.compare.columns import collect
 from cula_core.compare.comparison import compare_measurements
+from cula_core.compare.measurement import Job
 
 
 def compare(
@@ -16,8 +17,8 @@ def compare(
         str,
         typer.Argument(
             metavar="TARGET",
-            help="An op, file.py:function or module:function. The function takes nothing and returns "
-            "(jit_function, *compile_arguments).",
+            help="An op, file.py:function or module:function. The function takes nothing. It returns "
+            "(jit_function, *compile_arguments), or calls a library that compiles.",
         ),
     ],
     arguments: options.CallWords = None,
@@ -34,7 +35,13 @@ def compare(
     extra: build_options.Extra = None,
     diff: Annotated[bool, typer.Option("--diff", help="Show each PTX and SASS diff whole.")] = False,
     opcodes: Annotated[bool, typer.Option("--opcodes", help="Count every SASS opcode.")] = False,
-    flags: Annotated[str, typer.Option("--options", help="Options for cute.compile.")] = "",
+    flags: options.Flags = "",
+    remarks: Annotated[
+        bool,
+        typer.Option(
+            "--remarks/--no-remarks", help="Ask the compiler for remarks, which takes a little longer."
+        ),
+    ] = True,
     as_json: options.Json = False,
 ) -> None:
     """Compile under each backend, or on each CuTeDSL build, and compare the code.
@@ -47,7 +54,10 @@ def compare(
     policies = backend or ([""] if build else None)
     if policies and len(policies) == len(builds) == 1 and builds != [None]:
         builds.insert(0, None)
-    columns = collect(target, tuple(arguments or ()), arch, policies, builds, flags, extra or ())
+    job = Job(target, tuple(arguments or ()), arch, options=flags, remarks=remarks)
+    columns = collect(job, policies, builds, extra or ())
+    if columns.guessed:
+        options.note_guess(str(columns.arch))
     comparison = compare_measurements(columns.measurements)
     names = list(dict.fromkeys(measurement.build for measurement in comparison.measurements))
     if as_json:
@@ -59,6 +69,8 @@ def compare(
             output.paragraph(f"The policy is {backend[0]}.")
         if beneath := os.environ.get("CULA_BACKEND", "").strip():
             output.paragraph(f"Each policy applies over CULA_BACKEND={beneath}.")
-        compare_view.render(comparison, whole_diffs=diff, all_opcodes=opcodes, keep_idle=bool(policies))
+        compare_view.render(
+            comparison, whole_diffs=diff, all_opcodes=opcodes, keep_idle=bool(policies), with_remarks=remarks
+        )
     if any(measurement.error for measurement in comparison.measurements):
         raise typer.Exit(1)

@@ -4,7 +4,7 @@ from collections import Counter
 
 from rich.text import Text
 
-from cula_core.binary import remarks, synchronisation
+from cula_core.binary import dropped, remarks, synchronisation
 from cula_core.cli import output, remark_view
 from cula_core.compare.comparison import Comparison, Difference
 from cula_core.compare.measurement import Measurement
@@ -23,7 +23,9 @@ _RESOURCES = {
 Rows = list[list[output.Cell]]
 
 
-def render(comparison: Comparison, *, whole_diffs: bool, all_opcodes: bool, keep_idle: bool) -> None:
+def render(
+    comparison: Comparison, *, whole_diffs: bool, all_opcodes: bool, keep_idle: bool, with_remarks: bool
+) -> None:
     """Print `comparison`. A policy whose backends served nothing has a column only with `keep_idle`."""
     compiled = [m for m in comparison.measurements if not m.error]
     shown = compiled if keep_idle else [m for m in compiled if not m.idle] or compiled
@@ -37,7 +39,9 @@ def render(comparison: Comparison, *, whole_diffs: bool, all_opcodes: bool, keep
         _backend_changes(differences, shown)
         _synchronisation_changes(differences)
         _idle(comparison.measurements, shown)
-        _remarks(shown)
+        _dropped(shown)
+        if with_remarks:
+            _remarks(shown)
     _failures(comparison.measurements)
     if same := [d.label for d in differences if not d.ptx_diff]:
         output.line()
@@ -47,9 +51,9 @@ def render(comparison: Comparison, *, whole_diffs: bool, all_opcodes: bool, keep
     for d in differences:
         pair = f"{d.baseline} -> {d.label}"
         if d.ptx_diff:
-            summarised.append(_diff(f"PTX, {pair}", d.ptx_diff, d.ptx_opcodes, whole_diffs))
+            summarised.append(show_diff(f"PTX, {pair}", d.ptx_diff, d.ptx_opcodes, whole_diffs))
         if d.sass_diff:
-            summarised.append(_diff(f"SASS, {pair}", d.sass_diff, d.sass_opcodes, whole_diffs))
+            summarised.append(show_diff(f"SASS, {pair}", d.sass_diff, d.sass_opcodes, whole_diffs))
         elif not d.sass_identical:
             output.line()
             output.paragraph(f"SASS, {pair}: only register numbers, padding or scheduling bits differ.")
@@ -141,7 +145,7 @@ def _synchronisation_changes(differences: list[Difference]) -> None:
     for d in differences:
         if d.synchronisation:
             output.paragraph(f"Synchronisation changed from {d.baseline} to {d.label}:", "bold yellow")
-            _counts(list(d.synchronisation.items()))
+            show_counts(list(d.synchronisation.items()))
     if differences and not any(d.synchronisation for d in differences):
         output.paragraph("No barrier, fence, election or wait was added or removed.")
 
@@ -156,6 +160,12 @@ def _idle(measurements: list[Measurement], shown: list[Measurement]) -> None:
         where = [m.label for m in measurements if name in m.idle]
         under = "" if where == [name] else f" under {listed(where)}"
         output.paragraph(f"{name} served nothing{under}: {reason}.", "yellow")
+
+
+def _dropped(shown: list[Measurement]) -> None:
+    for name, count in dict.fromkeys(item for m in shown for item in m.dropped.items()):
+        labels = listed([m.label for m in shown if m.dropped.get(name) == count])
+        output.paragraph(f"Under {labels}: {dropped.explain(name, count)}", "bold red")
 
 
 def _remarks(shown: list[Measurement]) -> None:
@@ -188,7 +198,7 @@ def _failures(measurements: list[Measurement]) -> None:
         output.paragraph(error, indent=2)
 
 
-def _diff(title: str, diff: list[str], opcodes: dict[str, int], whole: bool) -> bool:
+def show_diff(title: str, diff: list[str], opcodes: dict[str, int], whole: bool) -> bool:
     """Print one diff, and say whether it was summarised."""
     output.line()
     body = diff[2:]
@@ -198,7 +208,7 @@ def _diff(title: str, diff: list[str], opcodes: dict[str, int], whole: bool) -> 
         output.line(Text("\n").join(Text(text, _DIFF_STYLES.get(text[0], "")) for text in body))
         return False
     changes = list(opcodes.items())
-    _counts(changes[:_LARGEST_CHANGES])
+    show_counts(changes[:_LARGEST_CHANGES])
     if rest := changes[_LARGEST_CHANGES:]:
         output.line(f"        and {output.count(len(rest), 'more opcode')}", "dim")
     if not changes:
@@ -206,6 +216,6 @@ def _diff(title: str, diff: list[str], opcodes: dict[str, int], whole: bool) -> 
     return True
 
 
-def _counts(changes: list[tuple[str, int]]) -> None:
+def show_counts(changes: list[tuple[str, int]]) -> None:
     for opcode, change in changes:
         output.line(f"{change:+6}  {opcode}", "green" if change > 0 else "red")

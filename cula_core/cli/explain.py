@@ -6,7 +6,6 @@ import typer
 from rich.text import Text
 
 from cula_core.cli import options, output
-from cula_core.dsl.target import target
 
 
 def explain(
@@ -26,7 +25,8 @@ def explain(
         from cula_core.dispatch import resolver, scope
         from cula_core.subject.calls import read_call
 
-        resolution = resolver.resolve(read_call(op, arguments or []), target(arch), scope.current_scope())
+        request = read_call(op, arguments or [])
+        resolution = resolver.resolve(request, options.chosen_arch(arch), scope.current_scope())
     decision = resolution.decision
     if as_json:
         output.print_json(decision.to_dict())

@@ -8,8 +8,10 @@ from typing import Annotated
 import typer
 
 from cula_core.cli import options, output
-from cula_core.errors import CompileError, CulaError
-from cula_core.failure import describe
+from cula_core.compare import tasks, worker
+from cula_core.compare.measurement import Job
+from cula_core.directories import expand
+from cula_core.export import task
 
 
 def export(
@@ -24,7 +26,7 @@ def export(
     ] = None,
     arch: options.Arch = None,
     backend: options.Policy = None,
-    flags: Annotated[str, typer.Option("--options", help="Options for cute.compile.")] = "",
+    flags: options.Flags = "",
     as_json: options.Json = False,
 ) -> None:
     """Write NAME.o, NAME.h and NAME.json, to call a kernel from C.
@@ -33,29 +35,20 @@ def export(
 
     Example: cula export cula_kernels.kda.decode:example --name kda_decode -o build --arch sm_90a
     """
-    with options.working(backend):
-        from cula_core.export import files
-        from cula_core.subject import load
-
-        found = load.load(target, arguments or [], arch)
+    directory, words = expand(directory), tuple(arguments or ())
+    with worker.on(None) as child:
+        (policy,) = child.call(tasks.policies, [",".join(backend or ())])
+        identity = child.call(tasks.identify, target, words, arch)
         if name is None:
-            name = re.findall(r"\w+", target.rpartition(":")[2])[0]
-        try:
-            written = files.export(
-                found.function,
-                *found.arguments,
-                directory=directory,
-                name=name,
-                arch=found.arch,
-                options=flags,
-            )
-        except CulaError:
-            raise
-        except Exception as error:
-            raise CompileError(f"Compiling {found.name} failed: {describe(error)}") from error
+            name = next(iter(re.findall(r"\w+", target.rpartition(":")[2])), "")
+        written = child.call(
+            task.export, Job(target, words, identity.arch, policy, flags), directory.absolute(), name
+        )
+    if identity.guessed:
+        options.note_guess(identity.arch)
+    paths = {kind: str(directory / file) for kind, file in written.items()}
     if as_json:
-        paths = {kind: str(path) for kind, path in written._asdict().items()}
-        output.print_json(paths | json.loads(written.manifest.read_text()))
+        output.print_json(paths | json.loads(Path(paths["manifest"]).read_bytes()))
     else:
-        for path in written:
-            output.line(str(path))
+        for path in paths.values():
+            output.line(path)

@@ -102,15 +102,11 @@ def matrix(
     if saved:
         found = report.merge([report.load(expand(path)) for path in saved])
     else:
-        selection = _selection(_split(op), _split(backend), _split(arch), coverage)
+        selection = _selection(options.listed(op), options.listed(backend), options.listed(arch), coverage)
         kit = lambda name, step: run.run_kit(name, selection, extra or (), lambda _: step())  # noqa: E731
         found = report.merge(_each(chosen, jobs, len(selection.ops), kit))
     _show(found, as_markdown, as_json)
     raise typer.Exit(bool(found.findings))
-
-
-def _split(words: Names) -> list[str]:
-    return [name.strip().lower() for word in words or () for name in word.split(",") if name.strip()]
 
 
 def _selection(ops: list[str], backends: list[str], archs: list[str], coverage: Coverage) -> run.Selection:

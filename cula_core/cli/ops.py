@@ -9,7 +9,6 @@ from rich.text import Text
 
 from cula_core.cli import options, output
 from cula_core.dsl.build import current_build
-from cula_core.dsl.target import target
 
 if TYPE_CHECKING:
     from cula_core.spec import Op
@@ -20,7 +19,7 @@ def ops(arch: options.Arch = None, backend: options.Policy = None, as_json: opti
     with options.working(backend):
         from cula_core.dispatch.scope import current_registry
 
-        arch = target(arch)
+        arch = options.chosen_arch(arch)
         known = sorted(current_registry().ops.values(), key=lambda op: (op.family, op.name))
         entries = [_entry(op, arch) for op in known]
     if as_json:

@@ -10,6 +10,7 @@ from typing import Annotated
 import typer
 
 from cula_core.dsl.build import current_build
+from cula_core.dsl.target import is_guessed, target
 
 Json = Annotated[bool, typer.Option("--json", help="Print JSON and nothing else on stdout.")]
 Arch = Annotated[
@@ -18,6 +19,11 @@ Arch = Annotated[
         "--arch", metavar="ARCH", help="The target, such as sm_90a. Default: as `cula doctor` shows."
     ),
 ]
+Archs = Annotated[
+    list[str] | None,
+    typer.Option("--arch", metavar="ARCH", help="A target such as sm_90a. Repeat it. Default: as saved."),
+]
+Flags = Annotated[str, typer.Option("--options", help="Options for cute.compile.")]
 Policy = Annotated[
     list[str] | None,
     typer.Option(
@@ -34,6 +40,25 @@ CallWords = Annotated[
         show_default=False,
     ),
 ]
+
+
+def listed(words: list[str] | None) -> list[str]:
+    """The names in a repeated option, each of which may hold several with commas, in lower case."""
+    return [name.strip().lower() for word in words or () for name in word.split(",") if name.strip()]
+
+
+def note_guess(arch: str) -> None:
+    """Say that nothing but a default chose `arch`. On stderr, since what a command prints may be read by a program."""
+    typer.echo(
+        f"cula: {arch} is only a default: no GPU or setting chose it. `--arch` names the target.", err=True
+    )
+
+
+def chosen_arch(arch: str | None) -> str:
+    """The target of a command that works in this process."""
+    if arch is None and is_guessed():
+        note_guess(target())
+    return target(arch)
 
 
 @contextmanager

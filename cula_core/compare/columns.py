@@ -1,11 +1,12 @@
 """Measure one target under each policy on each build. A failure costs only the columns that it touches."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextlib import closing
 from dataclasses import dataclass, field, replace
 
 from cula_core.child import Child, CrashError
 from cula_core.compare import tasks, worker
-from cula_core.compare.measurement import Measurement
+from cula_core.compare.measurement import Job, Measurement
 from cula_core.errors import CulaError
 from cula_core.matrix.builds import BuildName
 
@@ -16,20 +17,15 @@ class Columns:
 
     target: str = ""
     arch: str | None = None
+    guessed: bool = False
     measurements: list[Measurement] = field(default_factory=list)
 
 
 def collect(
-    target: str,
-    words: tuple[str, ...],
-    arch: str | None,
-    policies: Sequence[str] | None,
-    builds: Sequence[BuildName | None],
-    options: str = "",
-    extra: Sequence[str] = (),
+    job: Job, policies: Sequence[str] | None, builds: Sequence[BuildName | None], extra: Sequence[str] = ()
 ) -> Columns:
     """`policies` is None for each backend in turn. This raises if the target loads on no build."""
-    columns = Columns(arch=arch)
+    columns = Columns(arch=job.arch)
     errors: list[CulaError] = []
     for build in builds:
         name = str(build or worker.INSTALLED)
@@ -37,9 +33,13 @@ def collect(
             with worker.on(build, extra) as child:
                 name = child.call(tasks.build)
                 spelt = child.call(tasks.policies, policies)
-                asked = target, words, columns.arch
-                columns.target, columns.arch = child.call(tasks.identify, *asked)
-                results = [measure(child, name, *asked, policy, options) for policy in spelt]
+                columns.target, columns.arch, guessed = child.call(
+                    tasks.identify, job.target, job.words, columns.arch
+                )
+                columns.guessed |= guessed
+                results = [
+                    measure(child, name, replace(job, arch=columns.arch, policy=each)) for each in spelt
+                ]
         except CulaError as error:
             errors.append(error)
             results = [Measurement("", "", name, error=str(error))]
@@ -53,16 +53,14 @@ def collect(
 
 
 def measure(
-    child: Child,
-    build: str,
-    target: str,
-    words: tuple[str, ...],
-    arch: str | None,
-    policy: str,
-    options: str,
+    child: Child, build: str, job: Job, task: Callable[[Job], Measurement] = tasks.measure
 ) -> Measurement:
-    """One compile in `child`, whose death is the measurement's `error`."""
-    try:
-        return child.call(tasks.measure, target, words, arch, policy, options)
-    except CrashError as error:
-        return Measurement(policy or "default", policy, build, error=str(error), crashed=True)
+    """Do `job` in `child`, whose death is the measurement's `error`.
+
+    The next job gets a new process, in which no library remembers a kernel and no compile is warm.
+    """
+    with closing(child):
+        try:
+            return child.call(task, job)
+        except CrashError as error:
+            return Measurement(job.policy or "default", job.policy, build, error=str(error), crashed=True)

@@ -49,9 +49,9 @@ def _difference(old: Measurement, new: Measurement) -> Difference:
         new.label,
         old.sass_digest == new.sass_digest,
         [op for op in old.served | new.served if _backends_differ(old.served.get(op), new.served.get(op))],
-        _changes(old.synchronisation, new.synchronisation),
-        _changes(ptx.listed_opcodes(old.ptx), ptx.listed_opcodes(new.ptx)),
-        _changes(old.sass_opcodes, new.sass_opcodes),
+        count_changes(old.synchronisation, new.synchronisation),
+        count_changes(ptx.listed_opcodes(old.ptx), ptx.listed_opcodes(new.ptx)),
+        count_changes(old.sass_opcodes, new.sass_opcodes),
         unified(old.ptx, new.ptx, old.label, new.label),
         unified(old.sass, new.sass, old.label, new.label),
     )
@@ -62,7 +62,7 @@ def _backends_differ(old: dict[str, int] | None, new: dict[str, int] | None) -> 
     return old != new and not (old and new and len(old | new) == 1)
 
 
-def _changes(old: Mapping[str, int], new: Mapping[str, int]) -> dict[str, int]:
+def count_changes(old: Mapping[str, int], new: Mapping[str, int]) -> dict[str, int]:
     changes = Counter(new)
     changes.subtract(old)
     ranked = sorted(changes.items(), key=lambda change: (-abs(change[1]), change[1], change[0]))

@@ -1,67 +1,66 @@
-"""Compile one subject under one policy, and read the figures off the result."""
+"""Run one target under one policy, and read the figures off what it compiled."""
 
 import hashlib
-import io
-import time
 from collections import Counter
-from collections.abc import Sequence
-from contextlib import redirect_stderr
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
-from cula_core.binary import cubin, launches, ptx, remarks, sass, synchronisation
-from cula_core.binary.artifact import Artifact, compile
-from cula_core.compare.measurement import KernelFigures, Measurement
+from cula_core.binary import cubin, dropped, launches, ptx, remarks, sass, synchronisation
+from cula_core.binary.artifact import Artifact
+from cula_core.compare.measurement import Job, KernelFigures, Measurement
 from cula_core.dispatch.decision import Decision
 from cula_core.dispatch.policy import parse
-from cula_core.dispatch.scope import current_registry, record
+from cula_core.dispatch.scope import current_registry, record, use
 from cula_core.dsl.build import current_build
-from cula_core.errors import CompileError
 from cula_core.failure import describe
-from cula_core.subject.load import Subject
+from cula_core.subject.capture import capture
+from cula_core.subject.load import LoadError, find
 
 
-def measure(subject: Subject, policy: str, options: str = "") -> Measurement:
-    """Compile `subject` under `policy`. A compile that fails gives a measurement with an `error`.
+class _Kernel(NamedTuple):
+    figures: KernelFigures
+    code: bytes
+    sass: str
+    ptx_opcodes: Counter[str]
 
-    It compiles twice. The first compile collects the remarks and pays for all that CuTeDSL does only once;
-    the second is the user's own, and gives the figures and the time.
-    """
-    layer = parse(policy, current_registry(), "the policy")
+
+def measure(job: Job) -> Measurement:
+    """A compile that fails gives a measurement with an `error`. A target that does not load raises."""
+    subject = find(job.target, job.words, job.arch, job.tree)
+    layer = parse(job.policy, current_registry(), "the policy")
     named = list(dict.fromkeys([*layer.preferred, *(backend for _, backend in layer.forced)]))
-    label, build = policy or "default", str(current_build())
+    heading = job.policy or "default", job.policy, str(current_build()), named
+    with_remarks = job.remarks and not current_build().before(remarks.FIRST_RELEASE)
     try:
-        with record() as traced:
-            said = _rehearse(subject, policy, options)
-        start = time.perf_counter()
-        artifact = _compile(subject, policy, options)
-        seconds = time.perf_counter() - start
+        with use(job.policy), record() as traced:
+            compiles = capture(subject, job.options, with_remarks=with_remarks)
+    except LoadError:
+        raise
     except (Exception, SystemExit) as error:
-        return Measurement(label, policy, build, named, error=describe(error), calls=len(traced))
+        return Measurement(*heading, error=describe(error), calls=len(traced))
+    decisions = [decision for each in compiles for decision in each.artifact.decisions]
     served: dict[str, dict[str, int]] = {}
-    for (op, backend), calls in Counter((d.op, str(d.backend)) for d in artifact.decisions).items():
+    for (op, backend), calls in Counter((d.op, str(d.backend)) for d in decisions).items():
         served.setdefault(op, {})[backend] = calls
-    active = {decision.backend for decision in artifact.decisions}
-    statements = ptx.listing(artifact.ptx)
+    active = {decision.backend for decision in decisions}
+    kernels = [kernel for each in compiles for kernel in _kernels(each.artifact)]
+    statements = [line for each in compiles for line in ptx.listing(each.artifact.ptx)]
     ptx_opcodes = ptx.listed_opcodes(statements)
-    # Launch order is the only one that all builds share.
-    dynamic = launches.dynamic_shared(str(artifact.function.ir_module), ptx.entries(artifact.ptx))
-    kernels = [kernel for name in dynamic for kernel in artifact.kernels if kernel.name == name]
-    listings = sass.by_kernel(sass.disassemble(artifact.cubin))
-    listing = "\n".join(listings[kernel.name] for kernel in kernels)
+    listing = "\n".join(kernel.sass for kernel in kernels)
     opcodes = sass.opcodes(listing)
+    lost = (Counter(dropped.find(kernel.ptx_opcodes, sass.opcodes(kernel.sass))) for kernel in kernels)
     return Measurement(
-        label,
-        policy,
-        build,
-        named,
-        calls=len(artifact.decisions),
+        *heading,
+        calls=len(decisions),
         served=served,
-        idle={name: _why_idle(name, artifact.decisions) for name in named if name not in active},
-        registers=artifact.registers,
-        stack=max(kernel.stack for kernel in kernels),
-        kernels=[_figures(kernel, listings[kernel.name], dynamic[kernel.name]) for kernel in kernels],
+        idle={name: _why_idle(name, decisions) for name in named if name not in active},
+        registers=max(kernel.figures["registers"] for kernel in kernels),
+        stack=max(kernel.figures["stack"] for kernel in kernels),
+        kernels=[kernel.figures for kernel in kernels],
         synchronisation=synchronisation.count(ptx_opcodes),
-        remarks=said,
-        compile_seconds=round(seconds, 3),
+        dropped=dict(sum(lost, Counter[str]())),
+        remarks=[remark for each in compiles for remark in each.remarks] if with_remarks else None,
+        compile_seconds=round(sum(each.seconds for each in compiles), 3),
         ptx_instructions=ptx_opcodes.total(),
         sass_instructions=opcodes.total(),
         sass_opcodes=dict(opcodes.most_common()),
@@ -71,34 +70,25 @@ def measure(subject: Subject, policy: str, options: str = "") -> Measurement:
     )
 
 
-def _compile(subject: Subject, policy: str, options: str) -> Artifact:
-    return compile(subject.function, *subject.arguments, arch=subject.arch, backend=policy, options=options)
-
-
-def _rehearse(subject: Subject, policy: str, options: str) -> list[remarks.Remark] | None:
-    if current_build().before(remarks.FIRST_RELEASE):
-        _compile(subject, policy, options)
-        return None
-    with redirect_stderr(io.StringIO()) as log:
-        try:
-            _compile(subject, policy, f"{options} {remarks.OPTIONS}")
-        except CompileError as error:
-            # The checker rejects kernels that compile without it. Any other error recurs in the next compile.
-            return remarks.parse(error.log)
-    return remarks.parse(log.getvalue())
-
-
-def _figures(kernel: cubin.Kernel, listing: str, dynamic: int | None) -> KernelFigures:
-    stores, loads = sass.spills(listing)
-    return KernelFigures(
-        name=kernel.name,
-        registers=kernel.registers,
-        spill_stores=stores,
-        spill_loads=loads,
-        stack=kernel.stack,
-        shared=None if dynamic is None else kernel.shared + dynamic,
-        instructions=sass.opcodes(listing).total(),
-    )
+def _kernels(artifact: Artifact) -> Iterator[_Kernel]:
+    """In launch order, which is the only one that all builds share."""
+    entries, data = ptx.read(artifact.ptx).entries, cubin.data(artifact.cubin)
+    listings = sass.by_kernel(sass.disassemble(artifact.cubin))
+    by_name = {kernel.name: kernel for kernel in artifact.kernels}
+    for name, dynamic in launches.dynamic_shared(str(artifact.function.ir_module), list(entries)).items():
+        kernel, listing = by_name[name], listings[name]
+        stores, loads = sass.spills(listing)
+        figures = KernelFigures(
+            name=name,
+            registers=kernel.registers,
+            spill_stores=stores,
+            spill_loads=loads,
+            stack=kernel.stack,
+            shared=None if dynamic is None else kernel.shared + dynamic,
+            instructions=sass.opcodes(listing).total(),
+            digest=hashlib.sha256(kernel.code + data).hexdigest(),
+        )
+        yield _Kernel(figures, kernel.code, listing, ptx.opcodes(entries[name].body))
 
 
 def _why_idle(backend: str, decisions: Sequence[Decision]) -> str:

@@ -1,13 +1,30 @@
-"""The result of one compile, as plain data that needs no CuTeDSL."""
+"""What to compile and what came of it, as plain data that needs no CuTeDSL."""
 
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import TypedDict
 
 from cula_core.binary.remarks import Remark
 
 
+@dataclass(frozen=True)
+class Job:
+    """A target to measure. `words` are an op's arguments, and imports search `tree` first."""
+
+    target: str
+    words: tuple[str, ...] = ()
+    arch: str | None = None
+    policy: str = ""
+    options: str = ""
+    remarks: bool = True
+    tree: Path | None = None
+
+
 class KernelFigures(TypedDict):
-    """One of a target's kernels. `shared` is static plus dynamic, and None if the host code computes it."""
+    """One of a target's kernels. `shared` is static plus dynamic, and None if the host code computes it.
+
+    `digest` covers its machine code and the constants that this reads.
+    """
 
     name: str
     registers: int
@@ -16,16 +33,18 @@ class KernelFigures(TypedDict):
     stack: int
     shared: int | None
     instructions: int
+    digest: str
 
 
 @dataclass(frozen=True)
 class Measurement:
-    """One compile. Every field is JSON, so `Measurement(**json.loads(...))` works. Sizes are in bytes.
+    """One run of a target. Every field is JSON, so `Measurement(**json.loads(...))` works. Sizes are in bytes.
 
     `named` holds the backends that the policy prefers or forces, and `idle` those that served nothing,
     with the reason. `served` counts the traced calls by op and backend. `registers` and `stack` are those of
-    the kernel that uses most. `remarks` is None on a build that makes none. After an `error` there is only
-    `calls`, the number of ops traced until then, or `crashed` if the compiling process died.
+    the kernel that uses most. `dropped` counts the instructions that the assembler left out. `remarks` is None
+    unless they were asked for and the build makes them. After an `error` there is only `calls`, the number of ops
+    traced until then, or `crashed` if the compiling process died.
     """
 
     label: str
@@ -41,6 +60,7 @@ class Measurement:
     stack: int | None = None
     kernels: list[KernelFigures] = field(default_factory=list)
     synchronisation: dict[str, int] = field(default_factory=dict)
+    dropped: dict[str, int] = field(default_factory=dict)
     remarks: list[Remark] | None = None
     compile_seconds: float | None = None
     ptx_instructions: int | None = None

@@ -1,14 +1,10 @@
 """What a `Child` is asked to do. The process that asks imports this too, so CuTeDSL loads only on a call."""
 
 from collections.abc import Sequence
-from functools import cache
-from typing import TYPE_CHECKING
+from typing import NamedTuple
 
-from cula_core.compare.measurement import Measurement
+from cula_core.compare.measurement import Job, Measurement
 from cula_core.dsl.build import current_build
-
-if TYPE_CHECKING:
-    from cula_core.subject.load import Subject
 
 
 def build() -> str:
@@ -32,21 +28,23 @@ def arch(text: str) -> str:
     return canonical(text)
 
 
-def identify(target: str, words: tuple[str, ...], arch: str | None) -> tuple[str, str]:
-    """Load a target, and return its name and the architecture that it compiles for."""
-    subject = load(target, words, arch)
-    return subject.name, subject.arch
+class Identity(NamedTuple):
+    """A target's name, the architecture that it compiles for, and whether only a default chose that."""
+
+    name: str
+    arch: str
+    guessed: bool
 
 
-def measure(target: str, words: tuple[str, ...], arch: str | None, policy: str, options: str) -> Measurement:
-    """Compile a target under `policy`."""
+def identify(target: str, words: tuple[str, ...], arch: str | None) -> Identity:
+    """What `target` names. None of its code runs."""
+    from cula_core.subject.load import find
+
+    subject = find(target, words, arch)
+    return Identity(subject.name, subject.arch, subject.guessed)
+
+
+def measure(job: Job) -> Measurement:
     from cula_core.compare.measure import measure
 
-    return measure(load(target, words, arch), policy, options)
-
-
-@cache
-def load(target: str, words: tuple[str, ...], arch: str | None) -> "Subject":
-    from cula_core.subject.load import load
-
-    return load(target, words, arch)
+    return measure(job)

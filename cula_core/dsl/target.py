@@ -2,18 +2,27 @@
 
 import os
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import cache
 from importlib import import_module
 from typing import Any
 
 from cula_core.dsl import trace
 from cula_core.dsl.build import current_build
-from cula_core.errors import BuildError, UnknownNameError
+from cula_core.errors import ArgumentError, BuildError, UnknownNameError
+
+_REFUSED = "sm_107"
 
 
 def canonical(arch: str, where: str = "") -> str:
     """The one spelling of `arch`: `SM90a`, `90a` and `sm_90a` are the same, and `sm_101a` is `sm_110a`."""
     name = re.sub(r"^(sm)?[_-]?(?=\d)", "sm_", str(arch).strip().lower()).replace("sm_101", "sm_110")
+    if name.startswith(_REFUSED):
+        raise ArgumentError(
+            f"cula-core does not support {name}{where}: its matrix descriptors and memory limits differ from "
+            "sm_100's. Compile for another target."
+        )
     if name not in known_archs():
         raise UnknownNameError(
             "architecture", str(arch), known_archs(), f"{where} for CuTeDSL {current_build()}"
@@ -28,7 +37,7 @@ def known_archs() -> frozenset[str]:
     # The enum became public in 4.7, where its old home started to warn.
     home = import_module("cutlass")
     names = (home if hasattr(home, "Arch") else import_module("cutlass.base_dsl.arch")).Arch.__members__
-    archs = {name.replace("sm_101", "sm_110") for name in names}
+    archs = {name.replace("sm_101", "sm_110") for name in names if not name.startswith(_REFUSED)}
     if build.flavour == "cu12" and build.before("4.6.1") and not build.before("4.6"):
         archs -= {
             "sm_110",
@@ -48,7 +57,7 @@ def target(arch: str | None = None) -> str:
     if arch is not None:
         return canonical(arch)
     if trace.tracing():
-        return str(_dsl().get_arch_enum().name).replace("sm_101", "sm_110")
+        return _traced(_dsl().get_arch_enum().name)
     return _configured()
 
 
@@ -64,6 +73,25 @@ def default_target() -> tuple[str, str]:
     return arch, "the detected GPU" if has_gpu() else "CuTeDSL's default when there is no GPU"
 
 
+def is_guessed() -> bool:
+    """Whether neither a setting nor a GPU chose the default target."""
+    return not (os.environ.get("CUTE_DSL_ARCH") or has_gpu())
+
+
+@contextmanager
+def defaulting_to(arch: str) -> Iterator[None]:
+    """In this block `arch` is the default target, as if CUTE_DSL_ARCH had named it before the import."""
+    from unittest.mock import patch
+
+    settings = _dsl().envar
+    before, settings.arch = settings.arch, arch
+    try:
+        with patch.dict(os.environ, CUTE_DSL_ARCH=arch):
+            yield
+    finally:
+        settings.arch = before
+
+
 @cache
 def has_gpu() -> bool:
     """Whether the CUDA driver loads and sees a device."""
@@ -75,6 +103,11 @@ def has_gpu() -> bool:
     except RuntimeError:  # there is no libcuda
         return False
     return bool(status == driver.CUresult.CUDA_SUCCESS and count > 0)
+
+
+@cache
+def _traced(name: str) -> str:
+    return canonical(name)
 
 
 def _configured() -> str:

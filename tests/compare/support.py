@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import pytest
 
 from cula_core.binary import remarks
-from cula_core.compare import tasks, worker
+from cula_core.compare import worker
 from cula_core.dsl.build import current_build
 
 TARGETS = Path(__file__).with_name("targets.py")
@@ -23,8 +23,7 @@ def in_process(request, monkeypatch):
 
     @contextmanager
     def here(build, extra=()):
-        tasks.load.cache_clear()
-        yield SimpleNamespace(call=lambda function, *args: function(*args))
+        yield SimpleNamespace(call=lambda function, *args: function(*args), close=lambda: None)
 
     if getattr(request, "param", True):
         monkeypatch.setattr(worker, "on", here)

@@ -6,8 +6,9 @@ import pytest
 from cula_core.binary import remarks
 from cula_core.binary.artifact import compile
 from cula_core.compare.measure import measure
+from cula_core.compare.measurement import Job
 from cula_core.dsl.build import current_build
-from cula_core.subject.load import load
+from cula_core.subject.load import find
 from tests.compare.support import TARGETS, line_of, needs_remarks
 
 
@@ -17,7 +18,7 @@ def own_search_path(monkeypatch):
 
 
 def measured(name, policy="", arch="sm_100a"):
-    result = measure(load(f"{TARGETS}:{name}", arch=arch), policy)
+    result = measure(Job(f"{TARGETS}:{name}", arch=arch, policy=policy))
     assert result.error is None
     return result
 
@@ -45,8 +46,7 @@ def test_spills_are_told_from_a_local_array():
 
 @pytest.mark.skipif(current_build().before("4.9"), reason="older builds do not quote ptxas")
 def test_spill_bytes_are_those_of_ptxas(capsys):
-    subject = load(f"{TARGETS}:spilling")
-    compile(subject.function, *subject.arguments, arch="sm_100a", options=remarks.OPTIONS)
+    compile(*find(f"{TARGETS}:spilling").load()(), arch="sm_100a", options=remarks.OPTIONS)
     said = re.search(r"(\d+) bytes spill stores, (\d+) bytes spill loads", capsys.readouterr().err)
     (kernel,) = measured("spilling").kernels
     assert (kernel["spill_stores"], kernel["spill_loads"]) == (int(said[1]), int(said[2]))

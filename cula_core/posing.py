@@ -1,0 +1,189 @@
+"""Makes torch's CPU tensors pass for CUDA ones, on a card that is not there.
+
+These are patches of attributes, since a torch function mode is off in backward passes and custom ops. Torch's
+own Python code is told the truth, so that it goes on choosing its CPU paths.
+"""
+
+import ctypes
+import gc
+import sys
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, nullcontext
+from functools import wraps
+from importlib.util import find_spec
+from types import SimpleNamespace
+from typing import Any
+from unittest.mock import patch
+
+import torch
+
+from cula_core.card import Card
+
+FACTORIES = (
+    *("empty", "zeros", "ones", "full", "rand", "randn", "randint"),
+    *(f"{name}_like" for name in ("empty", "zeros", "ones", "full", "rand", "randn", "randint")),
+    *("empty_strided", "arange", "linspace", "logspace", "eye", "randperm", "normal", "tensor", "as_tensor"),
+)
+METHODS = ("to", "new_empty", "new_empty_strided", "new_zeros", "new_ones", "new_full", "new_tensor")
+_MEMORY = 4 << 30
+_DLPACK_CUDA = 2
+_TORCHS_OWN = ("aten", "prims", "_inductor_test")
+
+_capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
+    ("PyCapsule_GetPointer", ctypes.pythonapi)
+)
+
+
+@contextmanager
+def posing_as_cuda(card: Card) -> Iterator[None]:
+    """In this block `device="cuda"` makes a CPU tensor, which says that it is on `card`."""
+    tensor = torch.Tensor
+    with ExitStack() as stack:
+
+        def replace(owner: Any, name: str, value: Any) -> None:
+            stack.enter_context(patch.object(owner, name, value))
+
+        for owner, names in ((torch, (*FACTORIES, "set_default_device")), (tensor, METHODS)):
+            for name in names:
+                replace(owner, name, _on_cpu(getattr(owner, name)))
+        replace(tensor, "cuda", lambda self, *_args, **_kwargs: self)
+        replace(tensor, "is_cuda", property(lambda self: self.is_cpu and not _torch_asks()))
+        replace(tensor, "get_device", lambda self: 0 if self.is_cpu and not _torch_asks() else -1)
+        replace(torch, "Generator", _Generator)
+        for name, answer in _answers(card).items():
+            replace(torch.cuda, name, _outside_torch(answer, getattr(torch.cuda, name)))
+        stack.enter_context(_device_type_as_cuda())
+        yield
+
+
+@contextmanager
+def posing_to_libraries() -> Iterator[None]:
+    """What a library needs besides: its tensors leave through DLPack as CUDA ones, and its CUDA operators run."""
+    tensor, export, register = torch.Tensor, torch.Tensor.__dlpack__, torch.library.Library.impl
+    keys: dict[tuple[str, str], str] = {}
+
+    def capsule(self: Any, *, stream: Any = None, **_versions: Any) -> Any:
+        return as_cuda_capsule(export(self)) if self.is_cpu else export(self, stream=stream)
+
+    def impl(library: Any, op: Any, function: Any, dispatch_key: str = "", **options: Any) -> Any:
+        """The operator's CUDA kernel takes the place of its CPU one."""
+        key = dispatch_key or library.dispatch_key
+        if key not in ("CPU", "CUDA") or library.ns in _TORCHS_OWN:
+            return register(library, op, function, dispatch_key, **options)
+        earlier, keys[library.ns, str(op)] = keys.get((library.ns, str(op))), key
+        if (earlier, key) == ("CUDA", "CPU"):
+            return None
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # of the override
+            return register(
+                library, op, function, "CPU", **(options | {"allow_override": True} if earlier else options)
+            )
+
+    with ExitStack() as stack:
+        stack.enter_context(patch.object(tensor, "__dlpack__", capsule))
+        stack.enter_context(patch.object(torch.library.Library, "impl", impl))
+        stack.enter_context(patch.object(torch._C, "_cuda_getCurrentRawStream", lambda _: 0, create=True))
+        if find_spec("tvm_ffi"):
+            import tvm_ffi
+
+            # It reads a torch tensor through a table of C functions, which would tell the truth.
+            convert = tvm_ffi.from_dlpack
+            posing = lambda value, **options: convert(  # noqa: E731
+                capsule(value.detach()) if isinstance(value, tensor) else value, **options
+            )
+            stack.enter_context(patch.object(tvm_ffi, "from_dlpack", posing))
+        yield
+
+
+def as_cuda_capsule(capsule: Any) -> Any:
+    """The DLPack `capsule` of a CPU tensor, changed to say that it is on CUDA device 0."""
+    ctypes.c_int.from_address(_capsule_pointer(capsule, b"dltensor") + 8).value = _DLPACK_CUDA
+    return capsule
+
+
+def _answers(card: Card) -> dict[str, Any]:
+    major, minor = card.capability
+    properties = SimpleNamespace(
+        name=f"simulated {card.arch}",
+        major=major,
+        minor=minor,
+        multi_processor_count=card.processors,
+        total_memory=_MEMORY,
+        shared_memory_per_block_optin=card.shared_capacity,
+        shared_memory_per_multiprocessor=card.shared_capacity + 1024,
+        L2_cache_size=card.l2_cache,
+        warp_size=32,
+    )
+    stream = SimpleNamespace(cuda_stream=0, synchronize=lambda: None)
+    return {
+        "is_available": True,
+        "device_count": 1,
+        "current_device": 0,
+        "device": nullcontext(),
+        "current_stream": stream,
+        "default_stream": stream,
+        "is_current_stream_capturing": False,
+        "get_device_properties": properties,
+        "get_device_capability": (major, minor),
+        "get_device_name": properties.name,
+        "mem_get_info": (_MEMORY, _MEMORY),
+        "synchronize": None,
+        "set_device": None,
+    }
+
+
+def _torch_asks() -> bool:
+    """Whether the caller's caller is torch's own code."""
+    return str(sys._getframe(2).f_globals.get("__name__")).partition(".")[0] == "torch"
+
+
+def _outside_torch(answer: Any, original: Callable[..., Any]) -> Callable[..., Any]:
+    return lambda *args, **kwargs: original(*args, **kwargs) if _torch_asks() else answer
+
+
+@contextmanager
+def _device_type_as_cuda() -> Iterator[None]:
+    """`torch.device` is an immutable type, so this writes to its dictionary."""
+    (attributes,) = gc.get_referents(torch.device.__dict__)
+    original = attributes["type"]
+
+    def kind(device: Any) -> Any:
+        real = original.__get__(device)
+        return "cuda" if real == "cpu" and not _torch_asks() else real
+
+    def install(descriptor: Any) -> None:
+        attributes["type"] = descriptor
+        ctypes.pythonapi.PyType_Modified(ctypes.py_object(torch.device))
+
+    install(property(kind))
+    try:
+        yield
+    finally:
+        install(original)
+
+
+def _cpu_for_cuda(value: Any) -> Any:
+    return "cpu" if isinstance(value, str | torch.device) and str(value).startswith("cuda") else value
+
+
+def _on_cpu(function: Callable[..., Any]) -> Callable[..., Any]:
+    @wraps(function)
+    def on_cpu(*args: Any, **kwargs: Any) -> Any:
+        if "device" in kwargs:
+            kwargs["device"] = "cpu" if isinstance(kwargs["device"], int) else _cpu_for_cuda(kwargs["device"])
+        return function(*map(_cpu_for_cuda, args), **kwargs)
+
+    return on_cpu
+
+
+class _GeneratorType(type):
+    def __instancecheck__(cls, instance: Any) -> bool:
+        return isinstance(instance, torch._C.Generator)
+
+    def __call__(cls, device: Any = "cpu") -> Any:
+        return torch._C.Generator(_cpu_for_cuda(device))
+
+
+class _Generator(metaclass=_GeneratorType):
+    """`torch.Generator`, always on the CPU."""

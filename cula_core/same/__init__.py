@@ -1,0 +1,1 @@
+"""`cula same`: is the machine code what it was before an edit?"""
