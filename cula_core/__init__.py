@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 from cula_core.errors import CulaError
 
 if TYPE_CHECKING:
-    from cula_core import ops
+    from cula_core import compat, ops
     from cula_core.binary.artifact import Artifact, compile
     from cula_core.binary.cache import cached
     from cula_core.dispatch.decision import Decision
@@ -32,6 +32,7 @@ __all__ = [
     "TensorMap",
     "arch_of",
     "cached",
+    "compat",
     "compile",
     "current_arch",
     "current_build",
@@ -76,8 +77,8 @@ if not TYPE_CHECKING:
         from cula_core.dsl.build import current_build
 
         current_build()
-        if name == "ops":
-            return import_module("cula_core.ops")
+        if name in ("compat", "ops"):
+            return import_module(f"cula_core.{name}")
         value = globals()[name] = getattr(import_module(f"cula_core.{_HOMES[name]}"), name)
         return value
 

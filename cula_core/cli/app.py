@@ -9,7 +9,7 @@ from typing import Annotated, Any
 import importlib_metadata
 import typer
 
-from cula_core.cli import check, compare, doctor, explain, export, lint, matrix, ops, same
+from cula_core.cli import check, compare, doctor, explain, export, lint, matrix, migrate, ops, same
 from cula_core.errors import ArgumentError, CulaError
 
 app = typer.Typer(
@@ -80,6 +80,7 @@ for _command in (
     check.check,
     same.same,
     lint.lint,
+    migrate.migrate,
     matrix.matrix,
     export.export,
 ):

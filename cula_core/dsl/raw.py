@@ -28,7 +28,7 @@ __all__ = [
     "vector_type",
 ]
 
-_ADDRESS_SPACES = {"generic": 0, "global": 1, "shared": 3, "tmem": 6, "shared::cluster": 7}
+ADDRESS_SPACES = {"generic": 0, "global": 1, "shared": 3, "tmem": 6, "shared::cluster": 7}
 _CUTE_SPACES = {"global": "gmem", "shared": "smem", "shared::cluster": "dsmem"}
 
 
@@ -67,7 +67,7 @@ def repack(values: Sequence[Any], dtype: Any) -> tuple[Any, ...]:
 
 def pointer(address: Any, space: str) -> Any:
     """An LLVM pointer to an integer `address` in a PTX state space."""
-    return mlir.llvm.inttoptr(mlir.llvm.PointerType.get(_ADDRESS_SPACES[space]), address.ir_value())
+    return mlir.llvm.inttoptr(mlir.llvm.PointerType.get(ADDRESS_SPACES[space]), address.ir_value())
 
 
 def address_space(space: str) -> Any:
@@ -87,9 +87,14 @@ def tensor_map_of(atom: Any) -> Any:
     """The generic address of a tiled TMA atom's tensor map, or None for anything else."""
     if not (isinstance(atom, cute.CopyAtom) and "non_exec_tiled_tma" in str(atom.type)):
         return None
-    pointer_type = mlir.ir.Type.parse("!cute.ptr<!cute_nvgpu.tma_descriptor_tiled, generic, align<64>>")
+    return tensor_map_pointer(atom, 64).toint()
+
+
+def tensor_map_pointer(atom: Any, align: int) -> Any:
+    """A `cute.Pointer` to a tiled TMA atom's tensor map, with CuTe's own element type for it."""
+    pointer_type = mlir.ir.Type.parse(f"!cute.ptr<!cute_nvgpu.tma_descriptor_tiled, generic, align<{align}>>")
     executable = mlir.cute_nvgpu.atom_make_exec_tma(atom._trait.value)
-    return mlir.cute_nvgpu.get_tma_desc_addr(pointer_type, executable).toint()
+    return mlir.cute_nvgpu.get_tma_desc_addr(pointer_type, executable)
 
 
 def vector_type(dtype: Any, count: int) -> Any:

@@ -1,0 +1,1 @@
+"""`cula migrate`: rewrite a library's uses of CuTeDSL's private modules. Reads source, and never imports it."""

@@ -1,0 +1,99 @@
+"""The operands of inline asm. `inline_ptx` picks a register by the operand's class, so that must fit its letter."""
+
+import ast
+from typing import NamedTuple
+
+from cula_core.migrate.code import tight
+from cula_core.migrate.site import Site
+from cula_core.migrate.values import WIDTHS, is_float
+
+CLASSES = {"b": "Boolean", "h": "Int16", "r": "Int32", "l": "Int64", "f": "Float32", "d": "Float64"}
+
+_HARMLESS_BUILTINS = {
+    "enumerate",
+    "hex",
+    "int",
+    "isinstance",
+    "len",
+    "list",
+    "max",
+    "min",
+    "range",
+    "str",
+    "zip",
+}
+_HARMLESS_METHODS = {"format", "ir_value", "join", "load", "lower", "replace", "to", "to_llvm_ptr", "toint"}
+_HARMLESS_DSL = {"const_expr", "range_constexpr", "size"}
+
+
+class Operand(NamedTuple):
+    """One operand, or with `unpacked` a list of `size`."""
+
+    node: ast.expr
+    size: int
+    unpacked: bool = False
+
+
+def fits(dtype: str | None, letter: str) -> bool:
+    """Whether `inline_ptx` puts a `dtype` in a register of this letter."""
+    if dtype not in WIDTHS or WIDTHS[dtype or ""] != WIDTHS[CLASSES[letter]]:
+        return False
+    return letter == "h" or is_float(dtype or "") == is_float(CLASSES[letter])
+
+
+def operands_of(node: ast.expr, count: int) -> list[Operand] | None:
+    """The parts of a list of `count` operands, or None if the source does not show where each part ends."""
+    parts = _parts(node)
+    unpacked = [part for part in parts if part.unpacked]
+    rest = count - (len(parts) - len(unpacked))
+    if len(unpacked) > 1 or rest < 0 or (rest and not unpacked):
+        return None
+    return [part._replace(size=rest) if part.unpacked else part for part in parts]
+
+
+def in_register(site: Site, operand: Operand, letters: list[str]) -> str | None:
+    """The code for an operand as a DSL value of its register's class, or None for a list of mixed letters."""
+    node = operand.node
+    if operand.unpacked:
+        if len(set(letters)) != 1 or not isinstance(node, (ast.ListComp, ast.GeneratorExp)):
+            return None
+        parts = [(node.elt, in_register(site, Operand(node.elt, 1), letters) or "")]
+        for loop in node.generators:
+            parts += ((each, site.same(each)) for each in (loop.iter, *loop.ifs))
+        return f"*{site.rewriter.source.piece(node, parts)}"
+    value, letter = site.value(node), letters[0]
+    dtype = value.dtype if value.kind == "scalar" else value.declared if value.kind == "unknown" else None
+    if fits(dtype, letter):
+        return value.code
+    if value.kind in ("pointer", "integer") and letter in "rl":
+        address = f"{tight(value.code)}.toint()" if value.kind == "pointer" else value.code
+        return f"{site.dsl(CLASSES[letter])}({address})"
+    return f'{site.public("cula_core.compat")}.register({site.operand(node)}, "{letter}")'
+
+
+def has_effects(site: Site, node: ast.expr) -> bool:
+    """Whether `node` calls anything that might notice the order in which it is evaluated."""
+    for call in (each for each in ast.walk(node) if isinstance(each, ast.Call)):
+        path = site.flow.path(call.func) or ""
+        name = getattr(call.func, "attr", None) or getattr(call.func, "id", "")
+        if path.startswith("cutlass"):
+            harmless = name in _HARMLESS_DSL or site.rewriter.dtype_named(call.func)
+            harmless = harmless or site.value(call).static
+        else:
+            harmless = name in (
+                _HARMLESS_METHODS if isinstance(call.func, ast.Attribute) else _HARMLESS_BUILTINS
+            )
+        if not harmless:
+            return True
+    return False
+
+
+def _parts(node: ast.expr) -> list[Operand]:
+    if isinstance(node, ast.BinOp) and isinstance(node.op, ast.Add):
+        return _parts(node.left) + _parts(node.right)
+    if not isinstance(node, (ast.List, ast.Tuple)):
+        return [Operand(node, 0, unpacked=True)]
+    groups = (
+        _parts(item.value) if isinstance(item, ast.Starred) else [Operand(item, 1)] for item in node.elts
+    )
+    return [part for group in groups for part in group]
