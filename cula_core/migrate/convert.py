@@ -81,7 +81,8 @@ class _Plan:
         idle = set(self._idle_imports(kept, borrowed))
         self.gone |= set(map(_position, idle))
         self.edits, emptied = rewriter.imports.edits(facts, idle)
-        self.edits += self._deletions([*assignments, *emptied])
+        deletions = list(self._deletions([*assignments, *emptied]))
+        self.edits += [*deletions, *self.source.closed_up(deletions)]
         for node, code in pieces.items():
             self.edits += self._replacement(node, code)
 
@@ -126,7 +127,9 @@ class _Plan:
         if visible(code) == visible(self.rewriter.untouched(node)):
             return
         statement = self.flow.homes[node][0]
-        is_free = getattr(statement, "value", None) is node and "\n" not in code
+        is_free = isinstance(self.flow.parents[node], ast.keyword) or (
+            getattr(statement, "value", None) is node and "\n" not in code
+        )
         if isinstance(code, Loose) and not is_free and not isinstance(self.rewriter.untouched(node), Loose):
             code = tight(code)
         yield Edit(start, end, code)

@@ -5,6 +5,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from cula_core.migrate.code import tight
+from cula_core.migrate.flow import Binding
 from cula_core.migrate.values import WIDTHS, Type, Value, signed
 
 if TYPE_CHECKING:
@@ -55,20 +56,35 @@ def plain(rewriter: "Rewriter", node: ast.expr) -> Value:
         case ast.UnaryOp(op=ast.USub(), operand=ast.Constant(value=int() | float())):
             return Value(same, same, static=same)
         case ast.BinOp(op=operator, left=left, right=right) if isinstance(operator, _KEEP_THE_TYPE):
-            return Value(same, same, declared=_shared_class(rewriter, left, right))
+            return _arithmetic(rewriter, same, left, right)
+        case ast.Call(func=ast.Name(id=name)):
+            return Value(same, same, declared=_returned(rewriter, rewriter.flow.scope(node).lookup(name)))
     return Value(same, same)
 
 
-def _shared_class(rewriter: "Rewriter", *operands: ast.expr) -> str | None:
-    """The class of `a + b`, if both have the same or one is a small integer literal."""
-    classes = set()
-    for operand in operands:
-        if not (isinstance(operand, ast.Constant) and type(operand.value) is int and operand.value < 1 << 31):
-            value = rewriter.value(operand)
-            dtype = value.dtype if value.kind == "scalar" else value.declared
-            classes.add(dtype and signed(dtype))
-    dtype = classes.pop() if len(classes) == 1 else None
-    return dtype if dtype and WIDTHS[dtype] >= 32 else None
+def _arithmetic(rewriter: "Rewriter", code: str, *operands: ast.expr) -> Value:
+    """`a + b` keeps a class of 32 bits or more, if both have it or one is a small integer literal."""
+    values = [
+        rewriter.value(operand)
+        for operand in operands
+        if not (isinstance(operand, ast.Constant) and type(operand.value) is int and operand.value < 1 << 31)
+    ]
+    classes = {signed((each.dtype if each.kind == "scalar" else each.declared) or "") for each in values}
+    dtype = classes.pop() if len(classes) == 1 else ""
+    if WIDTHS.get(dtype, 0) < 32:
+        return Value(code, code)
+    if all(each.kind == "scalar" for each in values):
+        return Value(code, code, "scalar", dtype)
+    return Value(code, code, declared=dtype)
+
+
+def _returned(rewriter: "Rewriter", bindings: list[Binding]) -> str | None:
+    """The class that a function of this file says it returns."""
+    origin, function = bindings[0] if len(bindings) == 1 else (None, None)
+    if origin or not isinstance(function, ast.FunctionDef) or function.returns is None:
+        return None
+    rewriter.flow.enter(function)
+    return _annotated(rewriter, function.returns)
 
 
 def _annotated(rewriter: "Rewriter", annotation: ast.expr) -> str | None:

@@ -11,7 +11,6 @@ import re
 from bisect import bisect_left
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import Any
 
 from cula_core.lint.private import DIALECTS, REEXPORTS, private
 from cula_core.migrate import inference, rules
@@ -59,38 +58,46 @@ class Rewriter:
         while True:
             self._values.clear()
             self.reasons.clear()
-            pieces, assigned, refused = {}, {}, set()
+            pieces, assigned = {}, {}
             for statement in statements:
-                if (variable := self._assigned(statement)) in self._changed:
-                    assert isinstance(statement, ast.Assign)
-                    value = self.value(statement.value)
-                    pieces[statement.value] = value.code
-                    assigned[statement] = (variable, value)
+                if (
+                    isinstance(statement, ast.Assign)
+                    and self._uses.get(statement.targets[0]) in self._changed
+                ):
+                    assigned[statement] = (self._uses[statement.targets[0]], self.value(statement.value))
                 else:
-                    nodes = filter(self._has_spot, outermost(statement))
-                    pieces |= {node: self.code(node) for node in nodes}
+                    pieces |= {node: self.code(node) for node in filter(self._has_spot, outermost(statement))}
+            # A type or a constant is needed only if something that is needed reads its variable.
+            idle = dict(assigned)
             facts = self.marks.found(pieces.values())
-            for variable, value in assigned.values():
-                is_unused = ("read", variable) not in facts and not (value.converted or value.static)
-                if ("raw", variable) in facts or is_unused or value.code == value.same:
-                    if not (value.static and ("raw", variable) not in facts):
-                        refused.add(variable)
+            while needed := [
+                statement
+                for statement, (variable, value) in idle.items()
+                if not value.static or {("read", variable), ("raw", variable)} & facts
+            ]:
+                codes = {statement.value: idle.pop(statement)[1].code for statement in needed}
+                pieces |= codes
+                facts |= self.marks.found(codes.values())
+            refused = {
+                variable
+                for statement, (variable, value) in assigned.items()
+                if statement not in idle
+                and (
+                    ("raw", variable) in facts
+                    or value.code == value.same
+                    or not (value.converted or ("read", variable) in facts)
+                )
+            }
             if not refused:
-                break
+                return pieces, list(idle)
             self._changed -= refused
-        idle = [
-            statement
-            for statement, (variable, value) in assigned.items()
-            if value.static and ("read", variable) not in facts
-        ]
-        for statement in idle:
-            del pieces[statement.value]
-        return pieces, list(idle)
 
     def code(self, node: ast.expr) -> str:
         """`node`, converted as far as it can be while it gives just what it gave."""
         if self._is_convertible(node):
             value = self.value(node)
+            if value.converted and isinstance(self.flow.parents[node], ast.Expr) and not value.static:
+                return value.code
             if value.same is not None:
                 return value.same
             self.reasons[_subject(node)] = "its result is used as a raw MLIR value, which has no public form"
@@ -117,7 +124,7 @@ class Rewriter:
         for child in _operands(node):
             if child.lineno != child.end_lineno or self._has_spot(child):
                 code = self.code(child)
-                is_free = child in getattr(node, "args", ()) if isinstance(node, ast.Call) else False
+                is_free = isinstance(node, ast.Call) and child is not node.func
                 parts.append((child, tight(code) if isinstance(child, _ATOMS) and not is_free else code))
         return _like(node, self.source.piece(node, parts))
 
@@ -259,9 +266,6 @@ class Rewriter:
             and (getattr(origin, "func", None) in self.references or inference.is_raw_view(origin))
             for origin, _ in scope.bindings[name]
         )
-
-    def _assigned(self, statement: ast.stmt) -> Any:
-        return self._uses.get(statement.targets[0]) if isinstance(statement, ast.Assign) else None
 
 
 def _constructs_alike(dtype: str, inner: Value) -> bool:

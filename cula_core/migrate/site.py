@@ -12,8 +12,8 @@ from cula_core.migrate.values import Kind, Stays, Type, Value, signed
 if TYPE_CHECKING:
     from cula_core.migrate.rewriter import Rewriter
 
-# A call that spanned several lines goes on one if its indentation and its text come to no more than this.
-_WIDTH = 88
+# A new call is wrapped at this column, unless it was on a longer line already.
+_WIDTH = 100
 
 
 class Site:
@@ -128,10 +128,17 @@ class Site:
         return self.layout(name, [*arguments, *listed], comments)
 
     def layout(self, function: str, arguments: Sequence[str], comments: Sequence[list[str]] = ()) -> str:
-        statement = self.flow.homes[self.node][0]
-        room = _WIDTH - len(self.rewriter.source.indent(statement.lineno))
-        on_one_line = self.node.lineno == self.node.end_lineno
-        return code.call(function, arguments, math.inf if on_one_line else room, comments)
+        first, source = self.node, self.rewriter.source
+        while isinstance(parent := self.flow.parents[first], ast.Call) and self.rewriter.dtype_named(
+            parent.func
+        ):
+            first = parent
+        is_long_line = (
+            self.node.lineno == self.node.end_lineno and len(source.lines[first.lineno - 1]) > _WIDTH
+        )
+        return code.call(
+            function, arguments, math.inf if is_long_line else _WIDTH - first.col_offset, comments
+        )
 
     @cached_property
     def placement(self) -> dict[str, str]:
@@ -163,7 +170,7 @@ class Site:
 
     def effect(self, text: str) -> Value:
         """The value of `text`, which gives None where the original gave an MLIR operation."""
-        is_dropped = isinstance(self.flow.parents[self.node], (ast.Expr, ast.Return, ast.Lambda))
+        is_dropped = isinstance(self.flow.parents[self.node], (ast.Return, ast.Lambda))
         return Value(text, text if is_dropped else None, "nothing", converted=True)
 
     def static(self, static: Type | str, same: str | None = None) -> Value:

@@ -7,7 +7,7 @@ and libraries ship many megabytes of generated kernels.
 import ast
 import re
 from bisect import bisect_right
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from itertools import accumulate
 from typing import Any, NamedTuple
 
@@ -71,13 +71,31 @@ class Source:
         return [(node.lineno + line, text) for line, text in found]
 
     def deletion(self, statement: ast.stmt) -> Edit:
-        """Remove a statement with its lines, but not a comment after it."""
+        """Remove a statement with its lines, but not a comment after it, unless that is for a linter."""
         start, end = self.start(statement), self.end(statement)
         first, last = self.line_start(statement.lineno), self.line_start((statement.end_lineno or 0) + 1)
         rest = self.data[end:last].lstrip(b" \t")
         if self.data[first:start].strip() or rest.startswith(b";"):
             return Edit(start, end, "pass")
-        return Edit(start, last - len(rest), "") if rest.strip() else Edit(first, last, "")
+        if rest.strip() and not re.match(rb"#\s*(noqa|type:|pylint:|pyright:)", rest):
+            return Edit(start, last - len(rest), "")
+        return Edit(first, last, "")
+
+    def closed_up(self, deletions: list[Edit]) -> Iterator[Edit]:
+        """The blank lines that `deletions` would leave after another blank line, or at the start of a block."""
+        ends, starts = {edit.end: edit.start for edit in deletions}, {edit.start for edit in deletions}
+        for end in ends.keys() - starts:
+            start, line = end, self.line_at(end)
+            while start in ends:
+                start = ends[start]
+            before = self.data[self.line_start(self.line_at(max(start - 1, 0))) : start].strip()
+            if (
+                end == self.line_start(line)
+                and self.indent(self.line_at(start))
+                and not self.lines[line - 1].strip()
+            ):
+                if not before or before.endswith(b":"):
+                    yield Edit(end, self.line_start(line + 1), "")
 
     def edited(self, edits: Iterable[Edit]) -> str:
         """The text after `edits`. New lines are indented and ended as the line on which their edit starts."""

@@ -10,9 +10,22 @@ from cula_core.migrate.site import Site
 from cula_core.migrate.values import WIDTHS, Stays, Value, is_float, signed, unsigned
 
 _OPERATORS = {
-    "addi": "+", "subi": "-", "muli": "*", "andi": "&", "ori": "|", "xori": "^", "shli": "<<",
-    "shrsi": ">>", "shrui": ">>", "divui": "//", "remui": "%", "floordivsi": "//",
-    "addf": "+", "subf": "-", "mulf": "*", "divf": "/",
+    "addi": "+",
+    "subi": "-",
+    "muli": "*",
+    "andi": "&",
+    "ori": "|",
+    "xori": "^",
+    "shli": "<<",
+    "shrsi": ">>",
+    "shrui": ">>",
+    "divui": "//",
+    "remui": "%",
+    "floordivsi": "//",
+    "addf": "+",
+    "subf": "-",
+    "mulf": "*",
+    "divf": "/",
 }
 _HELPERS = {
     "divsi": ("trunc_div", None),
@@ -59,13 +72,18 @@ def _helper(name: str, site: Site) -> Value:
     return site.scalar(code, dtype, "scalar" if dtype else "elements")
 
 
-def _constant(site: Site) -> Value:
-    result, node = site.arguments("result value").values()
-    dtype = site.preferred(site.dtype(result))
+def number_of(site: Site) -> ast.expr:
+    """The Python number that a call of `arith.constant` is given."""
+    node: ast.expr = site.arguments("result value")["value"]
     if site.rewriter.references.get(getattr(node, "func", site.node)) == "ir.IntegerAttr.get":
         node = Site(site.rewriter, node).arguments("type value")["value"]
     if any(each in site.rewriter.references for each in ast.walk(node)):
         raise Stays("its value is an MLIR attribute")
+    return node
+
+
+def _constant(site: Site) -> Value:
+    dtype, node = site.preferred(site.dtype(site.arguments("result value")["result"])), number_of(site)
     site.require_current_place()
     number = site.value(node).static
     value = site.scalar(f"{site.dsl(dtype)}({site.same(node)})", dtype)
@@ -136,7 +154,9 @@ def _leading_zeros(site: Site) -> Value:
     if constant(site.flow, is_zero_poison) is not False:
         raise Stays("only the count that is defined for zero is converted")
     dtype = _shared_class(site, node)
-    return site.scalar(site.call("compat.count_leading_zeros", site.operand(node)), dtype, "elements")
+    return site.scalar(
+        site.call("compat.count_leading_zeros", site.operand(node)), dtype, "scalar" if dtype else "elements"
+    )
 
 
 def _math(site: Site) -> Value:

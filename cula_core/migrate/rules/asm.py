@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 
 from cula_core.dsl import template
 from cula_core.errors import ArgumentError
-from cula_core.lint.instructions import recognise
+from cula_core.lint.instructions import CARRIED, recognise
 from cula_core.migrate.code import sequence, tight, visible
 from cula_core.migrate.literals import HOLE, constant, outlines
-from cula_core.migrate.rules.operands import CLASSES, Operand, fits, has_effects, in_register, operands_of
+from cula_core.migrate.rules.operands import Operand, fits, has_effects, in_register, operands_of, parts_of
 from cula_core.migrate.site import Site
 from cula_core.migrate.values import Stays, Type, Value, signed
 
@@ -77,7 +77,7 @@ class _Asm:
             i: int(part) for i, part in enumerate(inputs) if part.isdecimal() and int(part) < len(outputs)
         }
         inputs = [outputs[tied[i]] if i in tied else part for i, part in enumerate(inputs)]
-        if not {*outputs, *inputs} <= CLASSES.keys():
+        if not {*outputs, *inputs} <= CARRIED.keys():
             raise _Unfit
         return _Constraints(outputs, inputs, tied)
 
@@ -203,9 +203,11 @@ class _Asm:
 
     def _with_constraints(self) -> Value:
         site, of = self.site, self.type
-        items = self.listed.elts if isinstance(self.listed, (ast.List, ast.Tuple)) else None
-        inputs = [f"*{tight(site.same(self.listed))}"] if items is None else list(map(site.operand, items))
-        comments = [self._comments(self.template), [], *map(self._comments, items or ())]
+        operands = parts_of(self.listed)
+        inputs = [
+            f"*{tight(site.same(node))}" if unpacked else site.operand(node) for node, _, unpacked in operands
+        ]
+        comments = [self._comments(self.template), [], *(self._comments(each.node) for each in operands)]
         dtypes: list[Any] = []
         if not isinstance(of, Type):
             outputs = site.same(self.result)
@@ -234,8 +236,7 @@ class _Asm:
         if isinstance(self.type, Type) and self.type.kind == "scalar":
             return self.site.scalar(code, dtypes[0])
         members = tuple(Value("", "", "scalar", dtype) for dtype in dtypes)
-        is_dropped = isinstance(self.site.flow.parents[self.site.node], ast.Expr)
-        return Value(code, code if is_dropped else None, "results", converted=True, members=members)
+        return Value(code, None, "results", converted=True, members=members)
 
     def _classes(self, dtypes: list[str], is_single: bool) -> str | None:
         classes = list(map(self.site.dsl, dtypes))
@@ -283,7 +284,7 @@ def _as_class(site: Site, node: ast.expr, dtype: str, letter: str) -> str:
     if value.kind == "scalar" and value.dtype and signed(value.dtype) == signed(dtype):
         return site.cast(node, dtype)
     code = in_register(site, Operand(node, 1), [letter])
-    if signed(dtype) == signed(value.declared or CLASSES[letter]) and fits(dtype, letter):
+    if signed(dtype) == signed(value.declared or CARRIED[letter]) and fits(dtype, letter):
         return f"{site.dsl(dtype)}({code})"
     return f"{site.public('cula_core.compat')}.bitcast({code}, {site.dsl(dtype)})"
 

@@ -3,11 +3,10 @@
 import ast
 from typing import NamedTuple
 
+from cula_core.lint.instructions import CARRIED
 from cula_core.migrate.code import tight
 from cula_core.migrate.site import Site
 from cula_core.migrate.values import WIDTHS, is_float
-
-CLASSES = {"b": "Boolean", "h": "Int16", "r": "Int32", "l": "Int64", "f": "Float32", "d": "Float64"}
 
 _HARMLESS_BUILTINS = {
     "enumerate",
@@ -36,14 +35,14 @@ class Operand(NamedTuple):
 
 def fits(dtype: str | None, letter: str) -> bool:
     """Whether `inline_ptx` puts a `dtype` in a register of this letter."""
-    if dtype not in WIDTHS or WIDTHS[dtype or ""] != WIDTHS[CLASSES[letter]]:
+    if dtype not in WIDTHS or WIDTHS[dtype or ""] != WIDTHS[CARRIED[letter]]:
         return False
-    return letter == "h" or is_float(dtype or "") == is_float(CLASSES[letter])
+    return letter == "h" or is_float(dtype or "") == is_float(CARRIED[letter])
 
 
 def operands_of(node: ast.expr, count: int) -> list[Operand] | None:
     """The parts of a list of `count` operands, or None if the source does not show where each part ends."""
-    parts = _parts(node)
+    parts = parts_of(node)
     unpacked = [part for part in parts if part.unpacked]
     rest = count - (len(parts) - len(unpacked))
     if len(unpacked) > 1 or rest < 0 or (rest and not unpacked):
@@ -67,7 +66,7 @@ def in_register(site: Site, operand: Operand, letters: list[str]) -> str | None:
         return value.code
     if value.kind in ("pointer", "integer") and letter in "rl":
         address = f"{tight(value.code)}.toint()" if value.kind == "pointer" else value.code
-        return f"{site.dsl(CLASSES[letter])}({address})"
+        return f"{site.dsl(CARRIED[letter])}({address})"
     return f'{site.public("cula_core.compat")}.register({site.operand(node)}, "{letter}")'
 
 
@@ -88,12 +87,13 @@ def has_effects(site: Site, node: ast.expr) -> bool:
     return False
 
 
-def _parts(node: ast.expr) -> list[Operand]:
+def parts_of(node: ast.expr) -> list[Operand]:
+    """The operands and the lists that `+` and `*` join. The size of such a list is not known."""
     if isinstance(node, ast.BinOp) and isinstance(node.op, ast.Add):
-        return _parts(node.left) + _parts(node.right)
+        return parts_of(node.left) + parts_of(node.right)
     if not isinstance(node, (ast.List, ast.Tuple)):
         return [Operand(node, 0, unpacked=True)]
     groups = (
-        _parts(item.value) if isinstance(item, ast.Starred) else [Operand(item, 1)] for item in node.elts
+        parts_of(item.value) if isinstance(item, ast.Starred) else [Operand(item, 1)] for item in node.elts
     )
     return [part for group in groups for part in group]

@@ -17,7 +17,8 @@ if TYPE_CHECKING:
 _SCALARS = {
     **{f"i{width}": f"Int{width}" for width in (8, 16, 32, 64)},
     **{f"f{width}": f"Float{width}" for width in (16, 32, 64)},
-    "bf16": "BFloat16", "i1": "Boolean",
+    "bf16": "BFloat16",
+    "i1": "Boolean",
 }
 _NAMED = {
     **{

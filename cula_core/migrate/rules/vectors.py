@@ -4,14 +4,18 @@ import ast
 from dataclasses import replace
 
 from cula_core.migrate.literals import constant
+from cula_core.migrate.rules.arithmetic import number_of
 from cula_core.migrate.site import Site
 from cula_core.migrate.values import Stays, Value
 
 
 def _position(site: Site, given: dict[str, ast.expr]) -> str:
     if "position" in given:
-        number = site.value(given["position"]).static
-        return number if isinstance(number, str) else site.operand(given["position"])
+        node = given["position"]
+        if site.rewriter.references.get(getattr(node, "func", node)) == "arith.constant":
+            return site.same(number_of(Site(site.rewriter, node)))
+        number = site.value(node).static
+        return number if isinstance(number, str) else site.operand(node)
     if getattr(given["dynamic_position"], "elts", None) != []:
         raise Stays("only a position that is known while tracing is converted")
     return site.index(given["static_position"])
