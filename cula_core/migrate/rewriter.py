@@ -261,11 +261,11 @@ class Rewriter:
         return {name: (scope, name.id) for name, scope in found if scope and (scope, name.id) in variables}
 
     def _may_change(self, scope: Scope, name: str) -> bool:
-        return scope.is_a(ast.FunctionDef) and all(
-            isinstance(origin, ast.expr)
-            and (getattr(origin, "func", None) in self.references or inference.is_raw_view(origin))
-            for origin, _ in scope.bindings[name]
-        )
+        def is_raw(origin: Any) -> bool:
+            call = origin.value if isinstance(origin, ast.Attribute) else origin
+            return getattr(call, "func", None) in self.references or inference.is_raw_view(origin)
+
+        return scope.is_a(ast.FunctionDef) and all(is_raw(origin) for origin, _ in scope.bindings[name])
 
 
 def _constructs_alike(dtype: str, inner: Value) -> bool:
