@@ -7,7 +7,6 @@ such as `x.ir_value()`, and return DSL scalars and `TensorSSA`s. A raw integer c
 
 from collections.abc import Callable, Iterable
 from functools import wraps
-from inspect import signature
 from math import prod
 from typing import Any
 
@@ -20,7 +19,6 @@ from cula_core.errors import ArgumentError
 __all__ = [
     "bitcast",
     "collector",
-    "count_leading_zeros",
     "flat",
     "from_elements",
     "inline_asm",
@@ -121,16 +119,6 @@ def maximum(a: Any, b: Any, *, nan: bool = False) -> Any:
 def minimum(a: Any, b: Any, *, nan: bool = False) -> Any:
     """The smaller float. A NaN is ignored, or with `nan` is the result. Vectorised loops take it."""
     return _binary(mlir.arith.minimumf if nan else mlir.arith.minnumf, a, b, cutlass.Float)
-
-
-@_emitting
-def count_leading_zeros(x: Any) -> Any:
-    """The zeros above an integer's highest one, which for 0 is its width."""
-    bits = _raw(x)
-    _require(issubclass(_dtype(bits), cutlass.Integer), f"it takes an integer, not {bits.type}")
-    # Releases before 4.6 take the result's type first.
-    takes_type = "res" in signature(mlir.llvm.intr_ctlz).parameters
-    return _typed(mlir.llvm.intr_ctlz(*[bits.type] * takes_type, bits, False))
 
 
 @_emitting

@@ -11,6 +11,7 @@ import re
 from bisect import bisect_left
 from collections.abc import Iterator
 from dataclasses import replace
+from typing import Any
 
 from cula_core.lint.private import DIALECTS, REEXPORTS, private
 from cula_core.migrate import inference, rules

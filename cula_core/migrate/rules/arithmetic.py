@@ -5,7 +5,6 @@ from dataclasses import replace
 from functools import partial
 
 from cula_core.migrate.code import Loose, tight
-from cula_core.migrate.literals import constant
 from cula_core.migrate.site import Site
 from cula_core.migrate.values import WIDTHS, Stays, Value, is_float, signed, unsigned
 
@@ -150,13 +149,10 @@ def _elementwise_bitcast(site: Site) -> Value:
 
 
 def _leading_zeros(site: Site) -> Value:
-    node, is_zero_poison = site.arguments("in_ is_zero_poison", typed=True).values()
-    if constant(site.flow, is_zero_poison) is not False:
-        raise Stays("only the count that is defined for zero is converted")
-    dtype = _shared_class(site, node)
-    return site.scalar(
-        site.call("compat.count_leading_zeros", site.operand(node)), dtype, "scalar" if dtype else "elements"
-    )
+    node = site.arguments("in_ is_zero_poison", typed=True)["in_"]
+    if _shared_class(site, node) != "Int32":
+        raise Stays("the source does not show that its operand has 32 bits")
+    return site.scalar(site.call("ops.clz", site.operand(node)), "Int32", exact=False)
 
 
 def _math(site: Site) -> Value:
