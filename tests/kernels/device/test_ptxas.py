@@ -5,9 +5,8 @@ from cula_kernels.device.ptxas import assembler_options
 from cula_kernels.kda.decode import example
 
 
-def test_the_lower_level_reaches_the_assembler():
-    default, lower = (
-        cula_core.compile(*example(), arch="sm_90a", options=options).kernels
-        for options in ("", assembler_options(crowded=True))
-    )
-    assert lower != default
+def test_the_lower_level_that_a_jit_function_carries_reaches_the_assembler():
+    function, *arguments = example()
+    default = cula_core.compile(function, *arguments, arch="sm_90a").kernels
+    function.compile_options = assembler_options(crowded=True)
+    assert cula_core.compile(function, *arguments, arch="sm_90a").kernels != default
