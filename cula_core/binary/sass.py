@@ -7,10 +7,8 @@ from tempfile import NamedTemporaryFile
 
 from cuda.pathfinder import find_nvidia_binary_utility
 
-from cula_core import child
+from cula_core import child, installer
 from cula_core.errors import BuildError
-
-INSTALL = "pip install --upgrade --force-reinstall nvidia-cuda-nvdisasm"
 
 _INSTRUCTION = re.compile(r"^\s+/\*[\da-f]+\*/\s+(?:@\S+\s+)?([A-Z][\w.]*)", re.MULTILINE)
 _SECTION = re.compile(r"^\s*\.section\s+\.text\.([^,\s]+)", re.MULTILINE)
@@ -30,11 +28,16 @@ def nvdisasm() -> str | None:
     return path
 
 
+def repair() -> str:
+    """The shell command that gives a working disassembler."""
+    return installer.install("--upgrade", "--force-reinstall", "nvidia-cuda-nvdisasm")
+
+
 @lru_cache(maxsize=16)
 def disassemble(cubin: bytes) -> str:
     """The SASS of every kernel in `cubin`."""
     if (program := nvdisasm()) is None:
-        raise BuildError(f"Cannot read SASS: nvdisasm is not installed. Run `{INSTALL}`.")
+        raise BuildError(f"Cannot read SASS: nvdisasm is not installed. Run `{repair()}`.")
     with NamedTemporaryFile(prefix="cula-", suffix=".cubin") as file:
         file.write(cubin)
         file.flush()
@@ -46,7 +49,7 @@ def disassemble(cubin: bytes) -> str:
             if done.returncode == 0:
                 return done.stdout
             reason = done.stderr.strip() or f"exit status {done.returncode}"
-    raise BuildError(f"Cannot read SASS: {program} failed ({reason}). Run `{INSTALL}`.")
+    raise BuildError(f"Cannot read SASS: {program} failed ({reason}). Run `{repair()}`.")
 
 
 def opcodes(sass: str) -> Counter[str]:

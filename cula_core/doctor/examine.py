@@ -33,7 +33,7 @@ def examine() -> Health:
     health.nvdisasm = sass.nvdisasm()
     if health.nvdisasm is None:
         health.problems.append(
-            Finding("nvdisasm is missing, and `cula compare` needs it.", "Install it:", sass.INSTALL)
+            Finding("nvdisasm is missing, and `cula compare` needs it.", "Install it:", sass.repair())
         )
     return health
 

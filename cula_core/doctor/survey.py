@@ -1,6 +1,7 @@
 """The checks of `cula doctor` that load CuTeDSL and the plugins."""
 
 import os
+import re
 import sys
 import warnings
 from collections import Counter, defaultdict
@@ -8,6 +9,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from cula_core.dispatch import log
+from cula_core.doctor import repairs
 from cula_core.doctor.health import BackendState, Health
 from cula_core.dsl import build, installation, mlir, releases, target
 from cula_core.dsl.installation import Finding
@@ -31,7 +33,7 @@ def _steps(health: Health) -> Iterator[Finding]:
     with _setting(health):
         allow_untested = build.allow_untested()
     reinstall = installation.reinstall(installation.wheels(sys.path))
-    yield Finding("Importing CuTeDSL", "Reinstall it:", reinstall)
+    yield repairs.for_import("Importing CuTeDSL", None)
     if not _check_build(health, allow_untested, reinstall):
         return
     yield Finding("Asking for the GPU and the target", "Check the CUDA driver, and CUTE_DSL_ARCH.")
@@ -52,10 +54,8 @@ def _check_build(health: Health, allow_untested: bool, reinstall: str) -> bool:
     try:
         found = build.identify()
     except BuildError as error:
-        what = str(error).removesuffix(" `cula doctor` checks its files.")
-        if arch := os.environ.get("CUTE_DSL_ARCH"):
-            what += f" CUTE_DSL_ARCH is {arch!r}, and CuTeDSL reads it on import."
-        health.problems.append(Finding(what, "Get a clean installation:", reinstall))
+        what = re.sub(r" (`cula doctor` gives|Install it with|Install one,) .*", "", str(error))
+        health.problems.append(repairs.for_import(what, error))
         return False
     health.version, health.flavour = str(found.version), found.flavour
     health.cuda = ".".join(map(str, found.cuda))
@@ -79,7 +79,7 @@ def _check_build(health: Health, allow_untested: bool, reinstall: str) -> bool:
             mlir.probe()
     except BuildError as error:
         what = str(error).partition(" Install a supported release")[0]
-        health.problems.append(Finding(what, "Get a clean installation:", reinstall))
+        health.problems.append(repairs.for_import(what, error))
         return False
     return True
 

@@ -7,6 +7,7 @@ from importlib import import_module
 
 from packaging.version import InvalidVersion, Version
 
+from cula_core import installer
 from cula_core.dsl import releases
 from cula_core.errors import BuildError, UntestedBuildWarning
 from cula_core.settings import switch
@@ -45,10 +46,10 @@ def identify() -> Build:
     except Exception as error:
         if isinstance(error, ModuleNotFoundError) and error.name == "cutlass":
             raise BuildError(
-                "CuTeDSL is not installed. Install it with `pip install nvidia-cutlass-dsl`."
+                f"CuTeDSL is not installed. Install it with `{installer.install('nvidia-cutlass-dsl')}`."
             ) from None
         raise BuildError(
-            f"CuTeDSL fails to import ({type(error).__name__}: {error}). `cula doctor` checks its files."
+            f"CuTeDSL fails to import ({type(error).__name__}: {error}). `cula doctor` gives the repair."
         ) from error
     version = str(getattr(cutlass, "__version__", "of unknown version"))
     try:
@@ -71,7 +72,7 @@ def current_build() -> Build:
 def _untested(version: object) -> str:
     return (
         f"CuTeDSL {version} is untested: cula-core supports {releases.RANGE}. "
-        f"Install one, such as `pip install nvidia-cutlass-dsl=={releases.RELEASES[-1]}`."
+        f"Install one, such as `{installer.install(f'nvidia-cutlass-dsl=={releases.RELEASES[-1]}')}`."
     )
 
 

@@ -11,6 +11,7 @@ from pathlib import Path
 import importlib_metadata
 from packaging.utils import canonicalize_name
 
+from cula_core import installer
 from cula_core.dsl import releases
 
 MAIN = "nvidia-cutlass-dsl"
@@ -100,16 +101,16 @@ def reinstall(installed: Sequence[Wheel]) -> str:
     tested = (w.version for w in installed if w.name == MAIN and releases.is_supported(w.version))
     version = next(tested, releases.RELEASES[-1])
     names = dict.fromkeys(wheel.name for wheel in installed)
-    steps = [f"pip uninstall -y {' '.join(names)}"] if names else []
+    steps = [installer.uninstall(*names)] if names else []
     if any(wheel.name == _CU13 and wheel.version == version for wheel in installed):
-        steps += [f"pip install '{MAIN}[cu13]=={version}'", _install_last(f"{_CU13}=={version}")]
+        steps += [installer.install(f"{MAIN}[cu13]=={version}"), _install_last(f"{_CU13}=={version}")]
     else:
-        steps.append(f"pip install {MAIN}=={version}")
+        steps.append(installer.install(f"{MAIN}=={version}"))
     return " && ".join(steps)
 
 
 def _install_last(requirement: str) -> str:
-    return f"pip install --force-reinstall --no-deps {requirement}"
+    return installer.install("--force-reinstall", "--no-deps", requirement)
 
 
 def _is_checked(row: list[str]) -> bool:

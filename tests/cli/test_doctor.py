@@ -1,6 +1,7 @@
 """Each case runs the real command. A broken CuTeDSL is a fake one, earlier on the import path."""
 
 import json
+import re
 
 import cutlass
 import pytest
@@ -48,6 +49,24 @@ def test_a_broken_cutedsl_is_named_with_its_repair(cula, fake_cutlass, source, m
     prose = cula("doctor", status=1).prose
     assert message in prose
     assert "pip install" in prose
+
+
+@pytest.mark.parametrize(
+    ("source", "advice", "command"),
+    [
+        ("raise ImportError('libcuda.so.1: cannot open shared object file')", "Install the driver", "^$"),
+        ('raise ImportError("version `GLIBCXX_3.4.30\' not found")', "newer system", "^$"),
+        ("raise KeyError('sm_9000')", "CUTE_DSL_ARCH is 'sm_9000'", "^unset CUTE_DSL_ARCH$"),
+        ("import a_dependency", "needs the module a_dependency", "^[^&]*pip install [^&]*$"),
+        ("", "cutlass/__init__.py, which is not CuTeDSL's", "pip uninstall .* && .*pip install "),
+    ],
+)
+def test_the_repair_fits_the_cause(cula, fake_cutlass, monkeypatch, source, advice, command):
+    fake_cutlass(source)
+    monkeypatch.setenv("CUTE_DSL_ARCH", "sm_9000")
+    (problem,) = json.loads(cula("doctor", "--json", status=1).stdout)["problems"]
+    assert advice in problem["advice"]
+    assert re.search(command, problem["command"])
 
 
 def test_damaged_files_are_found_even_when_the_import_fails(cula, fake_cutlass, tmp_path):

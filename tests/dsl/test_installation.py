@@ -3,6 +3,7 @@ from base64 import urlsafe_b64encode
 
 import pytest
 
+from cula_core import installer
 from cula_core.dsl import installation
 
 BASE = {"dsl/same.py": "same", "dsl/a.py": "cu12 a", "dsl/b.so": "cu12 b", "dsl/own.py": "own"}
@@ -71,7 +72,7 @@ def test_a_wheel_left_behind_by_an_upgrade(tmp_path):
     install(tmp_path, "-libs-base", "4.5.3", BASE)
     (problem,), notes = check(tmp_path)
     assert "different versions" in problem.what
-    assert problem.command.endswith("libs-cu13 && pip install nvidia-cutlass-dsl==4.5.3")
+    assert problem.command.endswith(f"libs-cu13 && {installer.install('nvidia-cutlass-dsl==4.5.3')}")
     assert notes == []
 
 
