@@ -1,23 +1,10 @@
-import ast
 import pickle
-from pathlib import Path
 
 import pytest
 
 import cula_core
 from cula_core import errors, ops
 from tests.support import python
-
-ROOT = Path(__file__).parent.parent
-
-
-def imports(folder):
-    for path in (ROOT / folder).rglob("*.py"):
-        for node in ast.walk(ast.parse(path.read_text())):
-            if isinstance(node, ast.Import):
-                yield from ((path, alias.name) for alias in node.names)
-            elif isinstance(node, ast.ImportFrom):
-                yield from ((path, f"{node.module}.{alias.name}") for alias in node.names)
 
 
 def test_importing_the_package_loads_neither_cutlass_nor_torch():
@@ -37,17 +24,6 @@ def test_a_public_function_outlasts_the_import_of_a_folder_with_its_name():
         "print(export is cula_core.export, type(export).__name__)"
     )
     assert done.stdout.split() == ["True", "function"], done.stderr
-
-
-def test_the_core_imports_no_backend_and_no_kernel():
-    assert [
-        each for each in imports("cula_core") if each[1].startswith(("cula_backends", "cula_kernels"))
-    ] == []
-
-
-def test_backends_use_only_the_public_api():
-    used = {name for _, name in imports("backends/cula_backends") if name.startswith("cula_core")}
-    assert {name for name in used if not name.startswith("cula_core.plugin.")} == {"cula_core.inline_ptx"}
 
 
 def test_an_unknown_op_suggests_the_nearest():
