@@ -76,7 +76,7 @@ class CachedFunction:
 
     def _load_or_compile(self, arch: str | None, fingerprint: str, *key: Hashable) -> Callable[..., Any]:
         if (entry := self._entry(fingerprint, key)) is None:
-            return _bare(self._compile(arch, key))
+            return self._compile(arch, key)
         if (function := _load(entry)) is not None:
             return function
         with entry.turn():
@@ -86,16 +86,18 @@ class CachedFunction:
                     entry.write(_object_code(function))
                 except OSError as error:
                     log.warn(_unwritable(entry, error))
-        return _bare(function)
+        return function
 
-    def _compile(self, arch: str | None, key: tuple[Hashable, ...]) -> Any:
+    def _compile(self, arch: str | None, key: tuple[Hashable, ...]) -> Callable[..., Any]:
         described = self._describe(*key)
         if not (isinstance(described, (tuple, list)) and described and callable(described[0])):
             raise ArgumentError(
                 f"{self._describe.__name__} returned {type(described).__name__}, with no function first. "
                 "A cached function must return (jit_function, *compile_arguments)."
             )
-        return compile(*described, arch=arch, options=f"--enable-tvm-ffi {self._options}").function
+        artifact = compile(*described, arch=arch, options=f"--enable-tvm-ffi {self._options}")
+        function: Callable[..., Any] = artifact.function
+        return function
 
     def _entry(self, fingerprint: str, key: tuple[Hashable, ...]) -> Entry | None:
         """The key's place on disk, or None if it has none."""
@@ -183,13 +185,6 @@ def _load(entry: Entry) -> Callable[..., Any] | None:
     log.inform(f"loaded {entry.path}")
     function: Callable[..., Any] = module.kernel
     return function
-
-
-def _bare(function: Any) -> Callable[..., Any]:
-    """The TVM-FFI function itself. CuTeDSL may put Python around it to take keywords, which a loaded one lacks."""
-    unwrap = getattr(function, "__tvm_ffi_object__", None)
-    bare: Callable[..., Any] = (unwrap and unwrap()) or function
-    return bare
 
 
 def _unwritable(entry: Entry, error: OSError) -> str:

@@ -127,10 +127,8 @@ def run_decode(
             )
             if (shortcut := shortcuts.get(like)) is not None and 0 < batch <= shortcut[1]:
                 o = new_output(v) if out is None else out
-                factor, number = (
-                    shortcut[2] if scale is None else scale,
-                    0.0 if constant is None else constant,
-                )
+                factor = shortcut[2] if scale is None else scale
+                number = 0.0 if constant is None else constant
                 shortcut[0](q, k, v, g, beta, state, indices, rates, dt_bias, o, factor, number)
                 return o
     except _MISMATCHES:
@@ -147,7 +145,8 @@ def _decode_checked(call: TokenCall, like: Hashable | None) -> torch.Tensor:
     if len(o) > 0:
         launch = card_of(pool).launcher(DecodeKernel, variant)
         if variant.aligned and like is not None:
-            shortcuts[like] = launch, MAX_STATES // variant.value_heads, variant.key_size**-0.5
+            most = MAX_STATES // variant.value_heads
+            shortcuts[like] = _without_keywords(launch), most, variant.key_size**-0.5
         launch(*call.tokens(), pool, indices, *call.parameters(), o, *call.numbers())
     return o
 
@@ -189,6 +188,12 @@ def is_aligned(tensor: torch.Tensor) -> bool:
 def is_packed(states: torch.Tensor) -> bool:
     """Whether each head's state is contiguous and aligned."""
     return bool(states.stride(2) == states.shape[3]) and is_aligned(states)
+
+
+def _without_keywords(launch: Launch) -> Launch:
+    """The TVM-FFI function itself, where CuTeDSL has put Python around it to take keywords."""
+    unwrap = getattr(launch, "__tvm_ffi_object__", None)
+    return launch if unwrap is None else unwrap()
 
 
 def _dtype(tensor: torch.Tensor | None) -> Dtype:
