@@ -102,3 +102,22 @@ def test_a_newer_or_damaged_file_stops_an_update(cula, tmp_path, text):
     result = cula("check", "--update", "ex2", "--file", file, "--json", status=2)
     assert "left untouched" in result.stderr
     assert (result.stdout, file.read_text()) == ("", text)
+
+
+def test_an_update_keeps_crlf_and_a_byte_order_mark(cula, project, monkeypatch):
+    FILE.write_text(FILE.read_text(), encoding="utf-8-sig", newline="\r\n")
+    monkeypatch.setenv("VARIANT", "fenced")
+    assert "1 regressed, 1 new." in cula("check", "--update", "mine.py:varying", "ex2").prose
+    content = FILE.read_bytes()
+    assert content.startswith(b"\xef\xbb\xbf#")
+    assert content.count(b"\r") == content.count(b"\n") == content.count(b"\r\n")
+
+
+def test_an_instruction_that_the_assembler_drops_fails_until_it_is_allowed(cula, project, monkeypatch):
+    words = ("check", "--update", "mine.py:trading_registers", "--arch", "sm_90a")
+    cula(*words)
+    monkeypatch.setenv("VARIANT", "unbounded")
+    for again in (words, ("check", "--arch", "sm_90a")):
+        assert "The PTX has 1 setmaxnreg, which the assembler dropped" in cula(*again, status=1).prose
+    cula(*words, "--allow-dropped", "SetMaxNReg")
+    assert "Did you mean 'setmaxnreg'" in cula(*words, "--allow-dropped", "setmaxreg", status=2).stderr

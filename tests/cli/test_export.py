@@ -1,4 +1,5 @@
 import json
+import textwrap
 
 KERNEL = """
 from cutlass import Float32, cute
@@ -42,3 +43,30 @@ def test_failures_leave_no_file(cula, tmp_path):
     assert "missing" in cula("export", target(tmp_path, value="missing"), *out, status=1).stderr
     assert "cannot begin C symbols" in cula("export", "ex2", "--name", "a-b", *out, status=2).stderr
     assert not (tmp_path / "out").exists()
+
+
+def test_a_target_cannot_disturb_the_command(cula, tmp_path, monkeypatch, capfd):
+    monkeypatch.chdir(tmp_path)
+    source = KERNEL.format(width=64, value="1.0") + textwrap.dedent(
+        """
+        import ctypes, os
+
+        def noisy():
+            ctypes.CDLL(None).printf(b"from C")
+            os.chdir("/")
+            return target()
+
+        def leaving():
+            os._exit(0)
+
+        def compiling():
+            cute.compile(*target())
+        """
+    )
+    (tmp_path / "k.py").write_text(source)
+    assert json.loads(cula("export", "k.py:noisy", "-o", "out", "--json").stdout)["object"] == "out/noisy.o"
+    assert (tmp_path / "out/noisy.o").exists()
+    printed = capfd.readouterr()
+    assert (printed.out, "from C" in printed.err) == ("", True)
+    assert "died (exit status 0)" in cula("export", "k.py:leaving", status=1).stderr
+    assert "compiles for itself" in cula("export", "k.py:compiling", status=1).stderr

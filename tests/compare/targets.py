@@ -92,6 +92,22 @@ def _varying(pointer: cute.Pointer, n: Int32):
         cute.arch.fence_acq_rel_gpu()
 
 
+@cute.kernel
+def _trading(out: Int64):
+    ops.setmaxnreg("dec", 40)
+    ops.st_global(out, 1)
+
+
+def trading_registers():
+    blocks = int(os.environ.get("VARIANT") != "unbounded")
+
+    @cute.jit
+    def launch(out: Int64):
+        _trading(out).launch(grid=(1, 1, 1), block=(384, 1, 1), min_blocks_per_mp=blocks)
+
+    return launch, Int64(0)
+
+
 def spilling():
     return _target(_spilling)
 

@@ -1,9 +1,11 @@
 import re
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
+from types import SimpleNamespace
 
 import pytest
 from cutlass import Float32, cute
+from cutlass.cutlass_dsl import CuTeDSL
 
 import cula_core
 from cula_core import ops
@@ -96,3 +98,21 @@ def test_an_assembler_error_is_short():
 def test_launching_without_a_gpu_says_so():
     with pytest.raises(UnsupportedError, match="no CUDA device"):
         build(store)(0, 0)
+
+
+@pytest.mark.parametrize("name", ["sm_107", "SM107a", "107f"])
+def test_sm_107_is_refused_with_the_reason(name):
+    with pytest.raises(cula_core.CulaError, match=r"does not support sm_107.*descriptors"):
+        cula_core.explain("ex2", arch=name)
+
+
+def test_sm_107_is_refused_in_a_compile_of_cutedsls_own(monkeypatch):
+    """Only the cu13 flavour gets as far as a trace, so this stands in for its answer."""
+
+    def body(pointer, word):
+        with monkeypatch.context() as patch:
+            patch.setattr(CuTeDSL, "get_arch_enum", lambda _: SimpleNamespace(name="sm_107a"))
+            store(pointer, word)
+
+    with pytest.raises(cula_core.CulaError, match="does not support sm_107a"):
+        build(body)
