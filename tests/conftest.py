@@ -21,6 +21,7 @@ def pytest_addoption(parser):
     parser.addoption(
         "--simulate-reverse", action="store_true", help="with --simulate, run threads from last to first"
     )
+    parser.addoption("--programs", type=int, default=60, help="how many random programs each backend runs")
     parser.addoption("--summary", type=Path, metavar="FILE", help="write the card, build and results as JSON")
 
 

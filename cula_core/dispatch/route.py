@@ -72,7 +72,7 @@ class Route:
         except UnsupportedError as error:
             return str(error).partition(". ")[0]
         except Exception as error:
-            if on_target or isinstance(error.__cause__ or error, _MISFITS):
+            if on_target or any(isinstance(each, _MISFITS) for each in (error, error.__context__)):
                 return f"{REHEARSAL_FAILED}: {contract.describe(error)[:300]}"
         return None
 

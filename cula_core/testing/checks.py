@@ -1,4 +1,4 @@
-"""The three kernels of a conformance case, and what their PTX must show."""
+"""The kernels of a conformance case, and what their PTX must show."""
 
 import random
 import struct
@@ -13,6 +13,7 @@ from cula_core.binary.probe import Probe
 from cula_core.spec import Form, Slot
 from cula_core.spec.op import Request
 from cula_core.testing import spelling
+from cula_core.testing.context import Context, contexts, turns
 from cula_core.testing.evaluate import Event, Machine
 
 # The value of the kernels' first parameter. Results are stored from there on, and the marker lies past them.
@@ -24,14 +25,15 @@ Values = dict[str, list[int]]
 
 
 def probes(request: Request) -> list[Probe]:
-    """The kernels of one case: with runtime operands, with constants, and one that shows its effects."""
-    return [Probe(request, body) for body in (probe.once, _with_constants, _showing_effects)]
+    """The kernels of one case: with runtime operands, with constants, showing its effects, and in each context."""
+    around = [context.trace for context in contexts(request.op.form(request))]
+    return [Probe(request, body) for body in (probe.once, _with_constants, _showing_effects, *around)]
 
 
 def faults(request: Request, bodies: list[str]) -> Iterator[str]:
     """What is wrong with the PTX `bodies` of those kernels."""
     form = request.op.form(request)
-    runtime, constants, effects = bodies
+    runtime, constants, effects, *in_context = bodies
     for seed in (0, 1):
         if fault := _call_fault(form, runtime, _values(form, seed), _values(form, seed), may_fold=False):
             yield f"with runtime operands, {fault}"
@@ -40,6 +42,10 @@ def faults(request: Request, bodies: list[str]) -> Iterator[str]:
         yield f"with constant operands, {fault}"
     if fault := _effect_fault(form, effects):
         yield f"it is declared {form.effect}, but {fault}"
+        return
+    for context, body in zip(contexts(form), in_context, strict=True):
+        if fault := _context_fault(form, context, body):
+            yield f"{context.name}, {fault}"
 
 
 def _with_constants(request: Request, operands: dict[str, Any], out: Any) -> None:
@@ -103,10 +109,40 @@ def _effect_fault(form: Form, body: str) -> str | None:
     return None if before_marker == each else "it moved across a store to memory"
 
 
-def _observe(form: Form, body: str, values: Values) -> tuple[list[Event], dict[int, int], int | None]:
+def _context_fault(form: Form, context: Context, body: str) -> str | None:
+    form = replace(
+        form, composite=True
+    )  # the loop counts its turns with instructions that may be the form's own
+    values = _values(form, 1)
+    scalars = [bits for each in values.values() for bits in each]
+    events, stores, _ = _observe(form, body, values, branches=True)
+    for ptx in (form.ptx, *form.also):
+        wanted, results = [], context.start(form, scalars, lambda _: 0)
+        for _ in range(turns(_OUT) if context.loops else 1):
+            dealt = form.deal(context.operands(scalars, results))
+            operands = {name: list(x) if isinstance(x, tuple) else [x] for name, x in dealt.items()}
+            happened, stored = _expect(replace(form, ptx=ptx), operands)
+            wanted, results = wanted + happened, list(stored.values())
+        alike = {"effectful": sorted(events) == sorted(wanted), "memory": set(events) == set(wanted)}
+        if alike.get(form.effect, True) and stores == dict(enumerate(results)):
+            return None
+    if form.effect == "pure" and len(set(context.parameters)) < len(scalars):
+        if wanted and {event.opcode for event in wanted}.isdisjoint(event.opcode for event in events):
+            return None  # folded, as the maximum of x and x may be
+    if form.effect == "effectful" and len(events) != len(wanted):
+        return f"it happens {len(events)} times, not {len(wanted)}"
+    return "it gets other operands or gives other results. Does it write a result before it has read every operand?"
+
+
+def _observe(
+    form: Form, body: str, values: Values, branches: bool = False
+) -> tuple[list[Event], dict[int, int], int | None]:
     """A kernel's events, its stored results by index, and the number of events before its marker's store."""
     machine = _machine(form, [_OUT, *(bits for each in values.values() for bits in each)])
-    machine.run(body)
+    if branches:
+        machine.follow(body, writes=form.result is not None)
+    else:
+        machine.run(body)
     events: list[Event] = []
     stores, before_marker = {}, None
     for event in machine.events:

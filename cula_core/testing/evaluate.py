@@ -1,4 +1,4 @@
-"""Follow concrete values through straight-line PTX.
+"""Follow concrete values through PTX.
 
 Moves and integer glue are computed. Every other instruction becomes an `Event`, and its results are a hash
 of its opcode and inputs. Two kernels that give equal events and stores therefore pass the same operands, in
@@ -18,17 +18,22 @@ from cula_core.testing import spelling
 _INTEGER = re.compile(r"[bsu]\d+|pred")
 _GLUE: dict[str, Callable[..., int]] = {
     "add": operator.add,
+    "sub": operator.sub,
+    "neg": operator.neg,
+    "max": max,
     "and": operator.and_,
     "or": operator.or_,
     "xor": operator.xor,
     "not": operator.invert,
     "shl": lambda value, count: value << min(count, 64),
-    "setp.eq": operator.eq,
-    "setp.ne": operator.ne,
+    **{f"setp.{name}": getattr(operator, name) for name in ("eq", "ne", "lt", "le", "gt", "ge")},
     "prmt": lambda a, b, pick: sum(
         ((b << 32 | a) >> 8 * (pick >> 4 * i & 7) & 255) << 8 * i for i in range(4)
     ),
 }
+# The instructions whose leading inputs a compiler may swap, and how many those are.
+_COMMUTING = {"add": 2, "mul": 2, "fma": 2, "mad": 2, "min": 3, "max": 3}
+_MOST_STEPS = 10_000
 
 
 @dataclass(frozen=True, order=True)
@@ -50,6 +55,7 @@ class Machine:
         self.registers: dict[str, int] = {}
         self.widths: dict[str, int] = {}
         self.events: list[Event] = []
+        self._writers: set[Statement] = set()
 
     def run(self, body: str) -> None:
         """Execute the statements of `body` in order. A branch is an event, and is not followed."""
@@ -59,6 +65,26 @@ class Machine:
             elif statement.kind == "instruction" and statement.opcode != "ret":
                 if statement.guard or not self._glue(statement):
                     self._event(statement)
+
+    def follow(self, body: str, *, writes: bool) -> None:
+        """Execute `body` with its branches, or stop after too many steps.
+
+        A register may then be written twice, so `writes` says whether the events have results.
+        """
+        program = list(statements(body))
+        labels = {each.opcode: i for i, each in enumerate(program) if each.kind == "label"}
+        position = 0
+        for _ in range(_MOST_STEPS):
+            if position == len(program) or (statement := program[position]).opcode == "ret":
+                return
+            position += 1
+            if statement.opcode == ".reg":
+                self._declare(statement)
+            elif statement.kind == "instruction" and (not statement.guard or self.read(statement.guard)):
+                if statement.opcode.partition(".")[0] == "bra":
+                    position = labels[statement.rest]
+                elif not self._glue(statement):
+                    self._event(statement, writes)
 
     def read(self, term: str) -> int:
         """The value of a register or constant. Anything else, such as `%laneid`, gets a hash of its name."""
@@ -123,15 +149,17 @@ class Machine:
         elif root == "cvt" and len(parts) == 2 and _INTEGER.fullmatch(parts[0]):
             self._write(destination, _as_type(_as_type(values[0], parts[1]), parts[0]))
         elif name in _GLUE:
-            self._write(destination, int(_GLUE[name](*(value % (1 << width) for value in values))))
+            self._write(destination, int(_GLUE[name](*(_as_type(value, parts[-1]) for value in values))))
         else:
             return False
         return True
 
-    def _event(self, statement: Statement) -> None:
+    def _event(self, statement: Statement, writes: bool = False) -> None:
         arguments, destination = list(statement.arguments), None
-        if arguments and not arguments[0].is_address and all(map(self._is_unwritten, arguments[0].terms)):
-            destination = arguments.pop(0)
+        if arguments and not arguments[0].is_address:
+            if writes or statement in self._writers or all(map(self._is_unwritten, arguments[0].terms)):
+                self._writers.add(statement)
+                destination = arguments.pop(0)
         opcode = ("@" if statement.guard else "") + spelling.canonical(statement.opcode)
         is_store = statement.opcode.startswith("st.")
         inputs: list[int] = []
@@ -143,6 +171,8 @@ class Machine:
                 inputs += [bits >> shift & 0xFFFFFFFF for shift in range(0, width * len(values), 32)]
             else:
                 inputs += [value % (1 << (32 if -(1 << 31) <= value < 0 else 64)) for value in values]
+        swappable = _COMMUTING.get(statement.opcode.partition(".")[0], 0)
+        inputs[:swappable] = sorted(inputs[:swappable])
         self.events.append(event := Event(opcode, tuple(inputs)))
         if destination is not None:
             self._write(destination, _hash(str(event)))

@@ -132,18 +132,20 @@ def _compile_and_check(name: str, samples: Sequence[int], arch: str, backend: st
     registry = current_registry()
     op = registry.op(name)
     requests = [op.request(op.samples[index]) for index in samples]
-    probes = [each for request in requests for each in checks.probes(request)]
+    cases = [checks.probes(request) for request in requests]
     try:
-        artifact = compile(*probe.launcher(probes), arch=arch, backend=f"{name}={backend}")
+        artifact = compile(
+            *probe.launcher([each for case in cases for each in case]), arch=arch, backend=f"{name}={backend}"
+        )
     except Exception as error:
         return f"it does not compile: {type(error).__name__}: {' '.join(str(error).split())[:600]}"
     if (served := {each.backend for each in artifact.decisions if each.op == name}) != {backend}:
         return f"it was served by {served}"
-    kernels = sorted(artifact.kernels, key=lambda kernel: int(kernel.name.rpartition("_")[2]))
-    bodies, step = kernel_bodies(artifact.ptx), len(probes) // len(requests)
+    kernels = iter(sorted(artifact.kernels, key=lambda kernel: int(kernel.name.rpartition("_")[2])))
+    bodies = kernel_bodies(artifact.ptx)
     results = []
-    for i, request in enumerate(requests):
-        own = kernels[i * step : (i + 1) * step]
+    for request, case in zip(requests, cases, strict=True):
+        own = [next(kernels) for _ in case]
         # An emulation holds other instructions by design: only running it can show that it is right.
         emulates = registry.backends[backend].emulates
         faults = [] if emulates else list(checks.faults(request, [bodies[kernel.name] for kernel in own]))

@@ -8,6 +8,7 @@ from cutlass import Float32, Int32, cute
 from cutlass.cute.nvgpu import tcgen05
 
 from cula_core import inline_ptx
+from cula_core.dsl import template
 from cula_core.dsl.build import current_build
 from cula_core.plugin import Backend, raw, registered
 from cula_core.testing import conform, kit
@@ -94,6 +95,28 @@ def test_a_planted_fault_is_caught(op, function, fault):
     (result,) = verdicts(op, function)
     assert (result.backend, result.status) == ("planted", "failed")
     assert fault in result.reason
+
+
+def test_a_result_written_before_an_operand_is_read_is_caught_in_context(monkeypatch):
+    monkeypatch.setattr(template, "instruction_count", lambda text: 1)  # as raw `llvm.inline_asm` has it
+
+    def unpack(word, *, fmt):
+        code = "shl.b32 $0, $2, 16; and.b32 $1, $2, 0xffff0000;"
+        return inline_ptx(code, word, outputs=(Int32, Int32), pure=True)
+
+    (result,) = verdicts("unpack", lambda word, *, fmt: raw.repack(unpack(word, fmt=fmt), Float32))
+    assert result.status == "failed"
+    assert result.reason.startswith("in a loop, it gets other operands")
+    assert "in a branch" in result.reason
+
+
+def test_a_route_that_fails_its_rehearsal_is_a_failure_and_not_a_refusal():
+    backend = Backend("planted", priority=1, api=1, rehearsed=True)
+    backend.implements("ex2")(lambda x: cute.math.exp2(x, no_such_keyword=True))
+    with registered(backend):
+        (result,) = conform(["planted"], ["ex2"], ["sm_100a"], coverage="ops")
+    assert result.status == "failed"
+    assert "no_such_keyword" in result.reason
 
 
 def test_a_costlier_route_fails_only_if_it_would_be_the_default():
