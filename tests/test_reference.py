@@ -14,4 +14,6 @@ def test_every_op_that_hopper_has_was_executed():
     on_hopper = {
         op.name for op in ops.CATALOGUE for s in op.samples if "sm_90a" in op.form(op.request(s)).targets
     }
+    # One kills the CUDA context, and the others need several GPUs.
+    on_hopper -= {"trap", "multimem_ld_reduce", "multimem_red", "multimem_st"}
     assert executed.keys() == on_hopper, "docs/development.md says how to run the value tests and record them"

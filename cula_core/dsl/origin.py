@@ -30,9 +30,9 @@ def mark_remote(address: Any) -> None:
 
 def is_remote(address: Any) -> bool:
     """Whether `address` points to the cluster's shared memory, or was computed from one that is marked."""
-    if isinstance(address, cute.Pointer) and address.memspace.name == "dsmem":
-        return True
-    if not _any_marked:
+    if isinstance(address, cute.Pointer) and (space := address.memspace.name) != "smem":
+        return bool(space == "dsmem")
+    if not _any_marked or isinstance(address, (cutlass.Int64, cutlass.Uint64)):
         return False
     makers = map(_maker, _ancestors(address, _carries_address))
     return any(maker is not None and _MARK in maker.attributes for maker in makers)

@@ -1,6 +1,7 @@
 """For the few ops that need more of a call than its static side: a constant's value, or where an address is from."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, ParamSpec
 
@@ -36,16 +37,23 @@ class _HookedOp(Op[P]):
         if hooks.on_host is None:
             trace.require_kernel(f"ops.{self.name}")
         arguments = self._bind(args, kwargs)
-        try:
-            arguments |= hooks.settle(arguments) if hooks.settle else {}
-        except ArgumentError as error:
-            raise ArgumentError(f"ops.{self.name}: {error}.") from None
         if hooks.on_host is not None and not trace.in_kernel():
-            return hooks.on_host(self.form(self.describe((), arguments)[0]), **arguments)
+            form = self.form(self.describe((), arguments)[0])
+            with self._named_in_errors():
+                return hooks.on_host(form, **arguments)
+        with self._named_in_errors():
+            arguments |= hooks.settle(arguments) if hooks.settle else {}
         result = call(**arguments, loc=loc, ip=ip)
         if hooks.on_result:
             hooks.on_result(result)
         return result
+
+    @contextmanager
+    def _named_in_errors(self) -> Iterator[None]:
+        try:
+            yield
+        except ArgumentError as error:
+            raise ArgumentError(f"ops.{self.name}: {error}.") from None
 
 
 def hooked_operation(

@@ -17,10 +17,9 @@ def clz(form: Form, x: Any) -> Any:
 
 
 def bfind(form: Form, x: Any, shiftamt: bool) -> Any:
-    dtype, bits = form.operands["x"].dtype, _bits(form, x)
-    if dtype.signed:
-        bits ^= (bits >> dtype.width - 1) * _like(bits, (1 << dtype.width) - 1)
-    length = _result(_length(bits), x)
+    dtype = form.operands["x"].dtype
+    may_be_negative = x < 0 if type(x) is int else dtype.signed
+    length = _result(_length(_bits(form, x ^ x >> dtype.width - 1 if may_be_negative else x)), x)
     none_found = (length - 1) >> 31
     return (dtype.width - length) | none_found if shiftamt else length - 1
 
@@ -31,7 +30,8 @@ def _bits(form: Form, x: Any) -> Any:
     if type(x) is int:
         scalars.constant(x, form.operands["x"].dtype)
         return x % (1 << width)
-    return Uint64(scalars.numeric(x)) & Uint64((1 << width) - 1)
+    bits = Uint64(scalars.numeric(x))
+    return bits if width == 64 else bits & Uint64(0xFFFFFFFF)
 
 
 def _length(bits: Any) -> Any:

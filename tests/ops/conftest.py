@@ -52,8 +52,11 @@ class Device:
 
         return torch.as_tensor(values).contiguous().to("cuda" if has_gpu() else "cpu", copy=True)
 
-    def launch(self, body, *tensors, threads=32, blocks=1, cluster=None, smem=None, **options):
-        """Run `body(*pointers)` and wait for it. Skips the test if the backend refuses a form."""
+    def launch(self, body, *tensors, threads=32, blocks=1, cluster=None, smem=None, more=None, **options):
+        """Run `body(*pointers)` and wait for it. Skips the test if the backend refuses a form.
+
+        `more(*pointers)` runs in host code, and gives a tuple of further arguments for `body`.
+        """
         import torch
 
         dtypes = [ELEMENTS[str(tensor.dtype).removeprefix("torch.")] for tensor in tensors]
@@ -61,13 +64,16 @@ class Device:
         options |= {"cluster": (cluster, 1, 1)} if cluster else {}
         options |= {"smem": smem} if smem else {}
 
+        def arguments(pointers):
+            return pointers + (more(*pointers) if more else ())
+
         @cute.kernel
         def kernel(pointers: tuple):
             body(*pointers)
 
         @cute.jit
         def host(pointers: tuple):
-            kernel(pointers).launch(**options)
+            kernel(arguments(pointers)).launch(**options)
 
         pointers = tuple(
             cute.runtime.make_ptr(dtype, tensor.data_ptr(), raw.address_space("global"), assumed_align=16)

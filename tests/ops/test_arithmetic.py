@@ -192,6 +192,25 @@ def test_lop3(device, function):
     np.testing.assert_array_equal(actual, function(*words))
 
 
+@pytest.mark.parametrize(("op", "reference"), each(ex2=torch.exp2, tanh=torch.tanh))
+@pytest.mark.parametrize("fmt", HALVES)
+def test_packed_approximations(device, op, reference, fmt):
+    dtype, modifiers = HALVES[fmt], {"ftz": True} if (op, fmt) == ("ex2", "bf16x2") else {}
+    (x,) = operands(dtype, 1)
+    actual = elementwise(device, lambda word: getattr(ops, op)(word, fmt=fmt, **modifiers), x)
+    info = torch.finfo(dtype)
+    np.testing.assert_allclose(
+        actual.double(), reference(x.double()).to(dtype).double(), rtol=2 * info.eps, atol=info.eps
+    )
+
+
+@pytest.mark.executes("packed_mul")
+def test_a_packed_product_that_may_fuse_rounds_to_nearest(device):
+    columns = operands(torch.bfloat16, 2)
+    actual = elementwise(device, lambda a, b: ops.packed_mul(a, b, fmt="bf16x2", fuse=True), *columns)
+    assert_same(actual, rounded(columns[0].double() * columns[1].double(), torch.bfloat16))
+
+
 @pytest.mark.parametrize(
     ("op", "operands", "modifiers", "message"),
     [

@@ -245,6 +245,41 @@ def test_mapa(device):
 BULK_LOAD, BULK_STORE = (Int32, Int64, Int32, Int32), (Int64, Int32, Int32)
 
 
+@pytest.mark.executes("cp_async_wait_all", "cp_async_bulk_prefetch")
+def test_wait_all_needs_no_commit_and_a_prefetch_changes_nothing(device):
+    def body(source, out):
+        words = shared_words(8)
+        ops.cp_async_bulk_prefetch(source, 32)
+        ops.cp_async_bulk_prefetch(source + 4, 16, cache_policy=policy_if(True))
+        ops.cp_async(words, source)
+        ops.cp_async_commit_group()
+        ops.cp_async(words + 4, source + 4)
+        ops.cp_async_wait_all()
+        move(out, words, 8)
+
+    out = device.tensor(poisoned(8))
+    device.launch(body, device.tensor(random_words(8)), out, threads=1)
+    np.testing.assert_array_equal(out.cpu(), random_words(8))
+
+
+@pytest.mark.executes("red_async")
+def test_red_async(device):
+    forms = [("add", Int32), ("min", Int32), ("min", Uint32), ("and", Int32), ("xor", Int32), ("dec", Uint32)]
+
+    def body(rank, source, out):
+        words, mbar = shared_words(8), barrier(32)
+        cluster_sync()
+        theirs, their_mbar = ops.mapa(words, 1 - rank), ops.mapa(mbar, 1 - rank)
+        for i, (op, dtype) in enumerate(forms):
+            ops.red_async(theirs + 4 * i, *ops.ld_global(source + 4 * rank, dtype=dtype), their_mbar, op=op)
+        ops.red_async(theirs + 24, Int64(rank + 2), their_mbar)
+        deliver(out, words, 8, mbar)
+
+    # Every word starts as -1.
+    expected = [[x - 1, min(x, -1), x, x, ~x, x, 1 + rank, 0] for rank, x in ((1, -9), (0, 7))]
+    np.testing.assert_array_equal(run_pair(device, body, np.int32([[7] * 4, [-9] * 4]), 8), expected)
+
+
 @pytest.mark.parametrize(
     ("op", "operands", "modifiers", "message"),
     [

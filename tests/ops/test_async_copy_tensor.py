@@ -41,7 +41,7 @@ def test_tma_load_fills_what_lies_outside(device, rank):
 
     def body(descriptor, out):
         words, mbar = shared_words(count), barrier(4 * count)
-        ops.fence_tensormap("acquire", descriptor)
+        ops.fence_tensormap("acquire", descriptor, scope="sys")
         ops.tma_load(words, descriptor, corner[::-1], mbar, space=space, cache_policy=policy_if(rank > 3))
         deliver(out, words, count, mbar)
 
@@ -56,7 +56,7 @@ def test_tma_multicast(device):
     def body(descriptor, out):
         rank = cute.arch.block_idx()[0]
         words, mbar = shared_words(64), barrier(256)
-        ops.fence_tensormap("acquire", descriptor)
+        ops.fence_tensormap("acquire", descriptor, scope="sys")
         cluster_sync()
         ops.tma_load(words + 32 * rank, descriptor, (0, 4 * rank), mbar, multicast=0b11)
         deliver(out + 64 * rank, words, 64, mbar)
@@ -78,7 +78,7 @@ def test_tma_store_drops_what_lies_outside(device, rank, op):
 
     def body(descriptor, source):
         words = staged(source, math.prod(box))
-        ops.fence_tensormap("acquire", descriptor)
+        ops.fence_tensormap("acquire", descriptor, scope="sys")
         ops.tma_store(descriptor, corner[::-1], words, op=op, cache_policy=policy_if(rank > 3))
         finish_bulk()
 
@@ -131,10 +131,47 @@ def test_tensormap_replace(device, case, in_shared):
         if in_shared:
             move(descriptor, edited, 32)
         ops.fence_tensormap("release")
-        ops.fence_tensormap("acquire", descriptor)
+        ops.fence_tensormap("acquire", descriptor, scope="sys")
         ops.tma_load(words, descriptor, (8, 2)[: expected.ndim], mbar)
         deliver(out, words, expected.size, mbar)
 
     first, out = device.tensor(FIRST), device.tensor(np.zeros(expected.size, np.int32))
     device.launch(body, tensor_map(device, first, (8, 32)), device.tensor(SECOND), out, threads=1)
     np.testing.assert_array_equal(out.cpu().numpy().view(np.float32), expected.ravel())
+
+
+@pytest.mark.executes("tma_prefetch")
+def test_a_prefetch_changes_nothing_even_outside_the_tensor(device):
+    def body(descriptor, out):
+        words, mbar = shared_words(32), barrier(128)
+        ops.fence_tensormap("acquire", descriptor, scope="sys")
+        ops.tma_prefetch(descriptor, (8, 1))
+        ops.tma_prefetch(descriptor, (64, -9), cache_policy=policy_if(True))
+        ops.tma_load(words, descriptor, (8, 1), mbar)
+        deliver(out, words, 32, mbar)
+
+    values = random_words(6, 16)
+    source, out = device.tensor(values), device.tensor(poisoned(4, 8))
+    device.launch(body, tensor_map(device, source, (4, 8)), out, threads=1)
+    np.testing.assert_array_equal(out.cpu(), values[1:5, 8:])
+
+
+@pytest.mark.executes("tma_load", "tma_store")
+def test_gather4_and_scatter4(device):
+    """Needs sm_100a: `--simulate=sm_100a` runs it."""
+
+    def body(source, target, out):
+        words, mbar = shared_words(32), barrier(128)
+        for descriptor in (source, target):
+            ops.fence_tensormap("acquire", descriptor, scope="sys")
+        ops.tma_load(words, source, (8, 5, 0, 9, 2), mbar, mode="gather4")
+        deliver(out, words, 32, mbar)
+        ops.tma_store(target, (0, 1, 3, 0, 4), words, mode="scatter4")
+        finish_bulk()
+
+    values, expected = random_words(6, 16), poisoned(6, 8)
+    source, target, out = (device.tensor(each) for each in (values, expected, poisoned(4, 8)))
+    device.launch(body, *(tensor_map(device, each, (1, 8)) for each in (source, target)), out, threads=1)
+    expected[[1, 3, 0, 4]] = rows = np.pad(values, ((0, 4), (0, 0)))[[5, 0, 9, 2], 8:]
+    np.testing.assert_array_equal(out.cpu(), rows)
+    np.testing.assert_array_equal(target.cpu(), expected)

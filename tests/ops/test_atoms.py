@@ -25,11 +25,14 @@ def fetch(atom: cute.CopyAtom, out: cute.Pointer):
         ops.st_global(out + i, ops.ld_shared(box + i, num=4))
 
 
+def atom_of(x, direction=cpasync.CopyBulkTensorTileG2SOp):
+    tensor = cute.make_tensor(x, cute.make_layout((16, 8)))
+    return cpasync.make_tiled_tma_atom(direction(), tensor, cute.make_layout((8, 4)), (8, 4))[0]
+
+
 @cute.jit
 def launch(x: cute.Pointer, out: cute.Pointer, direction: cutlass.Constexpr):
-    tensor = cute.make_tensor(x, cute.make_layout((16, 8)))
-    atom = cpasync.make_tiled_tma_atom(direction(), tensor, cute.make_layout((8, 4)), (8, 4))[0]
-    fetch(atom, out).launch(grid=(1, 1, 1), block=(1, 1, 1))
+    fetch(atom_of(x, direction), out).launch(grid=(1, 1, 1), block=(1, 1, 1))
 
 
 def pointer(address):
@@ -53,6 +56,21 @@ def test_tma_load_reads_through_an_atom_s_map():
     pointers = pointer(x.data_ptr()), pointer(out.data_ptr())
     cula_core.compile(launch, *pointers, cpasync.CopyBulkTensorTileG2SOp)(*pointers)
     np.testing.assert_array_equal(out.cpu(), x[4:, 8:].cpu())
+
+
+@pytest.mark.executes("ld_param")
+def test_ld_param_reads_the_map(device):
+    """A map starts with its tensor's address."""
+
+    def body(x, out, atom):
+        address = ops.tensor_map_address(atom)
+        ops.st_global(out, ops.ld_param(address, element="b64"), element="b64")
+        ops.st_global(out + 1, ops.ld_param(address, num=2))
+        ops.st_global(out + 2, ops.ld_param(address + 2, element="u16", dtype=Int64), element="b64")
+
+    x, out = device.tensor(np.zeros(128, np.float32)), device.tensor(np.zeros(3, np.int64))
+    device.launch(body, x, out, threads=1, more=lambda x, out: (atom_of(x),))
+    assert out.tolist() == [x.data_ptr(), x.data_ptr(), x.data_ptr() >> 16 & 0xFFFF]
 
 
 @pytest.mark.parametrize(

@@ -1,10 +1,14 @@
+import math
+
 import numpy as np
 import pytest
 from cutlass import BFloat16, Float16, Float32, Int32, Int64, cute
 
 import cula_core
 from cula_core import ops
+from cula_core.dsl.build import current_build
 from cula_core.errors import ArgumentError
+from tests.ops import scalar_support as exact
 
 torch = pytest.importorskip("torch", exc_type=ImportError)
 
@@ -158,6 +162,78 @@ def test_bitcast(device):
 
     for out, each in zip(outs, expected, strict=True):
         np.testing.assert_array_equal(out.cpu(), each)
+
+
+@pytest.mark.executes("cvt")
+@pytest.mark.parametrize("towards", ["integers", "floats"])
+def test_cvt(device, towards):
+    def reference(source, x, dtype, rnd, ftz=False, sat=False, relu=False, satfinite=False):
+        if ftz and source is Float16 and abs(x) < exact.tiny(source):
+            return exact.UNSPECIFIED
+        x = exact.flushed(x, Float32) if ftz and source is Float32 else x
+        if rnd and rnd.endswith("i") and math.isfinite(x):
+            x = math.copysign(exact.whole(x, rnd), x)
+        if dtype not in exact.FLOATS:
+            if math.isnan(x):
+                return 0 if source.width < 64 and dtype.width < 64 else exact.UNSPECIFIED
+            return int((exact.clamped if sat or source in exact.FLOATS else exact.wrapped)(x, dtype))
+        y = exact.rounded(x, dtype, (rnd or "rn")[:2])
+        if ftz and dtype is Float32:
+            y = exact.UNSPECIFIED if abs(x) < abs(y) == exact.tiny(dtype) else exact.flushed(y, dtype)
+        if y is exact.UNSPECIFIED or math.isnan(y):
+            return 0.0 if sat else y
+        most = 1.0 if sat else exact.largest(dtype) if satfinite else math.inf
+        return min(max(y, 0.0 if sat or relu else -most), most)
+
+    integers = (*exact.BYTES, *exact.INTEGERS)
+    roundings = (None, "rn", "rz", "rm", "rp", "rni", "rzi", "rmi", "rpi")
+    dtypes = integers if towards == "integers" else exact.FLOATS
+    modifiers = exact.combinations(dtype=dtypes, rnd=roundings)
+    for flag in ("ftz", "sat", "relu", "satfinite"):
+        modifiers += exact.combinations(dtype=dtypes, rnd=(None, "rn", "rpi"), **{flag: [True]})
+    exact.check_forms(
+        device, "cvt", [(each,) for each in (*integers, *exact.FLOATS)], modifiers, reference, count=64
+    )
+
+
+@pytest.mark.executes("packed_cvt")
+@pytest.mark.parametrize("fmt", ["e4m3x2", "e5m2x2"])
+def test_packed_cvt_of_every_value(device, fmt):
+    def body(words, out):
+        (word,) = ops.ld_global(words + index())
+        ways = ({"fmt": "f16x2", "to": fmt}, {"fmt": fmt, "to": "f16x2"})
+        ops.st_global(
+            out + 4 * index(),
+            [ops.packed_cvt(word, **way, relu=relu) for way in ways for relu in (False, True)],
+        )
+
+    halves = torch.arange(1 << 16).to(torch.int16)
+    pairs = torch.stack([halves, halves.flip(0)], 1)
+    out = device.tensor(torch.zeros(len(pairs), 4, dtype=torch.int32))
+    device.launch(
+        body, device.tensor(pairs.view(torch.int32)), out, threads=THREADS, blocks=len(pairs) // THREADS
+    )
+
+    narrow = torch.float8_e4m3fn if fmt == "e4m3x2" else torch.float8_e5m2
+    most, out = torch.finfo(narrow).max, out.cpu()
+    narrowed, widened = pairs.view(torch.float16).clamp(-most, most).to(narrow), halves[:, None].view(narrow)
+    assert not (out[:, :2] >> 16).any()
+    for column, relu in enumerate((False, True)):
+        results = (
+            out[:, column, None].to(torch.int16).view(narrow),
+            out[:, 2 + column, None].contiguous().view(torch.float16),
+        )
+        for actual, expected in zip(results, (narrowed.float(), widened.float()), strict=True):
+            np.testing.assert_array_equal(
+                actual.float(), torch.where(expected < 0, 0, expected) if relu else expected
+            )
+
+
+@pytest.mark.parametrize(("fmt", "to", "isa"), [("e4m3x2", "bf16x2", (9, 2)), ("bf16x2", "e2m1x2", (9, 1))])
+def test_a_form_of_a_newer_ptx_is_refused_where_the_build_lacks_it(fmt, to, isa):
+    decision = cula_core.explain("packed_cvt", Int32, fmt=fmt, to=to, arch="sm_100a")
+    assert (decision.backend is None) == (current_build().isa < isa)
+    assert decision.backend or f"needs PTX {isa[0]}.{isa[1]}" in decision.reason
 
 
 @pytest.mark.parametrize(

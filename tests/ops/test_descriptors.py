@@ -228,6 +228,13 @@ def test_runtime_fields_give_the_bits_of_constants(device):
     [
         (lambda x: matrix(Int64(x)), "`ptr` must be a shared address"),
         (lambda x: matrix(0, stride_byte_offset=x), "`stride_byte_offset` must be a Python constant"),
+        (lambda x: scaled(scale_id_b=x), "`scale_id_b` must be the constant 0 for blocks of 16"),
+        (
+            lambda x: ops.tcgen05_mma_block_scale(
+                x, 0, 0, scaled(stype="ue8m0", scale_id_b=2), x, x, True, kind="mxf4nvf4", block=16
+            ),
+            "with block=16 .* needs scale_id_a=0 and scale_id_b=0",
+        ),
         (lambda x: dense(n=x), "`n` must be a Python constant"),
         (lambda x: scaled(scale_id_a=Float32(x)), "`scale_id_a` must be one Int32"),
     ],
@@ -266,6 +273,12 @@ def test_a_bad_runtime_field_is_explained(build, message):
         (scaled, {"transpose_a": True}, "e2m1 cannot be transposed"),
         (scaled, {"atype": "e4m3"}, "`atype` must be 'e2m1' for kind mxf4nvf4"),
         (scaled, {"kind": "mxf4", "stype": "ue4m3"}, "mxf4 has ue8m0"),
+        (
+            scaled,
+            {"stype": "ue8m0", "block": 16, "scale_id_a": 2},
+            "must be 0 for mxf4nvf4 with blocks of 16",
+        ),
+        (scaled, {"kind": "mxf4", "block": 16}, "`block` must be 32 for mxf4"),
         (scaled, {"m": 256}, "needs cta_group=2"),
         (scaled, {"kind": "mxf4", "scale_id_b": 1}, "`scale_id_b` must be 0 or 2"),
     ],

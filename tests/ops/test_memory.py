@@ -1,5 +1,6 @@
 import re
 
+import cutlass
 import numpy as np
 import pytest
 from cutlass import Float16, Float32, Int32, Int64, Uint32, cute
@@ -306,3 +307,67 @@ def test_the_builds_that_lose_a_cache_policy_are_the_ones_refused():
 def test_a_bad_call_says_what_is_wrong(op, types, modifiers, message):
     with pytest.raises(ArgumentError, match=message):
         cula_core.explain(op, *types, arch="sm_100a", **modifiers)
+
+
+ELEMENTS = {
+    "u8": np.uint8,
+    "s8": np.int8,
+    "u16": np.uint16,
+    "s16": np.int16,
+    "b32": np.int32,
+    "b64": np.int64,
+}
+
+
+def sized_accesses(*names):
+    return [pytest.param(name, marks=pytest.mark.executes(f"ld_{name}", f"st_{name}")) for name in names]
+
+
+@pytest.mark.parametrize("space", sized_accesses("global", "shared", "generic"))
+def test_elements_of_every_size(device, space):
+    """Each form copies from the start of 16 bytes into 16 others, and what it loaded is recorded as 64 bits."""
+    load, store = getattr(ops, f"ld_{space}"), getattr(ops, f"st_{space}")
+    forms = [(name, num, {}) for name in ELEMENTS for num in (1, 2, 4) if (name, num) != ("b64", 4)]
+    forms += [
+        ("u8", 2, {"dtype": cutlass.Uint8}),
+        ("s16", 4, {"dtype": cutlass.Int16}),
+        ("s8", 1, {"dtype": Int64}),
+    ]
+    forms += [("u16", 2, {"dtype": cutlass.BFloat16}), ("b64", 2, {"dtype": cutlass.Float64})]
+
+    def body(memory, seen):
+        place = cute.arch.alloc_smem(Int32, 4 + 4 * len(forms), 16) if space == "shared" else memory
+        write(place, read(memory, 4 + 4 * len(forms)))
+        for i, (element, num, modifiers) in enumerate(forms):
+            values = load(place, element=element, num=num, **modifiers)
+            store(place + 4 + 4 * i, values, element=f"b{element[1:]}")
+            write(
+                seen + 4 * i, [Int64(x) if issubclass(type(x), cutlass.Integer) else Int64(0) for x in values]
+            )
+        write(memory, read(place, 4 + 4 * len(forms)))
+
+    expected = np.full((1 + len(forms), 16), 0x55, np.uint8)
+    expected[0] = [0x80, 0xFF, 0x7F, 0x01, 0x00, 0x80, 0xFF, 0x7F, *range(248, 256)]
+    memory, seen = device.tensor(expected.view(np.int32)), device.tensor(np.zeros((len(forms), 4), np.int64))
+    device.launch(body, memory, seen, threads=1)
+
+    for row, loaded, (element, num, modifiers) in zip(expected[1:], seen.tolist(), forms, strict=True):
+        values = expected[0].view(ELEMENTS[element])[:num]
+        row.view(ELEMENTS[element])[:num] = values
+        assert loaded[:num] == values.tolist() or issubclass(modifiers.get("dtype", Int32), cutlass.Float)
+    np.testing.assert_array_equal(memory.cpu().numpy().view(np.uint8), expected)
+
+
+@pytest.mark.parametrize(
+    ("op", "operands", "modifiers", "message"),
+    [
+        ("ld_global", (Int64,), {"element": "u16", "dtype": Float32}, "Float32 does not hold u16"),
+        ("ld_shared", (Int32,), {"element": "b64", "num": 4}, "1 or 2 registers, not 4"),
+        ("st_global", (Int64, Int32), {"element": "b64"}, "Int32 does not hold b64"),
+        ("multimem_red", (Int64, Float32), {"op": "max"}, "f32 has no max"),
+        ("multimem_st", (Int64, (Int32,) * 2), {}, "a vector holds Float32 or packed words"),
+    ],
+)
+def test_bad_sizes_are_explained(op, operands, modifiers, message):
+    with pytest.raises(ArgumentError, match=message):
+        cula_core.explain(op, *operands, arch="sm_90a", **modifiers)

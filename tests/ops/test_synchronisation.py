@@ -88,7 +88,7 @@ def test_tma_sees_a_fenced_edit_of_a_map_that_it_has_used(device):
         words = cute.arch.alloc_smem(Int32, 32, alignment=128)
         for turn in range(2):
             mbar = barrier(128)
-            ops.fence_tensormap("acquire", descriptor)
+            ops.fence_tensormap("acquire", descriptor, scope="gpu" if turn else "sys")
             ops.prefetch(descriptor, kind="tensormap")
             ops.tma_load(words, descriptor, (0,), mbar)
             deliver(out + 32 * turn, words, 32, mbar)
@@ -298,3 +298,44 @@ def test_a_dependent_grid_waits_for_the_writes_of_the_first(device):
 def test_a_bad_call_says_what_is_wrong(op, types, modifiers, message):
     with pytest.raises(ArgumentError, match=message):
         cula_core.explain(op, *types, arch="sm_90a", **modifiers)
+
+
+@pytest.mark.executes("mbarrier_test_wait", "mbarrier_inval")
+def test_mbarrier_test_wait_and_inval(device):
+    def body(out):
+        mbar = cute.arch.alloc_smem(Int64, 1, 8)
+        ops.mbarrier_init(mbar, 2)
+        for i in range(2):
+            ops.mbarrier_arrive(mbar)
+            ops.st_global(out + i, Int32(ops.mbarrier_test_wait(mbar, 0)))
+        ops.mbarrier_inval(mbar)
+        ops.mbarrier_init(mbar, 1)
+        ops.st_global(out + 2, Int32(ops.mbarrier_test_wait(mbar, 0, sem="relaxed", scope="cluster")))
+
+    out = device.tensor(np.full(3, -1, np.int32))
+    device.launch(body, out, threads=1)
+    assert out.tolist() == [0, 1, 0]
+
+
+@pytest.mark.executes("exit_thread")
+def test_exit_thread(device):
+    @cute.jit
+    def body(out):
+        thread = cute.arch.thread_idx()[0]
+        ops.st_global(out + thread, 1)
+        if thread >= 32:
+            ops.exit_thread()
+        cute.arch.sync_threads()
+        ops.st_global(out + thread, 2)
+
+    out = device.tensor(np.zeros(64, np.int32))
+    device.launch(body, out, threads=64)
+    assert out.tolist() == [2] * 32 + [1] * 32
+
+
+@pytest.mark.executes("trap")
+def test_trap(device, request):
+    if not request.config.getoption("--simulate"):
+        pytest.skip("a trap would leave the CUDA context unusable")
+    with pytest.raises(Exception, match="trapped"):
+        device.launch(lambda _: ops.trap(), device.tensor(np.zeros(1, np.int32)))

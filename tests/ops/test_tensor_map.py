@@ -95,7 +95,7 @@ def test_a_load_is_swizzled_and_leaves_its_surroundings(device, case):
     def body(descriptor, out):
         def load():
             words, mbar = shared_words(count), barrier(plan.box_bytes)
-            ops.fence_tensormap("acquire", descriptor)
+            ops.fence_tensormap("acquire", descriptor, scope="sys")
             policy = ops.createpolicy("L2::evict_first")
             ops.tma_load(words + GUARD // 4, descriptor, corner, mbar, space="shared", cache_policy=policy)
             deliver(out, words, count, mbar)

@@ -158,6 +158,45 @@ def test_nanosleep(device):
     assert 500_000 < elapsed(device, "globaltimer", 500_000) < 1 << 31
 
 
+@pytest.mark.executes("match_sync")
+def test_match_sync(device):
+    def body(out):
+        lane = cute.arch.thread_idx()[0]
+        masks = [ops.match_sync(lane % 3), ops.match_sync(Int64(lane // 16) << 40)]
+        masks += [ops.match_sync(lane // 31, mode="all"), ops.match_sync(lane // 32, mode="all")]
+        ops.st_global(out + 4 * lane, masks)
+
+    out = device.tensor(np.zeros((32, 4), np.int32))
+    device.launch(body, out)
+    thirds = [sum(1 << lane for lane in range(first, 32, 3)) for first in range(3)]
+    expected = [[thirds[lane % 3], 0xFFFF << lane // 16 * 16, 0, 0xFFFFFFFF] for lane in range(32)]
+    assert out.cpu().numpy().view(np.uint32).tolist() == expected
+
+
+@pytest.mark.executes("activemask")
+def test_activemask_holds_the_caller_and_no_absent_lane(device):
+    out = device.tensor(np.zeros(5, np.int32))
+    device.launch(
+        lambda out: ops.st_global(out + cute.arch.thread_idx()[0], ops.activemask()), out, threads=5
+    )
+    assert [(mask >> lane & 1, mask >> 5) for lane, mask in enumerate(out.tolist())] == [(1, 0)] * 5
+
+
+@pytest.mark.executes("bar_warp_sync")
+def test_bar_warp_sync(device):
+    def body(out):
+        lane, words = cute.arch.thread_idx()[0], cute.arch.alloc_smem(Int32, 64)
+        ops.st_shared(words + lane, lane)
+        ops.bar_warp_sync()
+        ops.st_shared(words + 32 + lane, ops.ld_shared(words + (31 - lane)))
+        ops.bar_warp_sync(Int32(0xFFFF) << (lane & 16))
+        ops.st_global(out + lane, ops.ld_shared(words + 32 + (lane ^ 1)))
+
+    out = device.tensor(np.zeros(32, np.int32))
+    device.launch(body, out)
+    assert out.tolist() == [31 - (lane ^ 1) for lane in range(32)]
+
+
 @pytest.mark.parametrize(
     ("op", "operands", "modifiers", "message"),
     [

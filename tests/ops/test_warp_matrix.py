@@ -1,3 +1,5 @@
+import itertools
+
 import numpy as np
 import pytest
 from cutlass import Float32, Int32, cute
@@ -165,6 +167,62 @@ def test_stmatrix(device, num, trans):
 
 MMA = ((Int32,) * 4, (Int32,) * 2, (Float32,) * 4)
 SCALED = (*MMA, Int32, Int32)
+
+
+@pytest.mark.executes("mma_sync")
+def test_mma_sync_of_bytes(device):
+    forms = list(itertools.product((16, 32), ("s8", "u8"), ("s8", "u8"), (False, True)))
+    generator, numpy_type = np.random.default_rng(0), {"s8": np.int8, "u8": np.uint8}
+    a, b = (generator.integers(256, size=(rows, 32), dtype=np.uint8) for rows in (16, 8))
+    c = generator.integers(-99, 100, (16, 8), dtype=np.int32)
+    a[0], a[1], b[0], b[1], c[0], c[1] = 0x7F, 0x80, 0x7F, 0x80, (1 << 31) - 1, -(1 << 31)
+
+    def body(a, b, c, out):
+        a, b, c = read(a, 4), read(b, 2), read(c, 4)
+        for i, (k, atype, btype, satfinite) in enumerate(forms):
+            types = {"atype": atype, "btype": btype, "ctype": "s32", "satfinite": satfinite}
+            write(out + 128 * i, ops.mma_sync(a[: k // 8], b[: k // 16], c, shape=f"m16n8k{k}", **types))
+
+    out = device.tensor(np.zeros((len(forms), 32, 4), np.int32))
+    device.launch(body, *map(device.tensor, (fragments(a, 4), fragments(b, 4), fragments(c, 2))), out)
+
+    for actual, (k, atype, btype, satfinite) in zip(out.cpu(), forms, strict=True):
+        exact = a.view(numpy_type[atype])[:, :k].astype(np.int64) @ b.view(numpy_type[btype])[:, :k].T + c
+        exact = exact.clip(-(1 << 31), (1 << 31) - 1) if satfinite else exact
+        np.testing.assert_array_equal(actual, fragments(exact.astype(np.int32), 2))
+
+
+@pytest.mark.executes("mma_sync_block_scale")
+@pytest.mark.parametrize(("kind", "k", "blocks"), [("mxf8f6f4", 32, 1), ("mxf4", 64, 2), ("mxf4nvf4", 64, 4)])
+def test_mma_sync_block_scale(device, kind, k, blocks):
+    """Needs sm_120a: `--simulate=sm_120a` runs it."""
+    generator, first = np.random.default_rng(k), {1: 3, 2: 2, 4: 0}[blocks]
+    codes = [generator.integers(16, size=(rows, k), dtype=np.uint8) for rows in (16, 8)]
+    a, b = (np.array([0, 0.5, 1, 1.5, 2, 3, 4, 6])[each & 7] * (1 - 2.0 * (each >> 3)) for each in codes)
+    packed = (
+        [each[:, ::2] | each[:, 1::2] << 4 for each in codes]
+        if k == 64
+        else [codes[0] << 2, encode(b, "e4m3")]
+    )
+    powers = generator.integers(-2, 3, (2, 32, 4))
+    scales = (encode(2.0**powers, "e4m3") if blocks == 4 else (powers + 127).astype(np.uint8)).view(np.int32)
+    modifiers = {"byte_id_a": first, "thread_id_a": 1, "thread_id_b": 2}
+    modifiers |= {"shape": "m16n8k32", "atype": "e2m1", "btype": "e4m3"} if k == 32 else {}
+
+    def body(a, b, scales, out):
+        factors = read(scales, 1) + read(scales + 32, 1)
+        write(
+            out,
+            ops.mma_sync_block_scale(read(a, 4), read(b, 2), (1.0,) * 4, *factors, kind=kind, **modifiers),
+        )
+
+    out = device.tensor(np.zeros((32, 4), np.float32))
+    device.launch(body, *(device.tensor(fragments(each, 4)) for each in packed), device.tensor(scales), out)
+
+    of_rows = np.vstack([powers[0, 2::4], powers[0, 3::4]])[:, first : first + blocks]
+    of_columns = powers[1, 2::4, :blocks]
+    a, b = (x * 2.0 ** each.repeat(k // blocks, axis=1) for x, each in ((a, of_rows), (b, of_columns)))
+    np.testing.assert_array_equal(out.cpu(), fragments((a @ b.T + 1).astype(np.float32), 2).view(np.float32))
 
 
 @pytest.mark.parametrize(

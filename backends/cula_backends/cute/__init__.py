@@ -5,6 +5,7 @@ from cula_backends.cute import (  # noqa: F401
     async_copy,
     conversion,
     memory,
+    scalar_arithmetic,
     synchronisation,
     tensor_memory,
     warp,

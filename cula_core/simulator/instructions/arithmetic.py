@@ -56,6 +56,13 @@ def arithmetic(i: Instruction) -> str:
     return code
 
 
+@translates("dp4a")
+def dot_product(i: Instruction) -> str:
+    a, b = (f"({i.need('u32', 's32')[0]}8)({i.get(operand, 'b32')} >> shift)" for operand in (1, 2))
+    loop = f"for (int shift = 0; shift < 32; shift += 8) t += {a} * {b};"
+    return f"u32 t = {i.get(3, 'b32')}; {loop}" + i.set(0, "b32", "t")
+
+
 def _float(i: Instruction, element: str, operands: list[str], flags: set[str]) -> str:
     """Halves are computed as doubles, and then rounded."""
     half, form = element in HALVES, element.upper()
@@ -101,6 +108,9 @@ def _integer(i: Instruction, kind: str) -> str:
         return f"u128 t = {total}; {i.set(0, kind, 't')}" + (
             f"carry = t >> {bits} & 1;" if sets_carry else ""
         )
+    if i.take("sat"):
+        total = _INTEGER[stem].format(*(f"(s64){each}" for each in operands))
+        return f"s64 t = {total};" + i.set(0, kind, "t == (s32)t ? t : t < 0 ? 0x80000000 : 0x7fffffff")
     value = _INTEGER[stem].format(*operands)
     if stem in ("min", "max") and i.take("relu"):
         value = f"({value}) < 0 ? 0 : ({value})"

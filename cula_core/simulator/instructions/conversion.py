@@ -38,20 +38,26 @@ def convert(i: Instruction) -> str:
         value = i.get(1, source)
         return i.set(0, target, _clamped(f"(s128){value}", target) if i.take("sat") else value)
     values = [value for operand in i.operands[1:] for value in _values(i, operand, source)]
-    if i.take("ftz") and source == "f32":
+    if i.take("scaled::n2::ue8m0"):
+        factors = _values(i, i.operands[-1], "ue8m0x2")
+        values = [f"{value} * {factor}" for value, factor in zip(values, factors, strict=False)]
+    if (ftz := i.take("ftz")) and source == "f32":
         values = [f"flush({each})" for each in values]
     if whole := i.take(*_TO_INTEGER):
         values = [f"__builtin_{_TO_INTEGER[whole]}({each})" for each in values]
     if target in INTEGERS:
         i.ignore("sat")
-        return f"f64 x = {values[0]};" + i.set(0, target, f"x != x ? 0 : {_clamped('x', target)}")
+        of_nan = f"1ul << {width(target) - 1}" if "64" in source + target else "0"
+        return f"f64 x = {values[0]};" + i.set(0, target, f"x != x ? {of_nan} : {_clamped('x', target)}")
     for flag, function in (("sat", "saturate"), ("relu", "relu")):
         values = [f"{function}({each})" for each in values] if i.take(flag) else values
     rounding = (i.take("rn", "rna", "rz", "rm", "rp") or "rn").upper()
     if target in ("f32", "f64"):
-        code = i.set(0, target, values[0])
+        code = i.set(0, target, f"flush({values[0]})" if ftz and target == "f32" else values[0])
         return code if rounding == "RN" else f"set_rounding({rounding}); {code} set_rounding(RN);"
     element, flags = target.removesuffix("x2"), "SATFINITE" if i.take("satfinite") else "0"
+    if source in ("s64", "u64"):
+        values = [f"sticky_double({values[0]})"]
     if (element, source, rounding, flags) == ("bf16", "f32", "RN", "0"):
         codes = [f"round_to_bf16({each})" for each in values]
     else:

@@ -20,6 +20,7 @@ _COUNTS = {
     "popc": "__builtin_popcountll({x})",
     "clz": "{x} ? __builtin_clzll({x}) - (64 - {bits}) : {bits}",
 }
+_LIMITS = {"wrap": "({0} & 31)", "clamp": "({0} < 32 ? {0} : 32)"}
 _PERMUTATIONS = {
     "f4e": (0x3210, 0x4321, 0x5432, 0x6543),
     "b4e": (0x5670, 0x6701, 0x7012, 0x0123),
@@ -64,7 +65,7 @@ def shift(i: Instruction) -> str:
 @translates("shf")
 def funnel_shift(i: Instruction) -> str:
     low, high, count = i.sources(i.need("b32"))
-    count = f"({count} & 31)" if i.need("wrap", "clamp") == "wrap" else f"({count} < 32 ? {count} : 32)"
+    count = _LIMITS[i.need(*_LIMITS)].format(count)
     both = f"((u64){high} << 32 | {low})"
     return i.set(0, "b32", f"{both} << {count} >> 32" if i.need("l", "r") == "l" else f"{both} >> {count}")
 
@@ -77,12 +78,29 @@ def count_bits(i: Instruction) -> str:
 
 @translates("bfind")
 def find_bit(i: Instruction) -> str:
-    kind = i.need("u32", "u64")
-    x = i.get(1, kind)
+    kind = i.need("u32", "u64", "s32", "s64")
+    x = "({0} < 0 ? ~{0} : {0})".format(i.get(1, kind))
     position = f"63 - __builtin_clzll({x})"
     return i.set(
         0, "u32", f"!{x} ? -1 : " + (f"{width(kind) - 1} - ({position})" if i.take("shiftamt") else position)
     )
+
+
+@translates("fns.b32")
+def find_nth_bit(i: Instruction) -> str:
+    return i.set(0, "b32", f"nth_set_bit({', '.join(i.sources('b32'))})")
+
+
+@translates("bmsk")
+def make_mask(i: Instruction) -> str:
+    kind, limit = i.need("b32"), _LIMITS[i.need(*_LIMITS)]
+    return i.set(0, kind, f"insert_field(-1, 0, {', '.join(map(limit.format, i.sources(kind)))})")
+
+
+@translates("szext")
+def extend(i: Instruction) -> str:
+    kind, length = i.need("u32", "s32"), _LIMITS[i.need(*_LIMITS)].format(i.get(2, "u32"))
+    return i.set(0, kind, f"extract_field({i.get(1, kind)}, 0, {length}, {int(kind[0] == 's')})")
 
 
 @translates("brev")

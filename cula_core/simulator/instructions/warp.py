@@ -39,9 +39,18 @@ def vote(i: Instruction) -> str:
     return meet + i.set(0, "b32", _VOTES[i.need(*_VOTES)])
 
 
-@translates("match.any.sync.b32")
+@translates("match.any.sync", "match.all.sync")
 def match(i: Instruction) -> str:
-    return collective(i, "warp_match", [i.get(1, "b32")], i.vector(0), i.get(2, "b32"))
+    value, mask = f"(u64){i.get(1, i.need('b32', 'b64'))}", i.get(2, "b32")
+    code = collective(i, "warp_match", [value, f"{value} >> 32"], mask=mask)
+    code += "v[1] = v[0] == v[1];" + ("v[0] *= v[1];" if "all" in i.stem else "")
+    return code + "".join(i.set(each, "b32", f"v[{index}]") for index, each in enumerate(i.vector(0)))
+
+
+@translates("activemask.b32")
+def active_lanes(i: Instruction) -> str:
+    """Lanes run one at a time here, as they may on any GPU."""
+    return i.set(0, "b32", "1u << sim_thread->lane")
 
 
 @translates("elect.sync")

@@ -61,6 +61,9 @@ u32 round_to_bf16(f32 x) {
   return x != x ? 0x7fff : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
 }
 
+/* An integer as a double that rounds to a narrow format as the integer would: lost bits leave the last one set. */
+f64 sticky_double(s128 x) { return x == (s128)(f64)x ? x : (x & ~(s128)0xfff) | 0x800; }
+
 void set_rounding(Rounding rounding) {
   fesetround((int[]){[RN] = FE_TONEAREST, [RM] = FE_DOWNWARD, [RP] = FE_UPWARD, [RZ] = FE_TOWARDZERO}[rounding]);
 }
@@ -142,6 +145,13 @@ u64 reverse_bits(u64 x) {
   u64 result = 0;
   for (int i = 0; i < 64; i++) result = result << 1 | (x >> i & 1);
   return result;
+}
+
+u32 nth_set_bit(u32 mask, u32 base, s32 offset) {
+  if (!offset) return base < 32 && mask >> base & 1 ? base : -1;
+  for (s32 step = offset > 0 ? 1 : -1; base < 32; base += step)
+    if (mask >> base & 1 && !(offset -= step)) return base;
+  return -1;
 }
 
 static u64 low_bits(u32 count) { return count < 64 ? (1ul << count) - 1 : ~0ul; }

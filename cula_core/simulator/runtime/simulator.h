@@ -30,6 +30,7 @@ typedef struct { u32 operation; Format format; } Reduction;
 f64 decode(u32 bits, Format);
 u32 encode(f64, Format, Rounding, u32 flags);
 u32 round_to_bf16(f32);
+f64 sticky_double(s128);
 void set_rounding(Rounding);
 f32 flush(f32);
 f64 flush_in(f64, Format);
@@ -40,6 +41,7 @@ void reduce(void *target, const void *source, u32 size, Reduction, int flushes);
 u32 lop3(u32, u32, u32, u32 table);
 u32 permute(u32, u32, u32 selector);
 u64 reverse_bits(u64);
+u32 nth_set_bit(u32 mask, u32 base, s32 offset);
 u64 extract_field(u64, u32 start, u32 length, int is_signed);
 u64 insert_field(u64 field, u64 into, u32 start, u32 length);
 

@@ -27,9 +27,10 @@ SHUFFLE(down, lane + b, source <= bound)
 SHUFFLE(bfly, lane ^ b, source <= bound)
 SHUFFLE(idx, first | (b & ~segment), source <= bound)
 
+/* Gives the lanes that hold the same two words, and the lanes that took part. */
 void warp_match(u32 **lanes, u32 members) {
-  u32 values[32];
-  EACH_LANE(lane, members) values[lane] = lanes[lane][0], lanes[lane][0] = 0;
+  u64 values[32];
+  EACH_LANE(lane, members) memcpy(&values[lane], lanes[lane], 8), lanes[lane][0] = 0, lanes[lane][1] = members;
   EACH_LANE(lane, members) {
     EACH_LANE(other, members) lanes[lane][0] |= (u32)(values[other] == values[lane]) << other;
   }

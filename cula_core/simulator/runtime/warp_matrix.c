@@ -3,6 +3,11 @@
 
 #include "simulator.h"
 
+/* An element in a byte of its own. e2m1 lies in bits 2 to 5, and a 6-bit one in the lowest bits. */
+static inline f32 from_byte(u8 byte, Format format) {
+  return decode(format == E2M1 ? byte >> 2 & 15 : format == E2M3 || format == E3M2 ? byte & 63 : byte, format);
+}
+
 /* The elements of a register, `stride` floats apart. Returns their number. tf32 drops the low 13 bits. */
 static inline int unpack(u32 word, Format format, f32 *out, int stride) {
   switch (format) {
@@ -10,7 +15,7 @@ static inline int unpack(u32 word, Format format, f32 *out, int stride) {
     case BF16: out[0] = (R32){word << 16}.f32, out[stride] = (R32){word & 0xffff0000}.f32; return 2;
     case F16: out[0] = _cvtsh_ss(word), out[stride] = _cvtsh_ss(word >> 16); return 2;
     default:
-      for (int i = 0; i < 4; i++) out[i * stride] = decode(word >> 8 * i & 255, format);
+      for (int i = 0; i < 4; i++) out[i * stride] = from_byte(word >> 8 * i, format);
       return 4;
   }
 }
@@ -48,6 +53,49 @@ void warp_mma(u32 **lanes, u32 members) {
       if (result == F16) lanes[lane][half] = encode(pair[0], F16, RN, 0) | encode(pair[1], F16, RN, 0) << 16;
       else memcpy(lanes[lane] + 2 * half, pair, 8);
     }
+}
+
+/* The bits of element `k` of a row of A and of a column of B, where a word holds `packed` elements. */
+static u32 of_row(u32 **lanes, int row, int k, int packed) {
+  return lanes[row % 8 * 4 + k / packed % 4][4 + k / packed / 4 * 2 + row / 8] >> k % packed * (32 / packed);
+}
+
+static u32 of_column(u32 **lanes, int column, int k, int packed) {
+  return lanes[column * 4 + k / packed % 4][8 + k / packed / 4] >> k % packed * (32 / packed);
+}
+
+#define EACH_SUM(sum, row, column) \
+  for (int row = 0; row < 16; row++) \
+    for (u32 column = 0, *sum; column < 8 && (sum = &lanes[row % 8 * 4 + column / 2][row / 8 * 2 + column % 2]); column++)
+
+void warp_mma_bytes(u32 **lanes, u32 members) {
+  u32 a_signed = lanes[0][12], b_signed = lanes[0][13], depth = lanes[0][14], saturates = lanes[0][15];
+  EACH_SUM(sum, row, column) {
+    s64 total = (s32)*sum;
+    for (int k = 0; k < 16 * depth; k++) {
+      u8 a = of_row(lanes, row, k, 4), b = of_column(lanes, column, k, 4);
+      total += (a_signed ? (s8)a : a) * (b_signed ? (s8)b : b);
+    }
+    *sum = !saturates || total == (s32)total ? total : total < 0 ? 0x80000000 : 0x7fffffff;
+  }
+}
+
+void warp_mma_scaled(u32 **lanes, u32 members) {
+  struct { u32 a, a_byte, a_thread, b, b_byte, b_thread, a_format, b_format, bits, format, count; } scales;
+  memcpy(&scales, lanes[0] + 12, sizeof scales);
+  int packed = 32 / scales.bits, depth = 8 * packed, mask = scales.format == E4M3 ? 127 : 255;
+  EACH_SUM(sum, row, column) {
+    u32 a_factors = lanes[row % 8 * 4 + 2 * scales.a_thread + row / 8][12] >> 8 * scales.a_byte;
+    u32 b_factors = lanes[column * 4 + scales.b_thread][15] >> 8 * scales.b_byte;
+    f64 total = (R32){*sum}.f32;
+    for (int k = 0; k < depth; k++) {
+      u32 a = of_row(lanes, row, k, packed), b = of_column(lanes, column, k, packed), shift = k * scales.count / depth * 8;
+      f64 product = packed == 8 ? decode(a & 15, E2M1) * decode(b & 15, E2M1)
+                                : from_byte(a, scales.a_format) * from_byte(b, scales.b_format);
+      total += product * decode(a_factors >> shift & mask, scales.format) * decode(b_factors >> shift & mask, scales.format);
+    }
+    *sum = (R32){.f32 = total}.u32;
+  }
 }
 
 static inline void transfer(u32 **lanes, int store) {
