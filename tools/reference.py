@@ -38,7 +38,7 @@ def pages() -> dict[str, str]:
 
 
 def record(reports: list[Path]) -> None:
-    """Replace the record of executed ops with the tests that passed in these JUnit reports."""
+    """For the builds in these JUnit reports, replace the record of executed ops with the tests that passed."""
     found: dict[str, dict[str, set[str]]] = defaultdict(lambda: defaultdict(set))
     for report in reports:
         for case in ElementTree.parse(report).iter("testcase"):
@@ -46,6 +46,10 @@ def record(reports: list[Path]) -> None:
                 for entry in case.iterfind("properties/property[@name='executed']"):
                     op, build, backend = entry.attrib["value"].split()
                     found[op][build].add(backend)
+    reported = {build for builds in found.values() for build in builds}
+    for op, builds in json.loads(EXECUTED.read_text())["ops"].items():
+        for build in builds.keys() - reported:
+            found[op][build] = set(builds[build])
     lines = [
         f'    "{op}": ' + json.dumps({build: sorted(names) for build, names in sorted(builds.items())})
         for op, builds in sorted(found.items())
@@ -69,7 +73,8 @@ def _index(families: dict[str, list[Op[...]]], executed: Executed) -> str:
     return (
         f"# Op reference\n\nOf the {len(ops.CATALOGUE)} ops, {count} were executed on an H100 against independent "
         "references (`pytest tests/ops`), under the builds and backends below. The others are compiled, not run. "
-        "So is every form that sm_90a lacks. [Writing kernels](../usage.md) has the rules that all ops share.\n\n"
+        "So is every form that sm_90a lacks. [Writing kernels](../usage.md) has the rules that all ops share. "
+        "Each op's table shows some of its forms; `cula explain` answers for any.\n\n"
     ) + "\n".join(tables)
 
 
@@ -94,7 +99,7 @@ def _op(op: Op[...]) -> str:
     ]:
         text += "".join(lines) + "\n"
     forms = [op.form(op.request(sample)) for sample in op.samples]
-    rows = dict.fromkeys((_syntax(form), _targets(form), form.effect) for form in forms)
+    rows = dict.fromkeys((_syntax(form), _targets(form) + _isa(form), form.effect) for form in forms)
     return text + Table("", ["PTX", "targets", "effect"], list(map(list, rows))).markdown().removeprefix(
         "## \n\n"
     )
@@ -117,6 +122,11 @@ def _targets(form: Form) -> str:
         for arch in targets.ordered(form.targets)
         if not (arch.endswith("a") and f"{arch[:-1]}f" in form.targets)
     )
+
+
+def _isa(form: Form) -> str:
+    """Every build has PTX 8; only cu13 builds have 9."""
+    return "; PTX {}.{}".format(*form.isa) if form.isa >= (9, 0) else ""
 
 
 def _summary(op: Op[...]) -> str:
