@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 _FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef)
 _COMPREHENSIONS = (ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp)
+_MOST_BINDINGS = 256
 
 
 class Binding(NamedTuple):
@@ -105,9 +106,12 @@ class Flow:
         """The origins of the bindings that can reach this use."""
         statement, scope = self.homes[name]
         bindings = scope.lookup(name.id)
-        if len(bindings) > 1 and name.id in self.places[statement].scope.bindings:
-            if scope.owner(name.id) is self.places[statement].scope:
-                bindings = self._reaching(bindings, statement)
+        if len(bindings) > _MOST_BINDINGS:
+            return [None]
+        while scope.parent and scope.is_a(_COMPREHENSIONS) and name.id not in scope.bindings:
+            scope = scope.parent
+        if len(bindings) > 1 and scope is self.places[statement].scope and name.id in scope.bindings:
+            bindings = self._reaching(bindings, statement)
         for origin, home in bindings:
             if home and isinstance(origin, (ast.expr, ast.arg)):
                 self.enter(home)

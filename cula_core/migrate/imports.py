@@ -51,7 +51,11 @@ class Imports:
             for anchor in anchors:
                 first, paths = needs.get(key := id(self.flow.places[anchor].block), (anchor, set()))
                 needs[key] = (min(first, anchor, key=self.source.start), paths | {path})
-        edits, emptied = [], []
+        # `import cutlass._mlir.ir` also binds `cutlass`.
+        dotted = {alias for alias in idle if "." in alias.name and not alias.asname}
+        edits = [Edit(self.source.start(alias), self.source.end(alias), "cutlass") for alias in dotted]
+        idle = set(idle) - dotted
+        emptied: list[ast.stmt] = []
         for statement in dict.fromkeys(
             statement for statement, alias, _, _ in self.flow.imports if alias in idle
         ):
@@ -65,7 +69,7 @@ class Imports:
 
     def private_ones(self) -> Iterator[tuple[ast.stmt, ast.alias, str]]:
         for statement, alias, name, path in self.flow.imports:
-            if private(path) and alias.name != "*":
+            if (private(path) or private(alias.name)) and alias.name != "*":
                 yield statement, alias, name
 
     def _has_run(self, statement: Any, anchors: tuple[ast.stmt, ...], use: ast.expr) -> bool:
@@ -116,14 +120,14 @@ class Imports:
         if after in emptied:
             emptied.remove(after)
             return Edit(start, end, separator.join(lines))
-        if not shares_line and after.lineno == after.end_lineno:
+        if not shares_line:
             end += len(rest.encode())
-        return Edit(end, end, separator + separator.join(lines))
+        return Edit(end, end, separator + separator.join(lines), after.lineno)
 
     def _without(self, statement: ast.stmt, dropped: list[bool]) -> Edit:
         import libcst
 
-        node: Any = libcst.parse_statement(self.source.piece(statement)).body[0]  # type: ignore[union-attr,index]
+        node: Any = libcst.parse_statement(self.source.piece(statement)).body[0]  # type: ignore[index]
         names: list[Any] = []
         for alias, drop in zip(node.names, dropped, strict=True):
             if not drop:

@@ -26,7 +26,7 @@ def of_origin(rewriter: "Rewriter", origin: Any) -> Value:
     if isinstance(origin, ast.expr):
         return rewriter.value(origin)
     annotation = origin.annotation if isinstance(origin, ast.arg) else None
-    return Value("", "", declared=annotation and _annotated(rewriter, annotation))
+    return Value("", "", declared=_annotated(rewriter, annotation) if annotation else None)
 
 
 def plain(rewriter: "Rewriter", node: ast.expr) -> Value:

@@ -66,7 +66,7 @@ def outlines(flow: Flow, node: Any, depth: int = 0) -> list[str]:
         case ast.FormattedValue(value=inner, conversion=-1, format_spec=None):
             return outlines(flow, inner, depth)
         case ast.BinOp(op=ast.Add()):
-            terms = []
+            terms: list[ast.expr] = []
             while isinstance(node, ast.BinOp) and isinstance(node.op, ast.Add):
                 node, terms = node.left, [node.right, *terms]
             return joined([node, *terms])

@@ -9,6 +9,7 @@ refuses go back, until none does.
 import ast
 import re
 from bisect import bisect_left
+from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
@@ -59,7 +60,8 @@ class Rewriter:
         while True:
             self._values.clear()
             self.reasons.clear()
-            pieces, assigned = {}, {}
+            pieces: dict[ast.expr, str] = {}
+            assigned = {}
             for statement in statements:
                 if (
                     isinstance(statement, ast.Assign)
@@ -79,13 +81,17 @@ class Rewriter:
                 codes = {statement.value: idle.pop(statement)[1].code for statement in needed}
                 pieces |= codes
                 facts |= self.marks.found(codes.values())
+            forms = defaultdict(set)
+            for variable, value in assigned.values():
+                forms[variable].add((value.kind, None if value.kind == "vector" else value.dtype))
             refused = {
                 variable
                 for statement, (variable, value) in assigned.items()
                 if statement not in idle
                 and (
                     ("raw", variable) in facts
-                    or value.code == value.same
+                    or len(forms[variable]) > 1
+                    or (value.code == value.same and value.kind != "vector")
                     or not (value.converted or ("read", variable) in facts)
                 )
             }
@@ -125,7 +131,9 @@ class Rewriter:
         for child in _operands(node):
             if child.lineno != child.end_lineno or self._has_spot(child):
                 code = self.code(child)
-                is_free = isinstance(node, ast.Call) and child is not node.func
+                is_free = isinstance(node, (ast.List, ast.Tuple, ast.Call)) and child is not getattr(
+                    node, "func", None
+                )
                 parts.append((child, tight(code) if isinstance(child, _ATOMS) and not is_free else code))
         return _like(node, self.source.piece(node, parts))
 

@@ -2,6 +2,7 @@
 
 import ast
 import math
+import re
 from collections.abc import Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
@@ -14,6 +15,11 @@ if TYPE_CHECKING:
 
 # A new call is wrapped at this column, unless it was on a longer line already.
 _WIDTH = 100
+_HARMLESS = re.compile(
+    r"enumerate|hex|int|isinstance|len|list|max|min|range|str|zip"
+    r"|.*\.(format|ir_value|join|load|lower|replace|to|to_llvm_ptr|toint)"
+    r"|cutlass\..*(const_expr|range_constexpr|size)"
+)
 
 
 class Site:
@@ -52,7 +58,25 @@ class Site:
             spellings[0] for spellings in names[: len(positional.split())] if not found[spellings[0]]
         ]:
             raise Stays(f"it lacks the argument `{missing[0]}`")
+        self.keep_order(*found.values())
         return {name: None if is_none(node) else node for name, node in found.items()}
+
+    def has_effects(self, node: ast.expr | None) -> bool:
+        """Whether `node` calls anything that might notice the order in which it is evaluated."""
+        for call in (each for each in (ast.walk(node) if node else ()) if isinstance(each, ast.Call)):
+            name = self.flow.path(call.func) or getattr(call.func, "id", f".{getattr(call.func, 'attr', '')}")
+            is_type = call.func in self.rewriter.references and self.value(call).static
+            if not (_HARMLESS.fullmatch(name) or self.rewriter.dtype_named(call.func) or is_type):
+                return True
+        return False
+
+    def keep_order(self, *nodes: ast.expr | None) -> None:
+        """Require that evaluating arguments in this order is like evaluating them as they are written."""
+        given = [node for node in nodes if node]
+        if given != sorted(given, key=self.rewriter.source.start):
+            given = list(filter(self.has_effects, given))
+            if given != sorted(given, key=self.rewriter.source.start):
+                raise Stays("several of its arguments call functions, and their order would change")
 
     def value(self, node: ast.expr, want: str | None = None) -> Value:
         return self.rewriter.value(node, want)

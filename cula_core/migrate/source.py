@@ -16,11 +16,12 @@ from cula_core.migrate.code import STRING_NEWLINE, indented, visible
 
 
 class Edit(NamedTuple):
-    """`code` replaces the bytes from `start` to `end`."""
+    """`code` replaces the bytes from `start` to `end`, and is indented as `line`, by default that of `start`."""
 
     start: int
     end: int
     code: str
+    line: int = 0
 
 
 class Source:
@@ -33,10 +34,10 @@ class Source:
         self._starts = [0, *accumulate(map(len, self.lines))]
 
     def start(self, node: Any) -> int:
-        return self._starts[node.lineno - 1] + int(node.col_offset)
+        return int(self._starts[node.lineno - 1] + node.col_offset)
 
     def end(self, node: Any) -> int:
-        return self._starts[node.end_lineno - 1] + int(node.end_col_offset)
+        return int(self._starts[node.end_lineno - 1] + node.end_col_offset)
 
     def line_start(self, line: int) -> int:
         return self._starts[min(line, len(self._starts)) - 1]
@@ -98,10 +99,10 @@ class Source:
                     yield Edit(end, self.line_start(line + 1), "")
 
     def edited(self, edits: Iterable[Edit]) -> str:
-        """The text after `edits`. New lines are indented and ended as the line on which their edit starts."""
+        """The text after `edits`. New lines end as their edit's own line does."""
         position, parts = 0, []
-        for start, end, code in sorted(edits):
-            line = self.line_at(start)
+        for start, end, code, line in sorted(edits):
+            line = line or self.line_at(start)
             ending = re.search(rb"\r\n?|\n", self.lines[line - 1] + self.lines[0] + b"\n")
             text = visible(indented(code, self.indent(line))).encode()
             parts += [self.data[position:start], text.replace(b"\n", ending[0] if ending else b"\n")]

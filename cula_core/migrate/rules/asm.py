@@ -10,7 +10,7 @@ from cula_core.errors import ArgumentError
 from cula_core.lint.instructions import CARRIED, recognise
 from cula_core.migrate.code import sequence, tight, visible
 from cula_core.migrate.literals import HOLE, constant, outlines
-from cula_core.migrate.rules.operands import Operand, fits, has_effects, in_register, operands_of, parts_of
+from cula_core.migrate.rules.operands import Operand, fits, in_register, operands_of, parts_of
 from cula_core.migrate.site import Site
 from cula_core.migrate.values import Stays, Type, Value, signed
 
@@ -43,10 +43,11 @@ class _Asm:
         self.template, self.constraints = given["asm_string"], given["constraints"]
         if None in (self.listed, self.template, self.constraints):
             raise Stays("its operands, template or constraints are None")
-        rest = [self.result, self.template, self.constraints]
-        if has_effects(site, self.listed) and any(has_effects(site, node) for node in rest if node):
-            raise Stays("its template and its operands both call functions, whose order would change")
-        self.is_effectful = constant(site.flow, self.effects) if self.effects else False
+        site.keep_order(self.template, self.constraints, self.listed, self.result)
+        # None if it is computed.
+        self.is_effectful = False if self.effects is None else None
+        if isinstance(self.effects, ast.Constant):
+            self.is_effectful = bool(self.effects.value)
         self.type = site.value(self.result).static if self.result else Type("struct")
 
     def convert(self) -> Value:
@@ -104,7 +105,7 @@ class _Asm:
         ):
             raise _Unfit
         text, unused = self._template(len(outputs), len(letters), tied)
-        if (tied or unused) and (any(each.unpacked for each in operands) or has_effects(site, self.listed)):
+        if (tied or unused) and (any(each.unpacked for each in operands) or site.has_effects(self.listed)):
             raise _Unfit
         inputs, comments, inout, keep, first = [], [self._comments(self.template)], {}, [], 0
         for operand in operands:
@@ -187,7 +188,7 @@ class _Asm:
         stand_ins = [f"_{i}_" for i in range(len(inputs))]
         call: Any = ast.parse(op.source(stand_ins, "_dsl_"), mode="eval").body
         order = [int(i) for i in re.findall(r"\b_(\d+)_\b", ast.unparse(call))]
-        if None in inputs or (order != list(range(len(inputs))) and has_effects(site, self.listed)):
+        if None in inputs or (order != list(range(len(inputs))) and site.has_effects(self.listed)):
             return None
 
         def filled(match: re.Match[str]) -> str:
@@ -209,6 +210,7 @@ class _Asm:
         ]
         comments = [self._comments(self.template), [], *(self._comments(each.node) for each in operands)]
         dtypes: list[Any] = []
+        outputs: str | None
         if not isinstance(of, Type):
             outputs = site.same(self.result)
         elif of.kind == "scalar":
@@ -283,8 +285,13 @@ def _as_class(site: Site, node: ast.expr, dtype: str, letter: str) -> str:
     value = site.value(node, dtype)
     if value.kind == "scalar" and value.dtype and signed(value.dtype) == signed(dtype):
         return site.cast(node, dtype)
-    code = in_register(site, Operand(node, 1), [letter])
-    if signed(dtype) == signed(value.declared or CARRIED[letter]) and fits(dtype, letter):
+    code = str(in_register(site, Operand(node, 1), [letter]))
+    # An operand that goes in as it is has only its annotation to vouch for its class.
+    is_bare = code == value.code
+    held = (value.dtype or value.declared or "") if is_bare else CARRIED[letter]
+    if held == dtype and not is_bare:
+        return code
+    if signed(held) == signed(dtype):
         return f"{site.dsl(dtype)}({code})"
     return f"{site.public('cula_core.compat')}.bitcast({code}, {site.dsl(dtype)})"
 

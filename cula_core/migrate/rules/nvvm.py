@@ -50,7 +50,7 @@ def _optional(site: Site, node: ast.expr | None) -> str | None:
     if isinstance(node, ast.IfExp) and is_none(node.orelse):
         parts = [(node.body, site.operand(node.body)), (node.test, site.same(node.test))]
         return site.rewriter.source.piece(node, parts)
-    return node and site.operand(node)
+    return site.operand(node) if node else None
 
 
 def _address(site: Site, node: ast.expr, space: str | None = None) -> str:

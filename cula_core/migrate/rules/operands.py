@@ -8,22 +8,6 @@ from cula_core.migrate.code import tight
 from cula_core.migrate.site import Site
 from cula_core.migrate.values import WIDTHS, is_float
 
-_HARMLESS_BUILTINS = {
-    "enumerate",
-    "hex",
-    "int",
-    "isinstance",
-    "len",
-    "list",
-    "max",
-    "min",
-    "range",
-    "str",
-    "zip",
-}
-_HARMLESS_METHODS = {"format", "ir_value", "join", "load", "lower", "replace", "to", "to_llvm_ptr", "toint"}
-_HARMLESS_DSL = {"const_expr", "range_constexpr", "size"}
-
 
 class Operand(NamedTuple):
     """One operand, or with `unpacked` a list of `size`."""
@@ -68,23 +52,6 @@ def in_register(site: Site, operand: Operand, letters: list[str]) -> str | None:
         address = f"{tight(value.code)}.toint()" if value.kind == "pointer" else value.code
         return f"{site.dsl(CARRIED[letter])}({address})"
     return f'{site.public("cula_core.compat")}.register({site.operand(node)}, "{letter}")'
-
-
-def has_effects(site: Site, node: ast.expr) -> bool:
-    """Whether `node` calls anything that might notice the order in which it is evaluated."""
-    for call in (each for each in ast.walk(node) if isinstance(each, ast.Call)):
-        path = site.flow.path(call.func) or ""
-        name = getattr(call.func, "attr", None) or getattr(call.func, "id", "")
-        if path.startswith("cutlass"):
-            harmless = name in _HARMLESS_DSL or site.rewriter.dtype_named(call.func)
-            harmless = harmless or site.value(call).static
-        else:
-            harmless = name in (
-                _HARMLESS_METHODS if isinstance(call.func, ast.Attribute) else _HARMLESS_BUILTINS
-            )
-        if not harmless:
-            return True
-    return False
 
 
 def parts_of(node: ast.expr) -> list[Operand]:

@@ -109,7 +109,7 @@ def _vector_of(site: Site) -> Value:
 def _struct(site: Site) -> Value:
     node, count = site.arguments("elements")["elements"], None
     if isinstance(node, ast.BinOp) and isinstance(node.op, ast.Mult):
-        node, count = node.left, tight(site.same(node.right))
+        count, node = tight(site.same(node.right)), node.left
     if not isinstance(node, (ast.List, ast.Tuple)):
         raise Stays("the members of its struct are computed")
     return site.static(Type("struct", count=count, members=tuple(site.type(e, "scalar") for e in node.elts)))

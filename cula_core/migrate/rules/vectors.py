@@ -29,6 +29,7 @@ def _element(site: Site, given: dict[str, ast.expr]) -> Value:
 
 
 def _inserted(site: Site, given: dict[str, ast.expr]) -> Value:
+    site.keep_order(given["vector"], given.get("position") or given["static_position"], given["value"])
     arguments = (site.operand(given["vector"]), _position(site, given), site.operand(given["value"]))
     value = site.vector(site.call("compat.insert", *arguments), site.value(given["vector"]).dtype)
     return replace(value, same=None) if site.name.endswith("Op") else value

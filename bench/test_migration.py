@@ -1,0 +1,76 @@
+"""`cula migrate` on real libraries. docs/migrating.md gives the method and the figures."""
+
+import os
+import subprocess
+import sys
+import time
+from functools import cache
+
+import pytest
+
+from cula_core.dsl.target import has_gpu
+from tests.migrate.libraries import TARGETS, assert_same_machine_code, cula, migrated
+
+KERNELS = [
+    ("flash_attn", "attention", "sm_90a,sm_100a"),
+    ("flash_attn", "attention_backward", "sm_90a,sm_100a"),
+    ("quack", "gemm_relu", "sm_90a,sm_100a"),
+    ("quack", "gemm_swiglu", "sm_90a,sm_100a"),
+    ("quack", "gemm_stochastic", "sm_90a,sm_100a"),
+]
+
+
+@pytest.fixture(scope="module")
+def library(tmp_path_factory):
+    return cache(lambda package: migrated(package, tmp_path_factory.mktemp(package)))
+
+
+def share(report, *kinds):
+    done, left = (
+        sum(not kinds or use["kind"] in kinds for use in report[key]) for key in ("converted", "left")
+    )
+    print(f"{' and '.join(kinds) or 'all uses'}: {done} of {done + left} converted")
+    return done / (done + left)
+
+
+@pytest.mark.parametrize(("package", "least"), [("flash_attn", 1), ("quack", 0.9), ("cula", 0.98)])
+def test_the_share_of_uses(library, package, least):
+    assert share(library(package).report) >= least
+
+
+def test_flashinfer(library):
+    start = time.perf_counter()
+    _, after, report = library("flashinfer")
+    seconds = time.perf_counter() - start
+    print(f"\n{report['read']} files in {seconds:.0f} s, with the copy")
+    share(report)
+    assert share(report, "asm") >= 0.95
+    assert share(report, "asm", "call") >= 0.85
+    assert seconds < 180
+    again, _ = cula("migrate", after)
+    assert (report["failed"], again["failed"], again["changed"]) == ([], [], [])
+
+
+@pytest.mark.parametrize(("package", "target", "arch"), KERNELS)
+def test_the_machine_code_is_the_same(library, package, target, arch):
+    assert_same_machine_code(library(package), target, arch)
+
+
+def on(tree, *arguments):
+    path = os.pathsep.join([str(tree), *filter(None, sys.path)])
+    variables = os.environ | {"PYTHONPATH": path, "QUACK_CACHE_ENABLED": "0"}
+    return subprocess.run(
+        [sys.executable, *arguments], env=variables, capture_output=True, text=True, check=True
+    )
+
+
+def test_culas_backward_compiles(library, tmp_path):
+    arguments = ("same", f"{TARGETS}:kda_backward", "--arch", "sm_100a", "--save", tmp_path / "digest.json")
+    assert "Saved 1 kernel" in on(library("cula").after, "-m", "cula_core.cli", *arguments).stdout
+
+
+@pytest.mark.skipif(not has_gpu(), reason="needs a CUDA device")
+@pytest.mark.parametrize(("package", "target"), [kernel[:2] for kernel in KERNELS[:4]])
+def test_the_bits_are_the_same(library, package, target):
+    before, after = (on(tree, TARGETS, target).stdout.split()[-2:] for tree in library(package)[:2])
+    assert (before[0], before[1], after[1]) == (after[0], "False", "True")
