@@ -6,7 +6,6 @@ All of them pass through one method of CuTeDSL, after their options have been re
 import copy
 import inspect
 import shutil
-import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -15,7 +14,7 @@ from unittest.mock import patch
 from cutlass.base_dsl import compiler as options_module
 from cutlass.base_dsl.dsl import BaseDSL
 
-from cula_core.dsl import compiler, trace
+from cula_core.dsl import compiler, mlir, trace
 from cula_core.dsl.target import canonical
 
 Binary = tuple[Any, str, bytes]
@@ -81,7 +80,7 @@ def _merged(theirs: Any, text: str, arch: str, directory: str) -> Any:
 @contextmanager
 def _remembering_source_lines() -> Iterator[None]:
     """With remarks on, CuTeDSL looks up the source of every operation anew, which takes longer than the compile."""
-    owners = [(inspect, "getframeinfo"), (sys.modules.get("cutlass._mlir_helpers.op"), "_fast_frameinfo")]
+    owners = [(inspect, "getframeinfo"), (mlir.op_helpers(), "_fast_frameinfo")]
     with ExitStack() as stack:
         for owner, name in owners:
             if hasattr(owner, name):

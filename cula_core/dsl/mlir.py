@@ -1,5 +1,6 @@
 """The one importer of `cutlass._mlir`. Attributes load on first access, after a probe."""
 
+import sys
 from functools import cache
 from importlib import import_module
 from typing import Any
@@ -50,6 +51,11 @@ def probe() -> None:
     """Raise `BuildError` unless every binding that the gateway relies on exists."""
     for path in _RELIED_ON:
         _load(path)
+
+
+def op_helpers() -> Any:
+    """The module that gives operations their source lines, or None in a release that keeps it elsewhere."""
+    return sys.modules.get("cutlass._mlir_helpers.op")
 
 
 def __getattr__(name: str) -> Any:

@@ -33,7 +33,7 @@ def test_this_repository_needs_only_its_gateway_allowed(project):
     report = project.report(ROOT, status=0)
     assert report["allowed"] == 1
     project.write("mlir.py", (ROOT / "cula_core/dsl/mlir.py").read_text())
-    assert len(project.places()) == 1
+    assert len(project.places()) == 2
 
 
 def test_it_runs_nothing_that_it_reads_and_needs_no_cutedsl(project):
