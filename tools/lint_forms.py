@@ -7,7 +7,9 @@ cula_core/lint/forms.py describes the table.
 import json
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from functools import cache
 from itertools import product
+from math import prod
 from typing import Any, get_args
 
 import cutlass
@@ -25,6 +27,7 @@ DTYPES = tuple(getattr(cutlass, name) for name in _NAMES.split())
 COUNTS = (1, 2, 3, 4, 5, 8, 16, 32, 64, 128)
 # The values that are tried for a modifier that takes any integer.
 NUMBERS = range(257)
+MOST_TRIED = 100_000
 
 _Facts = frozenset[str]
 _Values = tuple[str, ...]
@@ -47,11 +50,17 @@ def calls(op: Op[...]) -> Iterator[tuple[dict[str, Any], Form]]:
     """The arguments of each call that `op` accepts, with kinds for operands, and its form."""
     samples = [op.request(sample).arguments for sample in op.samples]
     options = {name: _options(op, name, samples) for name in op.signature.parameters}
-    for values in product(*options.values()):
-        arguments = dict(zip(options, values, strict=True))
-        form = _form(op, arguments)
-        if form and not form.composite and (exact := _accepted(op, arguments, form)) is not None:
-            yield exact, form
+    # Where the choices are too many to try, the last switches start off, and are added to the calls that work.
+    switches = {}
+    for name, parameter in reversed(op.signature.parameters.items()):
+        if prod(map(len, options.values())) > MOST_TRIED and parameter.default in (None, False):
+            switches[name], options[name] = options[name], [parameter.default]
+    tried = (dict(zip(options, values, strict=True)) for values in product(*options.values()))
+    found = list(_working(op, tried))
+    for name, values in switches.items():
+        others = [value for value in values if value not in options[name]]
+        found += list(_working(op, (arguments | {name: value} for arguments, _ in found for value in others)))
+    yield from found
     # Any PTX will do for a composite form, so only the samples' own are worth knowing.
     for arguments in samples:
         if (form := op.spec(**arguments)).composite and form.ptx:
@@ -66,6 +75,13 @@ def text() -> str:
         if rows := ",\n".join(map(_json, entry.pop("rows"))):
             entries.append(f'"{op.name}":{_json(entry)[:-1]},"rows":[\n{rows}]}}')
     return "{\n" + ",\n".join(sorted(entries)) + "\n}\n"
+
+
+def _working(op: Op[...], tried: Iterable[dict[str, Any]]) -> Iterator[tuple[dict[str, Any], Form]]:
+    for arguments in tried:
+        form = _form(op, arguments)
+        if form and not form.composite and (exact := _accepted(op, arguments, form)) is not None:
+            yield exact, form
 
 
 def _options(op: Op[...], name: str, samples: list[dict[str, Any]]) -> Sequence[Any]:
@@ -127,9 +143,9 @@ def _facts(form: Form, instruction: str) -> set[str]:
     opcode, _, operands = main.partition(" ")
     name, modifiers, places, types = ptx.split(opcode)
     facts = {f"name={name}", f"effect={form.effect}", *(f".{modifier}" for modifier in modifiers)}
-    texts = [" ".join(tokens) for tokens in ptx.operands_of(operands)]
-    for prefix, series in {"place": places, "type": types, "": texts}.items():
+    for prefix, series in {"place": places, "type": types}.items():
         facts.update(f"{prefix}{index}={each}" for index, each in enumerate(series))
+    facts.update(_operand_facts(operands))
     around = {"before": form.before, "after": f"{rest} {form.after}".strip(), "tied": form.tied}
     facts.update(f"{key}={value}" for key, value in around.items() if value)
     for key, slot in {**form.operands, "result": form.result}.items():
@@ -137,6 +153,16 @@ def _facts(form: Form, instruction: str) -> set[str]:
             facts.add(f"${key}={slot.dtype.__name__}")
             facts.update([f"#{key}={slot.count}"] * bool(slot.count), [f"~{key}"] * slot.untyped)
             facts.update([f"!{key}={_span(slot.allowed)}"] if slot.allowed else ())
+    return facts
+
+
+@cache
+def _operand_facts(operands: str) -> list[str]:
+    """An operand with several terms makes two facts, because two modifiers may each give a term."""
+    facts = []
+    for index, tokens in enumerate(ptx.operands_of(operands)):
+        parts = [tokens[:2], tokens[2:]] if len(tokens) > 3 else [tokens]
+        facts += (f"{index}{'+' * place}={' '.join(part)}" for place, part in enumerate(parts))
     return facts
 
 

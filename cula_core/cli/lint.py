@@ -27,15 +27,20 @@ def lint(
     update: Annotated[
         bool, typer.Option("--update-baseline", help="Write today's uses to the baseline.")
     ] = False,
+    quick: Annotated[
+        bool, typer.Option("--quick", help="Do not work out which uses `cula migrate` converts.")
+    ] = False,
     json: Json = False,
 ) -> None:
-    """Find uses of cutlass._mlir, and name the ops that replace them.
+    """Find uses of cutlass._mlir, say what replaces them, and mark those that `cula migrate` converts.
 
     Reads the source and never imports it. Settings are in [tool.cula.lint] of pyproject.toml.
     """
     from cula_core.lint import report as linter
 
     report = linter.lint(paths or [Path()], baseline, update)
+    if report.findings and not quick:
+        report.convertible = _convertible(report)
     if json:
         print_json(_as_json(report))
     else:
@@ -44,10 +49,25 @@ def lint(
         raise typer.Exit(1)
 
 
+def _convertible(report: "Report") -> dict[Path, frozenset[tuple[int, int]]]:
+    from cula_core.lint.scan import Unreadable, scan
+
+    files = list(dict.fromkeys(file for file, finding in report.findings if not finding.cell))
+    outcomes = zip(files, scan(files, _converted), strict=True)
+    return {file: places for file, places in outcomes if not isinstance(places, Unreadable)}
+
+
+def _converted(file: Path) -> frozenset[tuple[int, int]]:
+    from cula_core.lint.scan import read
+    from cula_core.migrate.convert import converted
+
+    return converted(read(file))
+
+
 def _as_json(report: "Report") -> dict[str, Any]:
     return {
         "ok": not (report.findings or report.unreadable),
-        "findings": [_finding_as_json(file, finding) for file, finding in report.findings],
+        "findings": [_finding_as_json(report, file, finding) for file, finding in report.findings],
         "unreadable": [{"file": _shown(file), **why._asdict()} for file, why in report.unreadable],
         "checked": report.checked,
         "allowed": report.allowed,
@@ -57,12 +77,17 @@ def _as_json(report: "Report") -> dict[str, Any]:
     }
 
 
-def _finding_as_json(file: Path, finding: "Finding") -> dict[str, Any]:
+def _finding_as_json(report: "Report", file: Path, finding: "Finding") -> dict[str, Any]:
     always = {
         key: getattr(finding, key) for key in ("line", "column", "kind", "name", "scope", "instructions")
     }
     advice = finding.advice
-    where_present = {"cell": finding.cell, "call": advice.call, "notes": dict(advice.notes)}
+    where_present = {
+        "cell": finding.cell,
+        "call": advice.call,
+        "notes": dict(advice.notes),
+        "migrate": report.converts(file, finding),
+    }
     return {
         "file": _shown(file),
         **always,
@@ -73,7 +98,10 @@ def _finding_as_json(file: Path, finding: "Finding") -> dict[str, Any]:
 
 def _lines(report: "Report") -> list[str]:
     return [
-        *(f"{_shown(file)}:{_place(each)}: {_message(each)}" for file, each in report.findings),
+        *(
+            f"{_shown(file)}:{_place(each)}: {_message(each)}{' [migrate]' * report.converts(file, each)}"
+            for file, each in report.findings
+        ),
         *(f"{_shown(file)}:{why.line}:1: not checked: {why.reason}" for file, why in report.unreadable),
     ]
 
@@ -108,7 +136,13 @@ def _summary(report: "Report") -> str:
     if report.accepted and not report.written:
         parts.append(f"the baseline covers {count(report.accepted, 'use')}")
     stale = f" The baseline lists {count(report.fixed, 'use')} no longer there: run with --update-baseline."
-    return "; ".join(parts) + "." + (stale if report.fixed else "")
+    marked = sum(report.converts(*each) for each in report.findings)
+    return (
+        "; ".join(parts)
+        + "."
+        + (stale if report.fixed else "")
+        + f" `cula migrate` converts the {marked} marked [migrate]." * bool(marked)
+    )
 
 
 def _shown(file: Path) -> str:

@@ -2,9 +2,10 @@
 
 import re
 from collections.abc import Iterable, Sequence
+from functools import cache
 
 from cula_core.lint import ptx
-from cula_core.lint.bindings import INLINE_ASM, ops_of
+from cula_core.lint.bindings import INLINE_ASM, ops_for_call
 from cula_core.lint.equivalents import equivalent
 from cula_core.lint.finding import Advice, Caveat
 from cula_core.lint.instructions import CARRIED, OpCall, read_constraints, recognise, serve
@@ -15,15 +16,14 @@ INLINE_PTX = "cula_core.inline_ptx"
 _MOST_LISTED = 4
 
 
+@cache
 def for_name(name: str, *, is_called: bool) -> Advice:
     """The advice for a use of the private `name` that is not inline asm."""
     binding = name.removeprefix(DIALECTS)
-    if ops := ops_of(binding):
-        return Advice(tuple(f"ops.{op}" for op in ops))
+    if public := equivalent(binding) or tuple(f"ops.{op}" for op in ops_for_call(binding)):
+        return Advice(public)
     if not is_called:
         return Advice()
-    if public := equivalent(binding):
-        return Advice(public)
     if binding.startswith("nvvm.") or binding in INLINE_ASM:
         return Advice((INLINE_PTX,))
     return Advice(

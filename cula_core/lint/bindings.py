@@ -72,7 +72,25 @@ def _table() -> dict[str, tuple[str, ...]]:
     return table | {f"{dialect}.bitcast": ("bitcast",) for dialect in ("arith", "llvm", "vector")}
 
 
+# Lint reports a mention of one of these as well as a call, so a stored baseline depends on which they are.
 BINDINGS = _table()
+
+# For further ops, the NVVM bindings whose calls they replace.
+CALLED = {
+    **{
+        name: name
+        for name in ["bar_warp_sync", "cos", "cp_async_bulk_prefetch", "fabs", "fma", "match_sync", "sin"]
+    },
+    **{name: name for name in ["mbarrier_test_wait", "multimem_ld_reduce", "multimem_red", "multimem_st"]},
+    "add": "addf",
+    "dp4a": "dot_accumulate_4way",
+    "exit_thread": "exit",
+    "packed_cvt": """convert_bf16x2_to_f4x2 convert_bf16x2_to_f6x2 convert_bf16x2_to_f8x2 convert_f16x2_to_f4x2
+        convert_f16x2_to_f6x2 convert_f16x2_to_f8x2 convert_f32x2_to_f6x2 convert_f6x2_to_f16x2
+        convert_f8x2_to_bf16x2""",
+    "sub": "subf",
+    "tma_prefetch": "cp_async_bulk_tensor_prefetch",
+}
 
 # The bindings that take PTX as text, with the position and the keyword of that argument.
 INLINE_ASM = {
@@ -90,3 +108,9 @@ def ops_of(binding: str) -> tuple[str, ...]:
     if binding.endswith("Op"):
         return _BY_LETTERS.get(binding.removesuffix("Op").replace("_", "").lower(), ())
     return BINDINGS.get(binding, ())
+
+
+def ops_for_call(binding: str) -> tuple[str, ...]:
+    """`ops_of`, with the ops in `CALLED`."""
+    further = (op for op, names in CALLED.items() if binding in (f"nvvm.{name}" for name in names.split()))
+    return (*ops_of(binding), *further)

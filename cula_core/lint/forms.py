@@ -3,13 +3,13 @@
 The specs have tens of thousands of forms, so the table is factored. A form is a set of facts:
 
     .v4          a modifier            place0=global   a state space or layout     type0=b32    a type
-    0=[$ptr]     an operand's text     $ptr=Int64      a slot's class              #result=4    a group's size
+    0=[ $ptr ]   an operand's text     $ptr=Int64      a slot's class              #result=4    a group's size
     !lut=0:256:1 its allowed values    ~values         it takes any 32-bit word    also         a second spelling
     name=ld      effect=memory         before=...      after=...                   tied=values
 
 For each op, `choices` gives the facts that each value of a parameter brings. A row gives further facts, and the
 values that go with them; a parameter that it leaves out may have any value. `$=lut` is a modifier's own number.
-`selecting` lists the operands that come in more than one class.
+`1+=` continues an operand's text. `selecting` lists the operands that come in more than one class.
 """
 
 import json
@@ -53,7 +53,8 @@ class TabledForm:
     def code(self) -> tuple[ptx.Code, int]:
         """The whole form, with each group's members as `$name[i]`, and where its main instruction stands."""
         name, modifiers, places, types = self.parts
-        main = f"{'.'.join([name, *sorted(modifiers), *places, *types])} {', '.join(self._series(''))};"
+        operands = (f"{text} {self.facts.get(f'{i}+', '')}" for i, text in enumerate(self._series("")))
+        main = f"{'.'.join([name, *sorted(modifiers), *places, *types])} {', '.join(operands)};"
         before = self.facts.get("before", "")
         whole = ptx.parse(f"{before} {main} {self.facts.get('after', '')}")
         statements = [
@@ -102,9 +103,13 @@ def forms_of(opcode: str) -> tuple[TabledForm, ...]:
     parts = ptx.split(opcode)
     wanted = ptx.meaning(parts)
     permitted = {f".{modifier}" for modifier in parts.modifiers | ptx.defaults(parts)}
+    permitted |= {f"place{i}={each}{end}" for i, each in enumerate(wanted.places) for end in ("", "::cta")}
+    for index, written in enumerate(parts.types):
+        permitted |= {f"type{index}={start}{written[1:]}" for start in (written[0], *"bsuf")}
 
     def fits(facts: Sequence[str]) -> bool:
-        return all(fact in permitted for fact in facts if fact.startswith("."))
+        """False if a form with these facts cannot be one of those wanted."""
+        return all(fact in permitted for fact in facts if fact.startswith((".", "place", "type")))
 
     rows = [row for row in _rows().get(wanted.name, ()) if fits(row[1])]
     return tuple(form for row in rows for form in _expand(*row, fits) if ptx.meaning(form.parts) == wanted)

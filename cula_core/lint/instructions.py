@@ -239,4 +239,4 @@ def _rank(match: Match, code: ptx.Code, letters: Constraints, call: OpCall) -> t
     inputs = sum(CARRIED.get(letters.inputs[index]) != dtype for index, dtype in call.inputs.items())
     retyped = sum(mine != theirs for mine, theirs in zip(match.form.parts.types, written.types, strict=True))
     length = len(call.source([""] * len(letters.inputs)))
-    return "also" in match.form.facts, results, inputs, len(call.arguments), retyped, length
+    return "also" in match.form.facts, results, retyped, inputs, len(call.arguments), length

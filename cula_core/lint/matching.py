@@ -35,7 +35,7 @@ def whole_forms(code: Code, index: int) -> Iterator[Match]:
 def instruction_forms(code: Code, index: int) -> Iterator[Match]:
     """The forms that have the instruction at `index`, leaving aside the moves of both.
 
-    A part of the opcode that Python computes stands for any one modifier.
+    A part of the opcode that Python computes stands for the rest of a modifier, or for one more.
     """
     for opcode in _spellings(code.statements[index].opcode):
         for form in forms_of(opcode):
@@ -59,14 +59,15 @@ def _spellings(opcode: str) -> Iterator[str]:
     if len(opcode) > _LONGEST_OPCODE:
         return
     words = vocabulary(name)
-    choices = [[word for word in words if _fits(part, word)] if HOLE in part else [part] for part in parts]
+    choices = [_readings(part, words) if HOLE in part else [part] for part in parts]
     for chosen in islice(product(*choices), _MOST_GUESSES):
         yield ".".join([name, *chosen])
 
 
-def _fits(part: str, word: str) -> bool:
+def _readings(part: str, words: list[str]) -> list[str]:
     start, *_, end = part.split(HOLE)
-    return word.startswith(start) and word[len(start) :].endswith(end)
+    readings = [word for word in words if word.startswith(start) and word[len(start) :].endswith(end)]
+    return readings + [f"{start}.{word}" for word in words if start in words and not end]
 
 
 def _bind(

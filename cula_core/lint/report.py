@@ -13,7 +13,10 @@ from cula_core.lint.settings import Settings, nearest
 
 @dataclass
 class Report:
-    """`accepted` counts the uses that a baseline covers, and `fixed` its entries that are no longer needed."""
+    """`accepted` counts the uses that a baseline covers, and `fixed` its entries that are no longer needed.
+
+    `convertible` has the line and the column of each use that `cula migrate` converts.
+    """
 
     findings: list[tuple[Path, Finding]] = field(default_factory=list)
     unreadable: list[tuple[Path, Unreadable]] = field(default_factory=list)
@@ -22,6 +25,10 @@ class Report:
     accepted: int = 0
     fixed: int = 0
     written: list[Path] = field(default_factory=list)
+    convertible: dict[Path, frozenset[tuple[int, int]]] = field(default_factory=dict)
+
+    def converts(self, file: Path, finding: Finding) -> bool:
+        return (finding.line, finding.column) in self.convertible.get(file, ())
 
 
 def lint(paths: list[Path], baseline: Path | None = None, update: bool = False) -> Report:

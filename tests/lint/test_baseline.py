@@ -88,3 +88,33 @@ def test_a_baseline_that_is_missing_or_cannot_be_written_says_what_to_do(project
     assert "Add --update-baseline" in project.lint(*OPTION, status=2).stderr
     assert "needs --baseline" in project.lint("--update-baseline", status=2).stderr
     assert "Cannot write" in project.lint("--baseline", "no/b.json", "--update-baseline", status=2).stderr
+
+
+def test_a_baseline_from_the_first_release_still_matches(project):
+    source = """\
+from cutlass._mlir.dialects import llvm
+def f(kind, n):
+    llvm.inline_asm(t, [], "{ .reg .u32 a; mov.u32 a, %laneid; mov.u32 $0, %tid.x; mov.u32 $1, %gridid; }", c)
+    llvm.inline_asm(t, [], "{{ shfl.sync.{m}.b32 $0; }}".format(m="up"), c)
+    llvm.inline_asm(t, [], f"{guard}ld.global.v{2 + 2}.{kind} $0, [$1];", c)
+    llvm.inline_asm(t, [], {1: "trap;"}[n], c)
+    llvm.inline_asm(t, [], "", c)
+"""
+    stored = {
+        "format": "cula-lint-baseline",
+        "version": 1,
+        "files": {
+            "k.py": {
+                "asm cutlass._mlir.dialects.llvm.inline_asm": ["f"],
+                "asm cutlass._mlir.dialects.llvm.inline_asm ?": ["f"],
+                "asm cutlass._mlir.dialects.llvm.inline_asm ld.global.v22.?": ["f"],
+                "asm cutlass._mlir.dialects.llvm.inline_asm mov.u32 %laneid mov.u32 %tid.x mov.u32": ["f"],
+                "asm cutlass._mlir.dialects.llvm.inline_asm shfl.sync.?.b32": ["f"],
+                "import cutlass._mlir.dialects.llvm": [""],
+            }
+        },
+    }
+    project.write("k.py", source)
+    project.write("b.json", json.dumps(stored))
+    report = project.report("--baseline", "b.json", status=0)
+    assert (report["accepted"], report["fixed"]) == (6, 0)

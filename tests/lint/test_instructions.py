@@ -102,8 +102,8 @@ def test_each_sample_is_recognised_as_its_call(op):
         assert (text, again.effect) == (template, form.effect)
         twins = {each.op for each in forms.forms_of(form.instruction)}
         assert call.op == op.name or {call.op, op.name} <= twins
-        if not form.composite:
-            assert serve(template, effect).ops
+        code = ptx.parse(template)
+        assert serve(template, effect).ops or all(map(code.is_move, code.statements))
 
 
 @EACH_OP
@@ -119,8 +119,10 @@ def test_each_row_of_the_table_is_a_call_with_that_ptx(op):
         template, constraints = tabled_site(form)
         effect = form.effect == "effectful" or (form.effect == "memory" and not form.dtype("result"))
         call = recognise(template, constraints, effect)
-        assert call, template
-        assert_same(call, template, constraints, effect)
+        # No constraint letter means 8 bits, so such a form may have no exact site.
+        if call or not any(form.dtype(name) in ("Int8", "Uint8") for name in ("result", *op.operands)):
+            assert call, template
+            assert_same(call, template, constraints, effect)
 
 
 def tabled_site(form):
