@@ -6,6 +6,7 @@ such as `x.ir_value()`, and return DSL scalars and `TensorSSA`s. A raw integer c
 """
 
 from collections.abc import Callable, Iterable
+from enum import IntEnum
 from functools import wraps
 from math import prod
 from typing import Any
@@ -17,6 +18,8 @@ from cula_core.dsl import mlir, raw, scalars, trace
 from cula_core.errors import ArgumentError
 
 __all__ = [
+    "CollectorBBuffer",
+    "CollectorOp",
     "bitcast",
     "collector",
     "flat",
@@ -193,6 +196,25 @@ def tensor_map_pointer(atom: Any, *, align: int = 64) -> Any:
     """`ops.tensor_map_address(atom)`, with the element type that `cute.copy(tma_desc_ptr=...)` needs."""
     _require(isinstance(atom, cute.CopyAtom), f"it takes a TMA atom, not this {type(atom).__name__}")
     return raw.tensor_map_pointer(atom, align)
+
+
+class _Word(IntEnum):
+    """Has the numbers and the text of NVVM's enum, so a call that is not yet migrated takes it too."""
+
+    def __str__(self) -> str:
+        return self.name.lower()
+
+
+class CollectorBBuffer(_Word):
+    """The collector buffer of a weight-stationary MMA, for a library that offers NVVM's enum to its callers."""
+
+    B0, B1, B2, B3 = range(4)
+
+
+class CollectorOp(_Word):
+    """What a weight-stationary MMA does with its collector buffer."""
+
+    DISCARD, LASTUSE, FILL, USE = range(4)
 
 
 def collector(buffer: Any, use: Any) -> str | None:

@@ -10,6 +10,7 @@ from cutlass.cute.nvgpu import cpasync
 
 import cula_core
 from cula_core import CulaError, compat, inline_ptx, ops
+from cula_core.dsl import mlir
 from tests.support import build, inputs_of
 
 
@@ -82,6 +83,12 @@ def test_a_collector_has_ptxs_defaults():
     assert [compat.collector(*pair) for pair in pairs] == [None, "b1::discard", "b0::fill"]
 
 
+@pytest.mark.parametrize("ours", [compat.CollectorBBuffer, compat.CollectorOp])
+def test_an_enum_has_the_members_of_nvvms(ours):
+    theirs = getattr(mlir.nvvm, f"Tcgen05MMA{ours.__name__}")
+    assert [(m.name, int(m), str(m)) for m in ours] == [(m.name, int(m), str(m)) for m in theirs]
+
+
 def test_the_guide_names_every_function():
     guide = (Path(__file__).parents[1] / "docs/migrating.md").read_text()
-    assert set(compat.__all__) <= set(re.findall(r"`(?:compat\.)?(\w+)\(", guide))
+    assert set(compat.__all__) <= set(re.findall(r"`(?:compat\.)?(\w+)[(`]", guide))

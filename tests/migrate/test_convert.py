@@ -64,6 +64,8 @@ return inline_ptx(
             "r = compat.bitcast(x, Int32).ir_value()\nreturn lambda: r.type",
         ),
         ("return 2 * Int32(arith.addi(Int32(i).ir_value(), i))", "return 2 * (Int32(i) + Int32(i))"),
+        ("return nvvm.Tcgen05MMACollectorOp", "return compat.CollectorOp"),
+        ("g(nvvm.Tcgen05MMACollectorBBuffer.B1)", "g(compat.CollectorBBuffer.B1)"),
         ("return isinstance(x, ir.Value)", "return compat.is_raw(x)"),
         (
             'return llvm.inline_asm(T.i32(), [], "mov.u32 $0, 1;", "=r", has_side_effects=x)',

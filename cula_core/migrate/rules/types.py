@@ -46,6 +46,9 @@ def reference(site: Site) -> Value:
     if site.name in _NAMED:
         code = Loose(f"lambda: {site.dsl(_NAMED[site.name])}.mlir_type")
         return Value(code, code, converted=True)
+    if offered := re.fullmatch(r"nvvm\.Tcgen05MMA(Collector(?:BBuffer|Op))(\.\w+)?", site.name):
+        code = f"{site.public('cula_core.compat')}.{offered[1]}{offered[2] or ''}"
+        return site.static(offered[2][1:].lower(), code) if offered[2] else Value(code, code, converted=True)
     if member := re.fullmatch(r"\w+\.[A-Z]\w+\.(\w+)", site.name):
         return site.static(member[1].lower())
     raise Stays("it is used as a value, and is not called")
