@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     from cula_core.dsl.target import arch_of, current_arch
     from cula_core.dsl.trace import in_kernel
     from cula_core.export.files import export
+    from cula_core.simulator.session import simulate
     from cula_core.tensor_map import TensorMap
 
 __all__ = [
@@ -43,6 +44,7 @@ __all__ = [
     "inline_ptx",
     "ops",
     "record",
+    "simulate",
     "supports",
     "use",
 ]
@@ -63,6 +65,7 @@ _HOMES = {
     "use": "dispatch.scope",
     "inline_ptx": "dsl.inline",
     "in_kernel": "dsl.trace",
+    "simulate": "simulator.session",
     "TensorMap": "tensor_map",
 }
 

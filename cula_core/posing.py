@@ -134,8 +134,11 @@ def _answers(card: Card) -> dict[str, Any]:
 
 
 def _torch_asks() -> bool:
-    """Whether the caller's caller is torch's own code."""
-    return str(sys._getframe(2).f_globals.get("__name__")).partition(".")[0] == "torch"
+    """Whether the nearest caller outside this module is torch's own code."""
+    frame = sys._getframe(2)
+    while frame.f_globals is globals() and frame.f_back:
+        frame = frame.f_back
+    return str(frame.f_globals.get("__name__")).partition(".")[0] == "torch"
 
 
 def _outside_torch(answer: Any, original: Callable[..., Any]) -> Callable[..., Any]:

@@ -21,6 +21,12 @@ def pytest_addoption(parser):
     parser.addoption(
         "--simulate-reverse", action="store_true", help="with --simulate, run threads from last to first"
     )
+    parser.addoption(
+        "--simulate-ignore",
+        default="",
+        metavar="KINDS",
+        help="with --simulate, hazards not to look for, or `all`",
+    )
     parser.addoption("--programs", type=int, default=60, help="how many random programs each backend runs")
     parser.addoption("--summary", type=Path, metavar="FILE", help="write the card, build and results as JSON")
 
@@ -43,7 +49,8 @@ def pytest_runtest_protocol(item):
         return (yield)
     from cula_core.simulator.session import simulate
 
-    with simulate(item.config.getoption("--simulate"), reverse=item.config.getoption("--simulate-reverse")):
+    option = item.config.option
+    with simulate(option.simulate, reverse=option.simulate_reverse, ignore=option.simulate_ignore):
         return (yield)
 
 

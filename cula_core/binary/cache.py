@@ -12,7 +12,6 @@ from importlib import import_module
 from importlib.metadata import PackageNotFoundError, version
 from inspect import isclass, isfunction
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Any
 
 from cutlass import cute
@@ -22,7 +21,7 @@ from cula_core.binary.store import Entry
 from cula_core.directories import cache_directory
 from cula_core.dispatch import log
 from cula_core.dispatch.fingerprint import fingerprint, source_digest
-from cula_core.dsl.host_code import exporting
+from cula_core.dsl.host_code import tvm_ffi_object
 from cula_core.errors import ArgumentError, UnsupportedError
 from cula_core.settings import switch
 
@@ -66,7 +65,7 @@ class CachedFunction:
         with entry.turn():
             try:
                 if entry.read() is None:
-                    entry.write(_object_code(self._compile(arch, key)))
+                    entry.write(tvm_ffi_object(self._compile(arch, key), "kernel"))
             except OSError as error:
                 raise ArgumentError(_unwritable(entry, error)) from None
 
@@ -83,7 +82,7 @@ class CachedFunction:
             if (function := _load(entry)) is None:
                 function = self._compile(arch, key)
                 try:
-                    entry.write(_object_code(function))
+                    entry.write(tvm_ffi_object(function, "kernel"))
                 except OSError as error:
                     log.warn(_unwritable(entry, error))
         return function
@@ -167,12 +166,6 @@ def _tvm_ffi_version() -> str:
         return version("apache-tvm-ffi")
     except PackageNotFoundError:
         raise UnsupportedError("cached compiles for TVM-FFI. Run `pip install apache-tvm-ffi`.") from None
-
-
-def _object_code(function: Any) -> bytes:
-    with exporting(function), TemporaryDirectory(prefix="cula-") as directory:
-        function.export_to_c(f"{directory}/kernel.o", function_name="kernel")
-        return Path(directory, "kernel.o").read_bytes()
 
 
 def _load(entry: Entry) -> Callable[..., Any] | None:

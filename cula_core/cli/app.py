@@ -9,7 +9,7 @@ from typing import Annotated, Any
 import importlib_metadata
 import typer
 
-from cula_core.cli import check, compare, doctor, explain, export, lint, matrix, migrate, ops, same
+from cula_core.cli import check, compare, doctor, explain, export, lint, matrix, migrate, ops, same, simulate
 from cula_core.errors import ArgumentError, CulaError
 
 app = typer.Typer(
@@ -83,5 +83,6 @@ for _command in (
     migrate.migrate,
     matrix.matrix,
     export.export,
+    simulate.simulate,
 ):
     app.command()(_reporting_errors(_command))

@@ -64,19 +64,24 @@ def chosen_arch(arch: str | None) -> str:
 @contextmanager
 def working(policy: list[str] | None = None) -> Iterator[None]:
     """Load CuTeDSL and apply `policy`. What targets, plugins and the compiler print goes to stderr."""
-    with _stdout_to_stderr():
-        current_build()
-        from cula_core.dispatch import scope
-        from cula_core.dispatch.policy import parse
-
-        text = ",".join(policy or ())
-        parse(text, scope.current_scope().registry, "--backend")
-        with scope.use(text):
-            yield
+    with stdout_to_stderr(), applying(policy):
+        yield
 
 
 @contextmanager
-def _stdout_to_stderr() -> Iterator[None]:
+def applying(policy: list[str] | None) -> Iterator[None]:
+    current_build()
+    from cula_core.dispatch import scope
+    from cula_core.dispatch.policy import parse
+
+    text = ",".join(policy or ())
+    parse(text, scope.current_scope().registry, "--backend")
+    with scope.use(text):
+        yield
+
+
+@contextmanager
+def stdout_to_stderr() -> Iterator[None]:
     stdout, descriptor = sys.stdout, os.dup(1)
     stdout.flush()
     os.dup2(2, 1)

@@ -5,7 +5,7 @@ from contextlib import closing
 from dataclasses import dataclass, field, replace
 
 from cula_core.child import Child, CrashError
-from cula_core.compare import tasks, worker
+from cula_core.compare import tasks, values, worker
 from cula_core.compare.measurement import Job, Measurement
 from cula_core.errors import CulaError
 from cula_core.matrix.builds import BuildName
@@ -19,16 +19,24 @@ class Columns:
     arch: str | None = None
     guessed: bool = False
     measurements: list[Measurement] = field(default_factory=list)
+    outcomes: list[tuple[str, values.Outcome]] = field(default_factory=list)
+    """With `run`, those of the measurements that compiled, by label."""
 
 
 def collect(
-    job: Job, policies: Sequence[str] | None, builds: Sequence[BuildName | None], extra: Sequence[str] = ()
+    job: Job,
+    policies: Sequence[str] | None,
+    builds: Sequence[BuildName | None],
+    extra: Sequence[str] = (),
+    *,
+    run: bool = False,
 ) -> Columns:
     """`policies` is None for each backend in turn. This raises if the target loads on no build."""
     columns = Columns(arch=job.arch)
     errors: list[CulaError] = []
     for build in builds:
         name = str(build or worker.INSTALLED)
+        outcomes: dict[str, values.Outcome] = {}
         try:
             with worker.on(build, extra) as child:
                 name = child.call(tasks.build)
@@ -40,6 +48,10 @@ def collect(
                 results = [
                     measure(child, name, replace(job, arch=columns.arch, policy=each)) for each in spelt
                 ]
+                for m in (m for m in results if run and not m.error):
+                    outcomes[m.policy] = values.outcome(
+                        child, replace(job, arch=columns.arch, policy=m.policy)
+                    )
         except CulaError as error:
             errors.append(error)
             results = [Measurement("", "", name, error=str(error))]
@@ -47,6 +59,7 @@ def collect(
             title = f"{name} ({worker.INSTALLED})" if build is None and name != worker.INSTALLED else name
             results = [replace(m, label=f"{title} {m.label}" if len(results) > 1 else title) for m in results]
         columns.measurements += results
+        columns.outcomes += [(m.label, outcomes[m.policy]) for m in results if m.policy in outcomes]
     if len(errors) == len(builds):
         raise errors[0]
     return columns

@@ -4,6 +4,8 @@ import ctypes
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 from cutlass import cute
@@ -12,6 +14,7 @@ from cula_core.dsl import mlir
 from cula_core.dsl.compiler import LOCK
 
 _ANY_CPU = '[["target-cpu", "generic"], ["target-features", ""]]'
+_FAT_BINARY = b"\x50\xed\x55\xba"
 
 
 @contextmanager
@@ -34,6 +37,21 @@ def exporting(function: Any) -> Iterator[None]:
                 kept = [attribute for attribute in present if attribute not in added]
                 each.attributes["passthrough"] = ir.ArrayAttr.get(kept + added)
         yield
+
+
+def tvm_ffi_object(function: Any, name: str) -> bytes:
+    """The object code of a function that was compiled for TVM-FFI, under `name`."""
+    with exporting(function), TemporaryDirectory(prefix="cula-") as directory:
+        function.export_to_c(f"{directory}/{name}.o", function_name=name)
+        return Path(directory, f"{name}.o").read_bytes()
+
+
+def gpu_binaries(function: Any) -> list[bytes]:
+    """The fat binaries that `function` loads."""
+    operations = (each.operation for each in function.ir_module.body.operations)
+    values = (each.attributes["value"] for each in operations if "value" in each.attributes)
+    strings = (getattr(each, "value_bytes", b"") for each in values)
+    return [each for each in strings if each.startswith(_FAT_BINARY)]
 
 
 def parameter_types(function: Any) -> list[str] | None:

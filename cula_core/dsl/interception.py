@@ -51,7 +51,7 @@ def intercepted(arch: str, handle: Callable[[Attempt], Any]) -> Iterator[None]:
             dsl.compile_options = options_module.CompileOptions()
         return result if kwargs.get("compile_only") else None
 
-    with patch.object(BaseDSL, "_func", intercept), _remembering_source_lines():
+    with patch.object(BaseDSL, "_func", intercept), remembering_source_lines():
         yield
 
 
@@ -78,7 +78,7 @@ def _merged(theirs: Any, text: str, arch: str, directory: str) -> Any:
 
 
 @contextmanager
-def _remembering_source_lines() -> Iterator[None]:
+def remembering_source_lines() -> Iterator[None]:
     """With remarks on, CuTeDSL looks up the source of every operation anew, which takes longer than the compile."""
     owners = [(inspect, "getframeinfo"), (mlir.op_helpers(), "_fast_frameinfo")]
     with ExitStack() as stack:

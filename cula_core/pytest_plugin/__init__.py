@@ -1,4 +1,4 @@
-"""The pytest plugin: `--cula-conform`, and the `cula_backend` fixture.
+"""The pytest plugin: `--cula-conform`, `--cula-simulate`, and the `cula_backend` fixture.
 
 pytest loads this module in every run, so it imports the rest, and with it CuTeDSL, only for a run that asks.
 """
@@ -8,6 +8,8 @@ from typing import TYPE_CHECKING
 
 import pytest
 
+from cula_core.pytest_plugin import simulation
+
 if TYPE_CHECKING:
     from cula_core.pytest_plugin.trial import Trial
 
@@ -16,6 +18,7 @@ _TRIAL: "pytest.StashKey[Trial]" = pytest.StashKey()
 
 def pytest_addoption(parser: pytest.Parser) -> None:
     group = parser.getgroup("cula", "cula-core")
+    simulation.add_options(group)
     group.addoption(
         "--cula-conform",
         action="append",
@@ -27,7 +30,20 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     )
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_load_initial_conftests(early_config: pytest.Config) -> None:
+    simulation.start(early_config, early_config.known_args_namespace)
+
+
+@pytest.hookimpl(wrapper=True, specname="pytest_runtest_call")
+def pytest_runtest_call_simulated(item: pytest.Item) -> Generator[None, None, None]:
+    with simulation.for_test(item):
+        yield
+
+
 def pytest_configure(config: pytest.Config) -> None:
+    simulation.start(config, config.option)
+    config.addinivalue_line("markers", simulation.MARKER)
     config.addinivalue_line(
         "markers",
         "cula_backends(*names, ops=()): the backends that `cula_backend` runs a test under, and the ops to force",

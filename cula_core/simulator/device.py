@@ -2,16 +2,20 @@
 
 import ctypes
 import threading
+import time
 from collections.abc import Sequence
-from dataclasses import dataclass
+from contextlib import ExitStack
+from dataclasses import dataclass, field
 from functools import lru_cache
 from math import prod
-from typing import Any
+from typing import Any, NamedTuple
 from weakref import WeakValueDictionary
 
-from cula_core.simulator import native
-from cula_core.simulator.errors import NotModelledError, SimulationError
-from cula_core.simulator.ptx import SHARED_START, Kernel, read_kernel
+from cula_core.binary import ptx as reader
+from cula_core.card import Card
+from cula_core.simulator import findings, native
+from cula_core.simulator.errors import Hazard, HazardError, SimulationError
+from cula_core.simulator.kernel import SHARED_START, Kernel, read_kernel
 from cula_core.simulator.translate import stack_size, to_c
 from cula_core.spec import targets
 
@@ -19,84 +23,150 @@ Extents = tuple[int, ...]
 
 _LOCK = threading.Lock()
 _MAX_GRID = ((1 << 31) - 1, 65535, 65535)
+_MAX_CLUSTER = 16
 
 storages: WeakValueDictionary[int, Any] = WeakValueDictionary()
 """The live torch storages whose addresses have been asked for. Global memory is these and nothing else."""
 
 
+class Geometry(NamedTuple):
+    """What a launch asks for. `shared` is its dynamic shared memory, in bytes."""
+
+    grid: Extents
+    block: Extents
+    cluster: Extents
+    shared: int
+
+
+@dataclass(frozen=True)
+class Launch:
+    """A kernel that ran to its end with no hazard, and the CPU time that it took."""
+
+    kernel: str
+    grid: Extents
+    block: Extents
+    cluster: Extents
+    seconds: float
+
+
 @dataclass(frozen=True)
 class Device:
-    arch: str
-    processors: int
+    card: Card
+    checked: frozenset[str]
+    time_limit: float
     reverse: bool
+    launches: list[Launch] = field(default_factory=list)
 
-    @property
-    def capability(self) -> tuple[int, int]:
-        return targets.capability(self.arch)
-
-    @property
-    def shared_capacity(self) -> int:
-        """The bytes of shared memory that a block may have."""
-        major, minor = self.capability
-        return (227 if major in (9, 10, 11) else 163 if (major, minor) in ((8, 0), (8, 7)) else 99) << 10
-
-    def launch(
-        self, ptx: str, name: str, grid: Extents, block: Extents, shared: int, arguments: Sequence[int]
-    ) -> None:
+    def launch(self, ptx: str, name: str, geometry: Geometry, arguments: Sequence[int]) -> None:
         """Run the entry `name` to its end. `arguments` holds the address of each parameter's value."""
-        kernel, library = _loaded(ptx, name)
-        self._check(kernel, grid, block, shared)
-        parameters = ctypes.create_string_buffer(kernel.sizes["param"] + 1)
+        kernel, library, places = _loaded(ptx, name)
+        geometry = geometry._replace(cluster=kernel.directive("reqnctapercluster") or geometry.cluster)
+        if fault := self._fault(kernel, geometry):
+            raise SimulationError(f"Cannot launch {name[:100]}: {fault}.")
+        space = ctypes.create_string_buffer(kernel.sizes["param"] + 128)
+        parameters = ctypes.addressof(space) + -ctypes.addressof(space) % 128
         for index, (offset, size) in enumerate(kernel.parameters):
-            ctypes.memmove(ctypes.addressof(parameters) + offset, arguments[index], size)
+            ctypes.memmove(parameters + offset, arguments[index], size)
+        *extents, shared = geometry
         launch = _Launch(
-            *(ctypes.cast(library.kernel, ctypes.c_void_p), ctypes.addressof(parameters)),
-            *(grid, block, kernel.sizes["param"], kernel.dynamic_shared + shared, shared),
-            *(stack_size(kernel), self.processors, self.reverse),
+            *(ctypes.cast(library.kernel, ctypes.c_void_p), parameters, ctypes.addressof(places), *extents),
+            *(kernel.sizes["param"], kernel.dynamic_shared + shared, shared, stack_size(kernel)),
+            *(
+                self.card.processors,
+                self.reverse,
+                sum(1 << findings.KINDS.index(each) for each in self.checked),
+            ),
         )
         live, runtime = list(storages.values()), native.runtime()
-        with _LOCK:
+        with _LOCK, ExitStack() as stack:
+            stack.callback(runtime.sim_forget_memory)
             for storage in live:
                 runtime.sim_allow(ctypes.c_void_p(storage.data_ptr()), ctypes.c_uint64(storage.nbytes()))
             library.prepare()
-            if runtime.sim_run(ctypes.byref(launch)):
-                message = ctypes.string_at(ctypes.addressof(ctypes.c_char.in_dll(runtime, "sim_message")))
-                line = ctypes.c_int.in_dll(runtime, "sim_line").value
-                text = next((each.text for each in kernel.statements if each.line == line), "")
-                raise SimulationError(f"{message.decode()}\n  PTX line {line}: {text}\n  in {name[:100]}")
+            start = time.thread_time()
+            found = self._run(runtime, kernel, launch)
+            if {each.kind for each in found} == {"uninitialised"} and self._is_same_on_noise(kernel, launch):
+                found = []
+            if found:
+                raise HazardError(found)
+        self.launches.append(Launch(name, *geometry[:3], time.thread_time() - start))
 
-    def _check(self, kernel: Kernel, grid: Extents, block: Extents, shared: int) -> None:
-        if prod(kernel.directive("reqnctapercluster") or ()) > 1:
-            raise NotModelledError("The simulator does not model clusters of several blocks. Run on a GPU.")
+    def _is_same_on_noise(self, kernel: Kernel, launch: "_Launch") -> bool:
+        """Whether the launch, run again with other contents in its unwritten shared memory, has the same result.
+
+        Many kernels read whole tiles and discard the rows that they never wrote.
+        """
+        runtime = native.runtime()
+        runtime.sim_exchange_memory()
+        launch.checked, launch.replays = 0, True
+        fails = bool(self._run(runtime, kernel, launch))
+        return not runtime.sim_exchange_memory() and not fails
+
+    def _run(self, runtime: ctypes.CDLL, kernel: Kernel, launch: "_Launch") -> list[Hazard]:
+        started = ctypes.c_uint64.in_dll(runtime, "sim_clusters_started")
+        since = time.thread_time()
+        try:
+            if not runtime.sim_start(ctypes.byref(launch)):
+                raise SimulationError("There is no memory for the stacks of this kernel's threads.")
+            cluster = 1
+            while runtime.sim_continue(time.thread_time() - since > self.time_limit):
+                if started.value != cluster:
+                    cluster, since = started.value, time.thread_time()
+        finally:
+            runtime.sim_finish()
+        return list(findings.hazards(runtime, kernel, self.time_limit))
+
+    def _fault(self, kernel: Kernel, geometry: Geometry) -> str | None:
+        grid, block, cluster, shared = geometry
         shared += kernel.dynamic_shared - SHARED_START
-        most = prod(kernel.directive("maxntid") or (1024,))
+        arch, capacity = self.card.arch, self.card.shared_capacity
+        if not _runs_on(kernel.target, arch):
+            return f"it was compiled for {kernel.target}, and the simulated card is {arch}"
         if not all(0 < extent <= limit for extent, limit in zip(grid, _MAX_GRID, strict=True)):
-            fault = f"each extent of the grid {grid} must be from 1 up to {_MAX_GRID}"
-        elif not 0 < prod(block) <= most or (kernel.directive("reqntid") or block) != block:
-            fault = f"it was not compiled for a block of {block}"
-        elif shared > self.shared_capacity:
-            fault = f"it asks for {shared} bytes of shared memory, and {self.arch} has {self.shared_capacity}"
-        else:
-            return
-        raise SimulationError(f"Cannot launch {kernel.name[:100]}: {fault}.")
+            return f"each extent of the grid {grid} must be from 1 up to {_MAX_GRID}"
+        if not 0 < prod(block) <= prod(kernel.directive("maxntid") or (1024,)):
+            return f"it was not compiled for a block of {block}"
+        if (kernel.directive("reqntid") or block) != block:
+            return f"it was not compiled for a block of {block}"
+        if not 0 < prod(cluster) <= (_MAX_CLUSTER if self.card.capability >= (9, 0) else 1):
+            return f"{arch} has no clusters of {cluster}"
+        if any(whole % part for whole, part in zip(grid, cluster, strict=True)):
+            return f"the grid {grid} is not made of whole clusters of {cluster}"
+        return (
+            f"it asks for {shared} bytes of shared memory, and {arch} has {capacity}"
+            if shared > capacity
+            else None
+        )
 
 
 active: list[Device] = []
 """The devices of the `simulate` blocks that are open, innermost last."""
 
 
+def _runs_on(target: str, arch: str) -> bool:
+    """A cubin runs on later minor versions too, unless it is for one card's own instructions."""
+    (major, minor), card = targets.capability(target.replace("sm_101", "sm_110")), targets.capability(arch)
+    return major == card[0] and (minor == card[1] if target.endswith("a") else minor <= card[1])
+
+
 class _Launch(ctypes.Structure):
     """`Launch` of simulator.h."""
 
     _fields_ = (
-        *((name, ctypes.c_void_p) for name in ("kernel", "parameters")),
-        *((name, ctypes.c_uint32 * 3) for name in ("grid", "block")),
+        *((name, ctypes.c_void_p) for name in ("kernel", "parameters", "places")),
+        *((name, ctypes.c_uint32 * 3) for name in ("grid", "block", "cluster")),
         *((name, ctypes.c_uint32) for name in ("parameter_size", "shared_end", "dynamic_shared")),
-        *((name, ctypes.c_uint32) for name in ("stack_size", "processors", "reverse")),
+        *((name, ctypes.c_uint32) for name in ("stack_size", "processors", "reverse", "checked", "replays")),
     )
 
 
 @lru_cache(maxsize=64)
-def _loaded(ptx: str, name: str) -> tuple[Kernel, ctypes.CDLL]:
-    kernel = read_kernel(ptx, name)
-    return kernel, native.load_kernel(to_c(kernel))
+def _loaded(ptx: str, name: str) -> tuple[Kernel, ctypes.CDLL, ctypes.Array[ctypes.c_uint32]]:
+    """The kernel, its code, and `Launch.places`."""
+    kernel = read_kernel(reader.read(ptx), name)
+    places, first_lines = (ctypes.c_uint32 * (ptx.count("\n") + 2))(), dict[object, int]()
+    for statement, _ in kernel.steps:
+        places[statement.line] = first_lines.setdefault(
+            statement.sources[:1] or statement.line, statement.line
+        )
+    return kernel, native.load_kernel(to_c(kernel)), places

@@ -1,10 +1,42 @@
 """What the simulator raises."""
 
+from collections.abc import Sequence
+from dataclasses import dataclass
+
 from cula_core.errors import CulaError
+
+ORDERING_HAZARDS = ("race", "proxy-fence", "reuse", "early-read", "uninitialised", "early-exit")
+"""The kinds of hazard after which a kernel can run on, and which can be ignored."""
+
+
+@dataclass(frozen=True)
+class Hazard:
+    """One fault of a kernel. `lines` holds `file:line` for each instruction that `message` names."""
+
+    kind: str
+    kernel: str
+    message: str
+    lines: tuple[str, ...]
+
+    def __str__(self) -> str:
+        return f"{self.kind}: {self.message}"
 
 
 class SimulationError(CulaError):
-    """The kernel or its launch is at fault: a bad address, a deadlock, too much shared memory."""
+    """A kernel or its launch is at fault, or the simulator cannot run here."""
+
+
+class HazardError(SimulationError):
+    """A launch had `hazards`, which are in the order that they were met."""
+
+    def __init__(self, hazards: Sequence[Hazard]) -> None:
+        super().__init__(hazards)
+        self.hazards = tuple(hazards)
+
+    def __str__(self) -> str:
+        count = len(self.hazards)
+        heading = f"{count} hazard{'s' if count > 1 else ''} in {self.hazards[0].kernel[:100]}"
+        return "\n\n".join([heading, *map(str, self.hazards)])
 
 
 class NotModelledError(CulaError):

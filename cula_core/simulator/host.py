@@ -1,20 +1,17 @@
-"""Runs a compiled function's own host code, with its kernel launches going to the simulator."""
+"""Links a compiled function's own host code, so that its calls into CUDA go to the simulator."""
 
 import ctypes
 import threading
 from collections.abc import Callable, Iterable
-from functools import cached_property
-from math import prod
+from functools import wraps
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Any
 
 import torch
 
-from cula_core.dsl.host_code import exporting
-from cula_core.simulator import device, native
+from cula_core.simulator import binaries, device, native
 from cula_core.simulator.errors import NotModelledError, SimulationError
-from cula_core.simulator.tensors import as_cuda_dlpack
+from cula_core.simulator.tensors import as_tvm_ffi
 
 _CLUSTER_DIMENSION = 4
 
@@ -38,109 +35,94 @@ class _Configuration(ctypes.Structure):
     )
 
 
-_OnLaunch = ctypes.CFUNCTYPE(
-    ctypes.c_int, ctypes.POINTER(_Configuration), ctypes.c_char_p, ctypes.POINTER(ctypes.c_void_p)
-)
 _call = threading.local()
-"""The `ptx` of the call in progress, and its `error`, which cannot be raised through the host code."""
+"""The `error` of the call in progress, which cannot be raised through the host code, and the `memory` it took."""
 
 
-class SimulatedFunction:
-    """Stands in for the result of `cute.compile`. It is linked at its first call."""
+def simulated(function: Callable[..., Any]) -> Callable[..., Any]:
+    """`function`, which runs linked host code, raising what its launches raise."""
 
-    def __init__(self, function: Any, ptx: str) -> None:
-        self._function, self._ptx = function, ptx
-
-    def __call__(self, *args: Any) -> None:
+    @wraps(function)
+    def call(*args: Any) -> Any:
         if not device.active:
             raise SimulationError(
                 "This function was compiled for the simulator. Call it inside `simulate()`."
             )
-        entry = self._entry
-        _call.ptx, _call.error = self._ptx, None
-        entry(*args)
-        if _call.error is not None:
-            raise _call.error
+        _call.error, _call.memory = None, []
+        try:
+            return function(*args)
+        finally:
+            error, _call.error, _call.memory = _call.error, None, []
+            if error is not None:
+                raise error
 
-    def __getattr__(self, name: str) -> Any:
-        if name.startswith("_"):
-            raise AttributeError(name)
-        return getattr(self._function, name)
-
-    @cached_property
-    def _entry(self) -> Callable[..., Any]:
-        through_tvm_ffi = type(self._function).__name__.startswith("TVMFFI")
-        with exporting(self._function):
-            return self._tvm_ffi_entry() if through_tvm_ffi else self._plain_entry()
-
-    def _tvm_ffi_entry(self) -> Callable[..., Any]:
-        import tvm_ffi
-
-        with TemporaryDirectory() as directory:
-            self._function.export_to_c(f"{directory}/host.o", function_name="entry")
-            library = _link({"host.o": Path(directory, "host.o").read_bytes()})
-        address = ctypes.cast(library["__tvm_ffi_entry"], ctypes.c_void_p).value
-        entry = tvm_ffi.Function.__from_extern_c__(address, keep_alive_object=library)
-        return lambda *args: entry(*as_cuda_dlpack(args))
-
-    def _plain_entry(self) -> Callable[..., Any]:
-        library = _link({"host.o": self._function.dump_to_object("entry")})
-        handle = ctypes.pointer(ctypes.c_void_p())
-        library.entry_cuda_init(ctypes.byref(handle))
-        library.entry_cuda_load(handle)
-        packed = library[f"_mlir_entry__mlir_ciface_{self._function.function_name}"]
-
-        def entry(*args: Any) -> None:
-            addresses, _alive = self._function.generate_execution_args(*args)
-            status = ctypes.c_int()
-            packed((ctypes.c_void_p * (len(addresses) + 1))(*addresses, ctypes.addressof(status)))
-            if status.value:
-                raise SimulationError(f"The host function failed with CUDA error {status.value}.")
-
-        return entry
+    return call
 
 
-def run_program(files: Iterable[Path], ptx: str) -> int:
-    """The result of `main`, in a C program that launches the exported kernels of `ptx`."""
-    library = _link({path.name: path.read_bytes() for path in files})
-    _call.ptx, _call.error, _call.memory = ptx, None, []
-    status: int = library.main()
-    _call.memory.clear()
-    if _call.error is not None:
-        raise _call.error
+def tvm_ffi_entry(code: bytes, name: str) -> Callable[..., Any]:
+    """The function `name` of an object that was exported for TVM-FFI."""
+    import tvm_ffi
+
+    library = _link({"host.o": code})
+    address = ctypes.cast(getattr(library, f"__tvm_ffi_{name}"), ctypes.c_void_p).value
+    entry = tvm_ffi.Function.__from_extern_c__(address, keep_alive_object=library)
+    return simulated(lambda *args: entry(*as_tvm_ffi(args)))
+
+
+def plain_entry(code: bytes, prefix: str, name: str) -> Callable[..., Any]:
+    """The function `name` of an object that was dumped with `prefix`. It takes the addresses of its arguments."""
+    library = _link({"host.o": code})
+    if hasattr(library, f"{prefix}_cuda_init"):
+        handle = ctypes.byref(ctypes.c_void_p())
+        library[f"{prefix}_cuda_init"](handle)
+        library[f"{prefix}_cuda_load"](handle)
+    packed = library[f"_mlir_{prefix}__mlir_ciface_{name}"]
+
+    def entry(*addresses: Any) -> int:
+        status = ctypes.c_int()
+        packed((ctypes.c_void_p * (len(addresses) + 1))(*addresses, ctypes.addressof(status)))
+        if status.value:
+            raise SimulationError(f"The host function failed with CUDA error {status.value}.")
+        return 0
+
+    return simulated(entry)
+
+
+def run_program(files: Iterable[Path]) -> int:
+    """The result of `main`, in a C program that launches kernels which were exported inside `simulate()`."""
+    status: int = simulated(_link({path.name: path.read_bytes() for path in files}).main)()
     return status
 
 
 def _link(files: dict[str, bytes]) -> ctypes.CDLL:
     shim = Path(__file__).with_name("host_shim.c").read_bytes()
-    library = ctypes.CDLL(str(native.build({**files, "shim.c": shim}, "-Wl,-Bsymbolic")))
+    try:
+        library = ctypes.CDLL(str(native.build({**files, "shim.c": shim}, "-Wl,-Bsymbolic")))
+    except OSError as error:
+        raise NotModelledError(f"The host code calls something that the simulator lacks: {error}") from None
     for name, callback in _CALLBACKS.items():
         ctypes.c_void_p.in_dll(library, name).value = ctypes.cast(callback, ctypes.c_void_p).value
     return library
 
 
-def _launch(pointer: Any, name: bytes, arguments: Any) -> int:
+def _launch(pointer: Any, binary: int, name: bytes, arguments: Any) -> None:
     launch = pointer.contents
+    attributes = launch.attributes[: launch.count]
+    cluster = next((tuple(each.value[:3]) for each in attributes if each.id == _CLUSTER_DIMENSION), (1, 1, 1))
+    geometry = device.Geometry(tuple(launch.grid), tuple(launch.block), cluster, launch.shared)
     try:
-        for attribute in launch.attributes[: launch.count]:
-            if attribute.id == _CLUSTER_DIMENSION and prod(attribute.value[:3]) > 1:
-                raise NotModelledError(
-                    "The simulator does not model clusters of several blocks. Run on a GPU."
-                )
         if _call.error is None:
-            grid, block = tuple(launch.grid), tuple(launch.block)
-            device.active[-1].launch(_call.ptx, name.decode(), grid, block, launch.shared, arguments)
+            device.active[-1].launch(binaries.ptx_at(binary), name.decode(), geometry, arguments)
     except BaseException as error:
         _call.error = error
-    return 0
 
 
 def _attribute(attribute: int) -> int:
     """The value of a `cudaDeviceAttr`."""
-    card = device.active[-1]
+    card = device.active[-1].card
     major, minor = card.capability
     shared = {8: 48 << 10, 81: card.shared_capacity + 1024, 97: card.shared_capacity}
-    return {16: card.processors, 75: major, 76: minor, **shared}.get(attribute, 0)
+    return {16: card.processors, 38: card.l2_cache, 75: major, 76: minor, **shared}.get(attribute, 0)
 
 
 def _allocate(size: int) -> int:
@@ -150,7 +132,13 @@ def _allocate(size: int) -> int:
 
 
 _CALLBACKS = {
-    "on_launch": _OnLaunch(_launch),
+    "on_launch": ctypes.CFUNCTYPE(
+        None,
+        ctypes.POINTER(_Configuration),
+        ctypes.c_void_p,
+        ctypes.c_char_p,
+        ctypes.POINTER(ctypes.c_void_p),
+    )(_launch),
     "on_attribute": ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_int)(_attribute),
     "on_allocate": ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_size_t)(_allocate),
 }

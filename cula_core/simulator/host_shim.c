@@ -1,17 +1,27 @@
 /* The calls that CuTeDSL's host code makes into CUDA. Linked into each host function; see host.py. */
+#include <stdlib.h>
 #include <string.h>
 
-int (*on_launch)(void *configuration, const char *kernel, void **arguments);
+typedef struct { const void *binary; char name[]; } Kernel;
+
+void (*on_launch)(void *configuration, const void *binary, const char *name, void **arguments);
 int (*on_attribute)(int attribute);
 void *(*on_allocate)(size_t size);
 
-int _cudaLaunchKernelEx(void *configuration, const char *kernel, void **arguments) {
-  return on_launch(configuration, kernel, arguments);
+int _cudaLaunchKernelEx(void *configuration, const Kernel *kernel, void **arguments) {
+  on_launch(configuration, kernel->binary, kernel->name, arguments);
+  return 0;
 }
 
-/* A kernel's handle is its name. */
-int _cudaLibraryGetKernel(char **kernel, void *library, const char *name) { *kernel = strdup(name); return 0; }
-int _cudaLibraryLoadData(void **library) { *library = library; return 0; }
+/* A library's handle is the address of its binary. */
+int _cudaLibraryGetKernel(Kernel **kernel, const void *library, const char *name) {
+  *kernel = malloc(sizeof **kernel + strlen(name) + 1);
+  (*kernel)->binary = library, strcpy((*kernel)->name, name);
+  return 0;
+}
+
+int _cudaLibraryLoadData(const void **library, const void *binary) { *library = binary; return 0; }
+int _cudaOccupancyMaxActiveBlocksPerMultiprocessor(int *blocks) { *blocks = 1; return 0; }
 int _cudaDeviceGetAttribute(int *value, int attribute) { *value = on_attribute(attribute); return 0; }
 int _cuKernelGetAttribute(int *value) { *value = 0; return 0; }
 int _cudaGetDevice(int *device) { *device = 0; return 0; }

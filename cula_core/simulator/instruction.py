@@ -1,11 +1,10 @@
 """One PTX instruction as its translator sees it, and the table of translators."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import NoReturn
 
-from cula_core.simulator.errors import NotModelledError
-from cula_core.simulator.ptx import Name, Statement
+from cula_core.simulator.kernel import SHARED_START, Name, Step, not_modelled
 
 Translator = Callable[["Instruction"], str]
 
@@ -24,21 +23,24 @@ _SPECIAL = {
         for name, code in {
             "tid": "sim_thread->index",
             "ntid": "sim_launch.block",
-            "ctaid": "sim_block",
+            "ctaid": "sim_thread->block",
             "nctaid": "sim_launch.grid",
-            "clusterid": "sim_block",
-            "nclusterid": "sim_launch.grid",
+            "cluster_ctaid": "sim_thread->in_cluster",
+            "cluster_nctaid": "sim_launch.cluster",
         }.items()
         for index, axis in enumerate("xyz")
     },
-    **{f"%cluster_ctaid.{axis}": "0" for axis in "xyz"},
-    **{f"%cluster_nctaid.{axis}": "1" for axis in "xyz"},
-    "%cluster_ctarank": "0",
-    "%cluster_nctarank": "1",
+    **{
+        f"%{name}.{axis}": f"({code}[{index}] / sim_launch.cluster[{index}])"
+        for name, code in {"clusterid": "sim_thread->block", "nclusterid": "sim_launch.grid"}.items()
+        for index, axis in enumerate("xyz")
+    },
+    "%cluster_ctarank": "sim_thread->rank",
+    "%cluster_nctarank": "sim_blocks",
     "%laneid": "sim_thread->lane",
     "%warpid": "sim_thread->warp",
     "%nwarpid": "64",
-    "%smid": "(sim_block[0] % sim_launch.processors)",
+    "%smid": "(sim_thread->block[0] % sim_launch.processors)",
     "%nsmid": "sim_launch.processors",
     "%lanemask_eq": "(1u << sim_thread->lane)",
     "%lanemask_lt": "((1u << sim_thread->lane) - 1)",
@@ -46,6 +48,8 @@ _SPECIAL = {
     "%lanemask_gt": "(-(2u << sim_thread->lane))",
     "%lanemask_ge": "(-(1u << sim_thread->lane))",
     "%dynamic_smem_size": "sim_launch.dynamic_shared",
+    "%total_smem_size": f"(sim_launch.shared_end - {SHARED_START})",
+    "%globaltimer_hi": "(sim_clock >> 32)",
     **dict.fromkeys(("%clock", "%clock64", "%globaltimer", "%globaltimer_lo"), "(sim_clock += 32)"),
     "WARP_SZ": "32",
 }
@@ -75,19 +79,23 @@ def width(kind: str) -> int:
     return int(storage(kind)[1:])
 
 
+def struct(name: str, fields: Mapping[str, object]) -> str:
+    """A pointer to a C struct with these fields. A list is an array."""
+    values = (f"{{{', '.join(each)}}}" if isinstance(each, list) else each for each in fields.values())
+    return f"&({name}){{{', '.join(f'.{key} = {value}' for key, value in zip(fields, values, strict=True))}}}"
+
+
 class Instruction:
     """An operand is given by its position, or by its text, as `vector` returns it."""
 
-    def __init__(self, statement: Statement) -> None:
-        self.statement = statement
-        text, self.guard = statement.text, ""
-        if text.startswith("@"):
-            self.guard, _, text = text[1:].partition(" ")
-        opcode = re.split(r"[ {\[%]", text, maxsplit=1)[0]
-        self.operands = [each.strip() for each in _OPERAND.findall(text[len(opcode) :].strip())]
-        self.stem, self.modifiers = opcode, list[str]()
+    def __init__(self, step: Step) -> None:
+        self.statement, self.names = step
+        self.operands = [each.strip() for each in _OPERAND.findall(self.statement.rest)]
+        self.stem, self.modifiers = self.statement.opcode, list[str]()
+        self.read, self.written = list[Name](), list[Name]()
 
     def translate(self) -> str:
+        """The C for the instruction, without its guard."""
         while self.stem not in _translators:
             self.stem, dot, modifier = self.stem.rpartition(".")
             if not dot:
@@ -96,15 +104,10 @@ class Instruction:
         code = _translators[self.stem](self)
         if self.modifiers:
             self.refuse(f"the modifier .{self.modifiers[0]}")
-        if "sim_" in code:
-            code = f"sim_line = {self.statement.line}; {code}"
-        return f"if ({self.get(self.guard, 'pred')}) {{ {code} }}" if self.guard else f"{{ {code} }}"
+        return code
 
     def refuse(self, what: str) -> NoReturn:
-        raise NotModelledError(
-            f"The simulator does not model {what}, at PTX line {self.statement.line}: "
-            f"`{self.statement.text}`. Add it in cula_core/simulator/instructions, or run on a GPU."
-        )
+        raise not_modelled(what, self.statement)
 
     def take(self, *choices: str) -> str:
         """Remove and return the first modifier that is among `choices`; empty if there is none."""
@@ -124,11 +127,14 @@ class Instruction:
         self.modifiers = [each for each in self.modifiers if not each.startswith(("L1::", "L2::"))]
 
     def space(self) -> str:
-        """Take a state space: global, shared, local, param, const or generic."""
-        return self.take(*_SPACES).partition("::")[0] or "generic"
+        """Take a state space: global, shared, cluster, local, param, const or generic."""
+        space = self.take(*_SPACES)
+        return "cluster" if space == "shared::cluster" else space.partition("::")[0] or "generic"
 
     def vector(self, operand: int | str) -> list[str]:
         """The registers of `{a, b}` or `a|b`, or the one operand."""
+        if (name := self.names.get(self._text(operand))) and name.members:
+            return list(name.members)
         return [each.strip() for each in re.split(r"[,|]", self._text(operand).strip("{}"))]
 
     def get(self, operand: int | str, kind: str) -> str:
@@ -136,8 +142,9 @@ class Instruction:
         text, ctype = self._text(operand).strip("{ }"), storage(kind)
         if text.startswith("!"):
             return f"!{self.get(text[1:], kind)}"
-        if name := self.statement.names.get(text):
+        if name := self.names.get(text):
             if name.bits:
+                self.read.append(name)
                 return f"{name.code}.{ctype if width(kind) <= name.bits else 'u32'}"
             return f"(({ctype}){name.code})"
         if re.fullmatch(r"0[fF][0-9a-fA-F]{8}", text):
@@ -159,18 +166,28 @@ class Instruction:
         if (text := self._text(operand).strip("{ }")) == "_":
             return f"(void)({value});"
         name, ctype = self.name(text), storage(kind)
+        self.written.append(name)
         field = ctype if ctype[0] == "f" else f"u{name.bits}"
         return f"{name.code}.{field} = ({ctype})({value});"
 
     def name(self, operand: int | str) -> Name:
         text = self._text(operand)
-        return self.statement.names.get(text) or self.refuse(f"the operand {text}")
+        return self.names.get(text) or self.refuse(f"the operand {text}")
+
+    def indices(self, operand: int) -> str:
+        """C that declares `at`, the places of a group of 32-bit registers in `r32`. The runtime writes them."""
+        places = ", ".join(str(self.name(each).index) for each in self.vector(operand))
+        return f"static const u32 at[] = {{{places}}};"
+
+    def terms(self, operand: int | str) -> list[str]:
+        """The base and the offsets of `[base+offset]`."""
+        return self._text(operand).strip("[]").replace(" ", "").split("+")
 
     def address(self, operand: int | str, space: str = "generic") -> str:
         """The value of `[base+offset]`."""
-        base, *offsets = self._text(operand).strip("[]").replace(" ", "").split("+")
+        base, *offsets = self.terms(operand)
         total = " + ".join([self.get(base, "u64"), *(self.get(each, "s64") for each in offsets)])
-        return f"(u32)({total})" if space == "shared" else total
+        return f"(u32)({total})" if space in ("shared", "cluster") else total
 
     def pointer(self, operand: int | str, space: str, size: int | str, alignment: int | None = None) -> str:
         """A host pointer to the `size` bytes at `[base+offset]`, checked for bounds and alignment."""

@@ -2,43 +2,89 @@
 
 import ctypes
 import hashlib
+import platform
+import shutil
 import subprocess
 from functools import cache
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from platformdirs import user_cache_path
+from cula_core.directories import cache_directory
+from cula_core.simulator.errors import SimulationError
 
 RUNTIME = Path(__file__).parent / "runtime"
 _FLAGS = ("-shared", "-fPIC", "-march=x86-64-v3", "-fwrapv", "-fno-strict-aliasing", "-ffp-contract=off")
 _FLAGS_OF_ERRORS = ("-Werror=implicit-function-declaration", "-Wno-overflow", "-Wno-div-by-zero")
 
 
-def cache_directory() -> Path:
-    return user_cache_path("cula-simulator", version="1", ensure_exists=True)
+def directory() -> Path:
+    path = cache_directory() / "simulator"
+    try:
+        path.mkdir(parents=True, exist_ok=True)
+        TemporaryDirectory(dir=path).cleanup()
+    except OSError as error:
+        raise SimulationError(
+            f"The simulator cannot keep its code in {path} ({error}). Set CULA_CACHE_DIR to a writable place."
+        ) from None
+    return path
 
 
-def build(files: dict[str, bytes], *flags: str) -> Path:
-    """The library made of `files`: C sources, headers and objects, by name."""
+def compiler() -> str:
+    """The path of gcc, once it is clear that this machine can run what that will make."""
+    if platform.machine() != "x86_64" or not {"avx2", "fma", "f16c"} <= set(
+        Path("/proc/cpuinfo").read_text().split()
+    ):
+        raise SimulationError("The simulator needs an x86-64 processor with AVX2, and this is none.")
+    if not (path := shutil.which("gcc")):
+        raise SimulationError(
+            "The simulator translates kernels to C, and there is no `gcc` on the PATH. Install version 11 or "
+            "later, as with `apt install gcc` or `conda install -c conda-forge gcc`."
+        )
+    return path
+
+
+def build(files: dict[str, bytes], *flags: str, needs: Path | None = None) -> Path:
+    """The library made of `files`: C sources, headers and objects, by name. Load what it `needs` first."""
     digest = hashlib.sha256(repr((_FLAGS, flags, sorted(files.items()))).encode()).hexdigest()
-    library = cache_directory() / f"{digest[:32]}.so"
+    library = directory() / f"{digest[:32]}.so"
     if not library.exists():
-        with TemporaryDirectory(dir=library.parent) as directory:
+        with TemporaryDirectory(dir=library.parent) as scratch:
             for name, content in files.items():
-                Path(directory, name).write_bytes(content)
+                Path(scratch, name).write_bytes(content)
             inputs = [name for name in files if not name.endswith(".h")]
-            command = ["gcc", *_FLAGS, *_FLAGS_OF_ERRORS, *inputs, *flags, "-lm", "-o", "out.so"]
-            done = subprocess.run(command, cwd=directory, capture_output=True, text=True, check=False)
+            command = [
+                compiler(),
+                *_FLAGS,
+                *_FLAGS_OF_ERRORS,
+                *inputs,
+                *flags,
+                *([needs] if needs else []),
+                "-lm",
+                "-o",
+                "out.so",
+            ]
+            done = subprocess.run(command, cwd=scratch, capture_output=True, text=True, check=False)
             if done.returncode:
-                raise RuntimeError(f"gcc failed on the simulator's code:\n{done.stderr[:4000]}")
-            Path(directory, "out.so").replace(library)
+                raise SimulationError(
+                    "gcc failed on the simulator's code. It must be version 11 or later, with the C library's "
+                    f"headers.\n{done.stderr[:4000]}"
+                )
+            Path(scratch, "out.so").replace(library)
     return library
 
 
 def load_kernel(source: str) -> ctypes.CDLL:
     """Optimising a kernel takes gcc far longer than it saves on tests."""
-    headers = {name: text for name, text in _runtime_files().items() if name.endswith(".h")}
-    return ctypes.CDLL(str(build({"kernel.c": source.encode(), **headers}, "-O0", str(_runtime_path()))))
+    runtime()
+    return ctypes.CDLL(
+        str(
+            build(
+                {"kernel.c": source.encode(), "simulator.h": _runtime_files()["simulator.h"]},
+                "-O0",
+                needs=_runtime_path(),
+            )
+        )
+    )
 
 
 @cache
@@ -53,4 +99,10 @@ def _runtime_files() -> dict[str, bytes]:
 
 @cache
 def _runtime_path() -> Path:
-    return build(_runtime_files(), "-O3", "-frounding-math", "-fno-semantic-interposition", "-Wl,-Bsymbolic")
+    return build(
+        _runtime_files(),
+        "-O3",
+        "-frounding-math",
+        "-fno-semantic-interposition",
+        "-Wl,-Bsymbolic,-soname,libcula_simulator.so",
+    )

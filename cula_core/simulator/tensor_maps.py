@@ -1,20 +1,29 @@
 """Stands in for the driver's `cuTensorMapEncodeTiled`."""
 
-import struct
+import ctypes
 from collections.abc import Sequence
-from ctypes import memmove
 from typing import Any
 
 from cuda.bindings import driver
 
-from cula_core.simulator.errors import NotModelledError
+from cula_core.simulator import native
 
-_LAYOUT = struct.Struct("<Q4Q5I5I5I5I")
-"""`TensorMap` of simulator.h."""
-_MARK = 0x70616D74
+_MARK = 2
+# In the order of `tensormap.replace`, as are the fields below.
 _ELEMENTS = (
-    *("UINT8", "UINT16", "UINT32", "INT32", "UINT64", "INT64"),
-    *("FLOAT16", "FLOAT32", "FLOAT32_FTZ", "FLOAT64", "BFLOAT16"),
+    *(
+        "UINT8",
+        "UINT16",
+        "UINT32",
+        "INT32",
+        "UINT64",
+        "INT64",
+        "FLOAT16",
+        "FLOAT32",
+        "FLOAT32_FTZ",
+        "FLOAT64",
+    ),
+    *("BFLOAT16", "TFLOAT32", "TFLOAT32_FTZ", "16U4_ALIGN8B", "16U4_ALIGN16B", "16U6_ALIGN16B"),
 )
 
 
@@ -32,19 +41,13 @@ def encode_tiled(
     fill: int,
 ) -> tuple[Any, Any]:
     """It checks none of the driver's rules."""
-    name = element.name.removeprefix("CU_TENSOR_MAP_DATA_TYPE_")
-    if name not in _ELEMENTS or interleave or swizzle > 3:
-        raise NotModelledError(f"The simulator has no tensor map of {name} with this interleave and swizzle.")
-    packed = _LAYOUT.pack(
-        address,
-        *_padded(strides, 4),
-        *(value for each in (extents, box, steps) for value in _padded(each, 5)),
-        *(_MARK, rank - 1, _ELEMENTS.index(name), swizzle, fill),
-    )
+    code = _ELEMENTS.index(element.name.removeprefix("CU_TENSOR_MAP_DATA_TYPE_"))
+    scalars = (int(rank) - 1, code, interleave, min(swizzle, 3), max(swizzle - 3, 0), fill)
     encoded = driver.CUtensorMap()
-    memmove(encoded.getPtr(), packed, len(packed))
+    ctypes.memmove(encoded.getPtr(), bytes([0] * 8 + [_MARK] + [0] * 119), 128)
+    for field, values in enumerate([[address], strides[: int(rank) - 1], extents, box, steps, *zip(scalars)]):
+        for axis, value in enumerate(values):
+            native.runtime().replace_field(
+                ctypes.c_void_p(encoded.getPtr()), field, axis, ctypes.c_uint64(int(value))
+            )
     return driver.CUresult.CUDA_SUCCESS, encoded
-
-
-def _padded(values: Sequence[Any], count: int) -> list[int]:
-    return [*map(int, values), *[0] * count][:count]

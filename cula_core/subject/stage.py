@@ -17,10 +17,8 @@ from typing import Any
 from unittest.mock import patch
 
 from cutlass import cute
-from cutlass.utils import HardwareInfo
 
-from cula_core.card import Card
-from cula_core.dsl.target import defaulting_to
+from cula_core.card import Card, describing
 
 
 class StoredKernel(BaseException):
@@ -67,17 +65,9 @@ def staged(arch: str) -> Iterator[None]:
     """Run a target's code in this block."""
     card = Card.typical(arch)
     with ExitStack() as stack:
-        stack.enter_context(defaulting_to(arch))
-        stack.enter_context(_empty_caches())
-        stack.enter_context(
-            patch.multiple(
-                HardwareInfo,
-                __init__=lambda *_args, **_kwargs: None,
-                get_device_multiprocessor_count=lambda _: card.processors,
-                get_l2_cache_size_in_bytes=lambda _: card.l2_cache,
-                get_max_active_clusters=lambda _, cluster_size, stream=None: card.processors // cluster_size,
-            )
-        )
+        stack.enter_context(describing(card))
+        stack.enter_context(empty_caches())
+        stack.enter_context(patch.object(cute.runtime, "load_module", _load_module))
 
         def pose() -> None:
             from cula_core import posing
@@ -96,7 +86,7 @@ def staged(arch: str) -> Iterator[None]:
 
 
 @contextmanager
-def _empty_caches() -> Iterator[None]:
+def empty_caches() -> Iterator[None]:
     """Move the usual places for a cache, and any that a variable names, to a directory that is then removed."""
     with tempfile.TemporaryDirectory(prefix="cula-", ignore_cleanup_errors=True) as scratch:
         home = Path(scratch, "home")
@@ -110,7 +100,6 @@ def _empty_caches() -> Iterator[None]:
         with (
             patch.dict(os.environ, variables, HOME=str(home), TMPDIR=scratch, CULA_CACHE="off"),
             patch.object(tempfile, "tempdir", scratch),
-            patch.object(cute.runtime, "load_module", _load_module),
         ):
             yield
 

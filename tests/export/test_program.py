@@ -48,7 +48,7 @@ def test_its_results_are_right(tmp_path, request):
     if request.config.getoption("--simulate"):
         from cula_core.simulator.host import run_program
 
-        assert run_program([SOURCE, *written[:2]], cula_core.compile(*example()).ptx) == 0
+        assert run_program([SOURCE, *written[:2]]) == 0
     else:
         done = link_and_run(tmp_path)
         assert (done.returncode, done.stderr) == (0, "")

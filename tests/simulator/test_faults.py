@@ -1,74 +1,13 @@
-"""The simulator notices the faults that it is trusted to rule out. `tests/ops --simulate` judges its values."""
-
-# ruff: noqa: E402
-
-import platform
-import shutil
+"""What ends a launch at once. `tests/ops --simulate` judges the simulator's values."""
 
 import pytest
+from cutlass import Int32, cute
 
-torch = pytest.importorskip("torch", exc_type=ImportError)
-if platform.machine() != "x86_64" or not shutil.which("gcc"):
-    pytest.skip("the simulator needs x86-64 and gcc", allow_module_level=True)
-
-from cutlass import Int32, Int64, cute
-
-import cula_core
-from cula_core import ops
-from cula_core.simulator.errors import NotModelledError, SimulationError
-from cula_core.simulator.session import simulate
+from cula_core import inline_ptx, ops
+from cula_core.errors import ArgumentError
+from cula_core.simulator import HazardError, NotModelledError, SimulationError
 from cula_kernels.device.flow import when
-
-THREADS = 64
-
-
-def run(body, shared_bytes=4 * THREADS, **settings):
-    """What each thread's `body(thread, shared, out)` returns."""
-
-    @cute.kernel
-    def kernel(out: Int64):
-        thread = cute.arch.thread_idx()[0]
-        ops.st_global(out + 4 * thread, body(thread, cute.arch.get_dyn_smem(Int32, 16), out))
-
-    @cute.jit
-    def launch(out: Int64):
-        kernel(out).launch(grid=(1, 1, 1), block=(THREADS, 1, 1), smem=shared_bytes)
-
-    with simulate(**settings):
-        out = torch.zeros(THREADS, dtype=torch.int32, device="cuda")
-        cula_core.compile(launch, Int64(0), backend="asm")(out.data_ptr())
-        return out.tolist()
-
-
-def mirror(barrier):
-    def body(thread, shared, _):
-        ops.st_shared(shared + thread, thread)
-        barrier()
-        return ops.ld_shared(shared + (THREADS - 1 - thread))
-
-    return body
-
-
-@pytest.mark.parametrize("reverse", [False, True])
-def test_a_missing_barrier_changes_the_result(reverse):
-    mirrored = list(range(THREADS))[::-1]
-    assert run(mirror(cute.arch.sync_threads), reverse=reverse) == mirrored
-    assert run(mirror(cute.arch.sync_warp), reverse=reverse) != mirrored
-
-
-def test_a_copy_that_is_not_awaited_has_not_landed():
-    def copy(wait):
-        def body(thread, shared, out):
-            ops.st_shared(shared + thread, Int32(1))
-            ops.cp_async(shared + thread, out + 4 * thread, size=4)
-            ops.cp_async_commit_group()
-            wait()
-            return ops.ld_shared(shared + thread)
-
-        return body
-
-    assert set(run(copy(lambda: ops.cp_async_wait_group()))) == {0}
-    assert set(run(copy(lambda: None))) != {0}
+from tests.simulator.support import WORDS, run
 
 
 def half_arrive(thread, *_):
@@ -80,23 +19,75 @@ def half_arrive(thread, *_):
 @pytest.mark.parametrize(
     ("body", "message"),
     [
-        (lambda thread, _, out: ops.ld_global(out + 4 * thread + 4), "out of bounds of every live tensor"),
-        (lambda thread, shared, _: ops.ld_shared(shared + thread + 1), "out of bounds of the 256 bytes"),
-        (lambda _, __, out: ops.ld_global(out + 4, num=2)[0], "not aligned to 8 bytes"),
-        (half_arrive, "deadlock"),
+        (lambda _, __, data: ops.ld_global(data + 4 * WORDS), "out-of-bounds: .* every live tensor"),
+        (lambda thread, shared, _: ops.ld_shared(shared + (16 << 10)), "out-of-bounds: .* the 16384 bytes"),
+        (lambda _, __, data: ops.ld_global(data + 4, num=2)[0], "not aligned to 8 bytes"),
+        (lambda thread, shared, _: ops.ld_shared(ops.mapa(shared, 1), space="shared::cluster"), "the rank 1"),
+        (half_arrive, r"deadlock: .*barrier_sync\(1, 64\).*threads 32-63"),
     ],
 )
-def test_a_fault_names_its_instruction(body, message):
-    with pytest.raises(SimulationError, match=rf"(?s){message}.*PTX line \d+"):
+def test_a_fault_names_its_source_line(body, message):
+    with pytest.raises(HazardError, match=rf"(?s){message}.*test_faults.py:\d+"):
         run(body)
 
 
-def test_shared_memory_is_the_cards():
-    assert run(lambda thread, *_: thread, 100 << 10) == list(range(THREADS))
+def test_a_kernel_that_never_ends_is_stopped():
+    def body(thread, *_):
+        inline_ptx("{ again: bra again; }")
+        return thread
+
+    with pytest.raises(HazardError, match=r"(?s)time-limit: .* 0.1 s .*`time_limit`.*bra again"):
+        run(body, time_limit=0.1)
+
+
+def test_warps_that_arrive_and_exit_count_once():
+    def body(thread, shared, _):
+        ops.st_shared(shared + 4 * thread, thread)
+        when(thread >= 32, lambda: [ops.barrier_arrive(1, 96), ops.exit_thread()])
+        ops.barrier_sync(1, 96)
+        return ops.ld_shared(shared + 4 * thread + 256)[0]
+
+    assert run(body, threads=96)[:32] == list(range(64, 96))
+
+
+@pytest.mark.parametrize("arch", ["sm_80", "sm_89", "sm_90a"])
+def test_a_block_can_spin_on_an_earlier_blocks_flag(arch):
+    def body(thread, _, data):
+        block = cute.arch.block_idx()[0]
+        spin = "{ .reg .pred p; again: ld.acquire.gpu.b32 $0, [$1]; setp.lt.s32 p, $0, $2; @p bra again; }"
+        (seen,) = inline_ptx(spin, data, block, outputs=(Int32,))
+        ops.barrier_sync(0)
+        when(thread == 0, lambda: ops.st_global(data, block + 1, sem="release"))
+        return seen
+
+    assert run(body, arch, blocks=3) == [0] * 64 + [1] * 64 + [2] * 64
+
+
+def test_a_launch_is_within_the_cards_limits():
+    assert run(lambda thread, *_: thread, shared=100 << 10) == list(range(64))
     with pytest.raises(SimulationError, match="sm_120a has 101376"):
-        run(lambda thread, *_: thread, 100 << 10, arch="sm_120a")
+        run(lambda thread, *_: thread, "sm_120a", shared=100 << 10)
+    with pytest.raises(SimulationError, match="whole clusters"):
+        run(lambda thread, *_: thread, blocks=3, cluster=2)
 
 
 def test_an_unknown_instruction_is_not_skipped():
-    with pytest.raises(NotModelledError, match="tcgen05"):
-        run(lambda thread, *_: ops.tcgen05_ld(thread, num=1, shape="16x64b"), arch="sm_100a")
+    def body(thread, *_):
+        inline_ptx("pmevent 1;")
+        return thread
+
+    with pytest.raises(NotModelledError, match=r"(?s)pmevent.*test_faults.py:\d+"):
+        run(body)
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"ignore": "racee"}, "Did you mean 'race'"),
+        ({"time_limit": 0}, "positive"),
+        ({"processors": 0}, "positive"),
+    ],
+)
+def test_bad_settings(settings, message):
+    with pytest.raises(ArgumentError, match=message):
+        run(None, **settings)

@@ -56,10 +56,12 @@ def arithmetic(i: Instruction) -> str:
     return code
 
 
-@translates("dp4a")
+@translates("dp4a", "dp2a")
 def dot_product(i: Instruction) -> str:
-    a, b = (f"({i.need('u32', 's32')[0]}8)({i.get(operand, 'b32')} >> shift)" for operand in (1, 2))
-    loop = f"for (int shift = 0; shift < 32; shift += 8) t += {a} * {b};"
+    count, a_sign, b_sign = int(i.stem[2]), i.need("u32", "s32")[0], i.need("u32", "s32")[0]
+    first = 2 if i.take("lo", "hi") == "hi" else 0
+    a = f"({a_sign}{32 // count})({i.get(1, 'b32')} >> {32 // count} * at)"
+    loop = f"for (int at = 0; at < {count}; at++) t += {a} * ({b_sign}8)({i.get(2, 'b32')} >> 8 * (at + {first}));"
     return f"u32 t = {i.get(3, 'b32')}; {loop}" + i.set(0, "b32", "t")
 
 

@@ -1,9 +1,8 @@
-"""Block barriers and mbarriers."""
+"""The barriers of blocks and clusters, and mbarriers."""
 
 from cula_core.simulator.instruction import ORDERINGS, SCOPES, Instruction, translates
 
 _REDUCED = {"popc": "n", "and": "n == sim_thread->barrier_total", "or": "n != 0"}
-_CLUSTER_BARRIER = 16
 
 
 @translates("bar", "barrier")
@@ -12,18 +11,16 @@ def barrier(i: Instruction) -> str:
     action = i.need("sync", "arrive", "red")
     operands = i.operands[1:-1] if action == "red" else i.operands
     index, count = (*(i.get(each, "u32") for each in operands), "0")[:2]
-    check = f'if ({index} > 15) sim_fail("there are 16 barriers");'
     if action != "red":
-        return f"{check} sim_barrier({index}, {count}, {int(action == 'sync')}, 0);"
+        return f"sim_barrier({index}, {count}, {int(action == 'sync')}, 0);"
     call = f"u32 n = sim_barrier({index}, {count}, 1, {i.get(-1, 'pred')});"
-    return check + call + i.set(0, "u32", _REDUCED[i.need(*_REDUCED)])
+    return call + i.set(0, "u32", _REDUCED[i.need(*_REDUCED)])
 
 
 @translates("barrier.cluster")
 def cluster_barrier(i: Instruction) -> str:
-    """The cluster is the block. Arriving is put off until the wait."""
     i.ignore("aligned", *ORDERINGS)
-    return f"sim_barrier({_CLUSTER_BARRIER}, 0, 1, 0);" if i.need("arrive", "wait") == "wait" else ""
+    return f"sim_cluster_{i.need('arrive', 'wait')}();"
 
 
 def mbarrier(i: Instruction, operand: int) -> str:
@@ -39,21 +36,22 @@ def initialise(i: Instruction) -> str:
 
 @translates("mbarrier.inval")
 def invalidate(i: Instruction) -> str:
-    return f"memset({mbarrier(i, 0)}, 255, 8);"
+    return f"sim_store({mbarrier(i, 0)}, &(s64){{-1}}, 8, 0);"
 
 
-@translates("mbarrier.arrive")
+@translates("mbarrier.arrive", "mbarrier.arrive_drop")
 def arrive(i: Instruction) -> str:
     i.ignore("noComplete")
     extra = i.get(2, "u32") if len(i.operands) > 2 else "1"
     arrivals, transactions = ("1", extra) if i.take("expect_tx") else (extra, "0")
-    return i.set(0, "b64", f"sim_mbarrier_update({mbarrier(i, 1)}, {arrivals}, {transactions})")
+    drops = int(i.stem.endswith("drop"))
+    return i.set(0, "b64", f"sim_mbarrier_arrive({mbarrier(i, 1)}, {arrivals}, {transactions}, {drops})")
 
 
 @translates("mbarrier.expect_tx", "mbarrier.complete_tx")
 def transact(i: Instruction) -> str:
     sign = "-" if i.stem.endswith("complete_tx") else ""
-    return f"sim_mbarrier_update({mbarrier(i, 0)}, 0, {sign}{i.get(1, 's32')});"
+    return f"sim_mbarrier_arrive({mbarrier(i, 0)}, 0, {sign}{i.get(1, 's32')}, 0);"
 
 
 @translates("mbarrier.try_wait", "mbarrier.test_wait")

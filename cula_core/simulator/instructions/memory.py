@@ -4,21 +4,53 @@ from cula_core.simulator.instruction import ORDERINGS, SCOPES, TYPES, Instructio
 
 REDUCTIONS = ("add", "min", "max", "and", "or", "xor", "inc", "dec", "exch")
 
-_WINDOWS = {"shared": "sim_shared_window", "local": "sim_thread->local", "param": "sim_launch.parameters"}
+_WINDOWS = {
+    "shared": "sim_shared_window",
+    "cluster": "sim_shared_window",
+    "local": "sim_thread->local",
+    "param": "sim_launch.parameters",
+}
+_WATCHED = ("shared", "cluster", "generic")
+
+
+def _ordering(i: Instruction) -> tuple[str, str]:
+    """Take the ordering and scope. Returns the ordering, and C that releases through `p` as it says."""
+    ordering = i.take(*ORDERINGS)
+    i.ignore(*ORDERINGS, *SCOPES)
+    return ordering, f"sim_release(p, {int(ordering in ('release', 'acq_rel', 'volatile'))});"
 
 
 @translates("ld", "ldu", "st")
 def transfer(i: Instruction) -> str:
-    ordered = i.take(*ORDERINGS)
-    i.ignore("weak", "nc", "ca", "cg", "cs", "lu", "cv", "wb", "wt", "v2", "v4", "v8", *ORDERINGS, *SCOPES)
+    ordered, release = _ordering(i)
+    i.ignore("weak", "nc", "ca", "cg", "cs", "lu", "cv", "wb", "wt", "v2", "v4", "v8")
     i.ignore_cache_hints()
-    kind, store = i.need(*TYPES), i.stem == "st"
-    registers = i.vector(int(store))
-    code = f"{storage(kind)} *p = {i.pointer(int(not store), i.space(), len(registers) * width(kind) // 8)};"
+    kind, store, space = i.need(*TYPES, "b128"), i.stem == "st", i.space()
+    if (base := i.names.get(i.terms(int(not store))[0])) and base.space == "local" and space == "param":
+        space = "local"
+    registers, ctype, mode = i.vector(int(store)), storage(kind), "ATOMIC" if ordered else "0"
+    size = len(registers) * width(kind) // 8
+    code = f"{ctype} *p = {i.pointer(int(not store), space, size)};"
+    if store and space in _WATCHED:
+        values = ", ".join(i.get(each, kind) for each in registers)
+        code += f"sim_store(p, ({ctype}[]){{{values}}}, {size}, {mode});"
+    elif not store:
+        code += "sim_poll(p); sim_acquire(p);" if ordered else ""
+        code += f"sim_access(p, {size}, {mode});" if space in _WATCHED else ""
     for index, each in enumerate(registers):
-        if each != "_":
+        if each != "_" and not (store and space in _WATCHED):
             code += f"p[{index}] = {i.get(each, kind)};" if store else i.set(each, kind, f"p[{index}]")
-    return "sim_poll();" + code if ordered and not store else code
+    return code + release if ordered and store else code
+
+
+@translates("mov.b128")
+def move_wide(i: Instruction) -> str:
+    targets, sources = i.vector(0), i.vector(1)
+    given, taken = 128 // len(sources), 128 // len(targets)
+    whole = " | ".join(f"(u128){i.get(each, f'b{given}')} << {given * at}" for at, each in enumerate(sources))
+    return f"u128 t = {whole};" + "".join(
+        i.set(each, f"b{taken}", f"t >> {taken * at}") for at, each in enumerate(targets)
+    )
 
 
 def reduction(i: Instruction) -> tuple[str, str]:
@@ -32,22 +64,24 @@ def reduction(i: Instruction) -> tuple[str, str]:
 
 @translates("atom", "red")
 def atomic(i: Instruction) -> str:
-    i.ignore("v2", "v4", "v8", *ORDERINGS, *SCOPES)
+    _, release = _ordering(i)
+    i.ignore("v2", "v4", "v8")
     i.ignore_cache_hints()
     at, space = int(i.stem == "atom"), i.space()
     values = i.vector(at + 1)
     if i.take("cas"):
-        kind = i.need("b16", "b32", "b64")
+        kind = i.need("b16", "b32", "b64", "b128")
         update = f"if (*p == *v) *p = {i.get(3, kind)};"
     else:
         kind, operation = reduction(i)
-        update = f"reduce(p, v, sizeof v, {operation}, {int(space != 'shared')});"
+        update = f"reduce(p, v, sizeof v, {operation}, {int(space not in ('shared', 'cluster'))});"
     ctype, size = storage(kind), len(values) * width(kind) // 8
     code = f"{ctype} *p = {i.pointer(at, space, size)}, v[] = {{{', '.join(i.get(each, kind) for each in values)}}};"
+    update = f"sim_access(p, {size}, WRITE | ATOMIC); {update} {release}"
     if not at:
         return code + update
     olds = "".join(i.set(each, kind, f"old[{index}]") for index, each in enumerate(i.vector(0)))
-    return f"sim_poll(); {code} {ctype} old[{len(values)}]; memcpy(old, p, {size}); {update} {olds}"
+    return f"{code} sim_poll(p); sim_acquire(p); {ctype} old[{len(values)}]; memcpy(old, p, {size}); {update} {olds}"
 
 
 @translates("cvta")
@@ -56,11 +90,13 @@ def convert_address(i: Instruction) -> str:
     return i.set(0, kind, f"{i.get(1, kind)} {sign} (u64){_WINDOWS.get(i.space(), 0)}")
 
 
-@translates("mapa")
+@translates("mapa", "getctarank")
 def map_address(i: Instruction) -> str:
-    i.space()
-    kind = i.need("u32", "u64")
-    return f'if ({i.get(2, "u32")}) sim_fail("the cluster has one block");' + i.set(0, kind, i.get(1, kind))
+    window, kind = "(u64)sim_shared_window" if i.space() == "generic" else "0", i.need("u32", "u64")
+    address = f"(u32)({i.get(1, kind)} - {window})"
+    if i.stem == "getctarank":
+        return i.set(0, "u32", f"{address} >> 24")
+    return i.set(0, kind, f"{window} + (({address} & 0xffffff) | {i.get(2, 'u32')} << 24)")
 
 
 @translates("createpolicy")
@@ -69,7 +105,16 @@ def create_policy(i: Instruction) -> str:
     return i.set(0, "b64", "0")
 
 
-@translates("prefetch", "prefetchu", "cp.async.bulk.prefetch", "applypriority")
+@translates("prefetch", "prefetchu", "cp.async.bulk.prefetch", "applypriority", "discard")
 def hint(i: Instruction) -> str:
     i.modifiers.clear()
     return ""
+
+
+@translates("multimem.ld_reduce", "multimem.st", "multimem.red")
+def multicast(i: Instruction) -> str:
+    """There is one GPU, so a multicast address stands for one location: itself."""
+    i.stem = i.stem.removeprefix("multimem.").removesuffix("_reduce")
+    if i.stem == "ld":
+        i.ignore(*REDUCTIONS, "acc::f32")
+    return atomic(i) if i.stem == "red" else transfer(i)

@@ -1,43 +1,95 @@
 /* The state spaces. A generic or global address is a host address; the others are offsets. */
 #include <stdlib.h>
+#include <string.h>
 
-#include "simulator.h"
+#include "machine.h"
 
-enum { SHARED_START = 1024, SHARED_WINDOW = 256 << 10 };
+enum { PAGE = 4096 };
 
-typedef struct { u64 start, size; } Region;
+/* `pages` holds a copy of each page of the region, from before the launch first touched it. */
+typedef struct { u64 start, size; u8 **pages; } Region;
 
-_Alignas(4096) u8 sim_shared_window[SHARED_WINDOW];
+_Alignas(4096) u8 sim_shared_window[MAX_BLOCKS << RANK_SHIFT];
 static Region *regions, latest;
 static u32 region_count;
 
-static void poison_shared(void) { memset(sim_shared_window, 255, sim_launch.shared_end); }
-AT_BLOCK_START(poison_shared);
+static void poison_shared(void) {
+  for (u32 rank = 0, noise = 1; rank < sim_blocks; rank++) {
+    u8 *shared = memset(sim_shared_window + (rank << RANK_SHIFT), 255, sim_launch.shared_end);
+    for (u32 i = 0; sim_launch.replays && i < sim_launch.shared_end; i++) shared[i] = (noise = noise * 1664525 + 1013904223) >> 24;
+  }
+}
+AT_CLUSTER_START(poison_shared);
 
 void sim_allow(void *start, u64 size) {
   regions = realloc(regions, ++region_count * sizeof *regions);
-  regions[region_count - 1] = (Region){(u64)start, size};
+  regions[region_count - 1] = (Region){(u64)start, size, calloc(size / PAGE + 1, sizeof(u8 *))};
 }
 
-void forget_allowed(void) { region_count = 0, latest = (Region){0}; }
+#define EACH_COPY(region, page) \
+  for (Region *region = regions; region < regions + region_count; region++) \
+    for (u64 page = 0; page * PAGE < region->size; page++) \
+      if (region->pages[page])
+
+static u8 *page_at(const Region *region, u64 page) { return (u8 *)region->start + page * PAGE; }
+static u64 page_size(const Region *region, u64 page) { return region->size - page * PAGE < PAGE ? region->size - page * PAGE : PAGE; }
+
+/* Exchanges global memory with its copy. Returns whether the two differ. */
+int sim_exchange_memory(void) {
+  int differs = 0;
+  EACH_COPY(region, page) {
+    u8 now[PAGE];
+    u64 size = page_size(region, page);
+    if (!memcmp(page_at(region, page), region->pages[page], size)) continue;
+    memcpy(now, page_at(region, page), size), memcpy(page_at(region, page), region->pages[page], size);
+    memcpy(region->pages[page], now, size), differs = 1;
+  }
+  return differs;
+}
+
+void sim_forget_memory(void) {
+  EACH_COPY(region, page) free(region->pages[page]);
+  while (region_count) free(regions[--region_count].pages);
+  latest = (Region){0};
+}
 
 static inline int holds(Region region, u64 address, u64 size) {
   return size <= region.size && address - region.start <= region.size - size;
 }
 
 static inline void check_alignment(const char *space, u64 address, u32 alignment) {
-  if (address & (alignment - 1)) sim_fail("the %s address %#lx is not aligned to %u bytes", space, address, alignment);
+  if (address & (alignment - 1)) sim_fail("the %s address %#lx is not aligned to %u bytes.", space, address, alignment);
 }
 
 static inline void *within(const char *space, u8 *base, u64 start, u64 end, u64 address, u64 size, u32 alignment) {
   if (!holds((Region){start, end - start}, address, size))
-    sim_fail("%lu bytes at offset %ld are out of bounds of the %lu bytes of %s memory", size, address - start, end - start, space);
+    fail(OUT_OF_BOUNDS, "%lu bytes at offset %ld are out of bounds of the %lu bytes of %s memory.", size,
+         address - start, end - start, space);
   check_alignment(space, address, alignment);
   return base + address;
 }
 
+static inline u32 base_of(u32 rank) {
+  if (rank >= sim_blocks) fail(OUT_OF_BOUNDS, "the cluster has %u blocks, and none has the rank %u.", sim_blocks, rank);
+  return rank << RANK_SHIFT;
+}
+
+void *in_block(const void *shared, u32 rank) { return sim_shared_window + base_of(rank) + offset_of(shared); }
+
+static inline void *in_shared(u32 base, u32 address, u64 size, u32 alignment) {
+  return within("shared", sim_shared_window, base + SHARED_START, base + sim_launch.shared_end, address, size, alignment);
+}
+
+void *sim_cluster(u64 address, u64 size, u32 alignment) {
+  u32 rank = (u32)address >> RANK_SHIFT;
+  return in_shared(rank < MAX_BLOCKS ? base_of(rank) : sim_thread->base, address, size, alignment);
+}
+
 void *sim_shared(u64 address, u64 size, u32 alignment) {
-  return within("shared", sim_shared_window, SHARED_START, sim_launch.shared_end, address, size, alignment);
+  u32 rank = (u32)address >> RANK_SHIFT;
+  if (rank != sim_thread->rank && rank < sim_blocks)
+    fail(OUT_OF_BOUNDS, "the address is in the block of rank %u, which only the .shared::cluster form can reach.", rank);
+  return in_shared(sim_thread->base, address, size, alignment);
 }
 
 void *sim_local(u64 address, u64 size, u32 alignment) {
@@ -52,20 +104,22 @@ _Noreturn static void report_stray(u64 address, u64 size) {
   Region below = {0};
   for (Region *each = regions; each < regions + region_count; each++)
     if (each->start <= address && each->start > below.start) below = *each;
-  sim_fail("%lu bytes at the global address %#lx are out of bounds of every live tensor; the nearest storage below "
-           "has %lu bytes, and this is its byte %lu", size, address, below.size, address - below.start);
+  fail(OUT_OF_BOUNDS, "%lu bytes at the global address %#lx are out of bounds of every live tensor; the nearest storage below "
+       "has %lu bytes, and this is its byte %lu.", size, address, below.size, address - below.start);
 }
 
 void *sim_global(u64 address, u64 size, u32 alignment) {
   for (u32 i = region_count; !holds(latest, address, size); latest = regions[--i])
     if (!i) report_stray(address, size);
   check_alignment("global", address, alignment);
+  for (u64 page = (address - latest.start) / PAGE; page * PAGE < address - latest.start + size; page++)
+    if (!latest.pages[page]) latest.pages[page] = memcpy(malloc(PAGE), page_at(&latest, page), page_size(&latest, page));
   return (void *)address;
 }
 
 void *sim_generic(u64 address, u64 size, u32 alignment) {
   u64 offset;
-  if ((offset = address - (u64)sim_shared_window) < SHARED_WINDOW) return sim_shared(offset, size, alignment);
+  if (is_shared((void *)address)) return sim_cluster(shared_address((void *)address), size, alignment);
   if ((offset = address - (u64)sim_thread->local) < sim_thread->local_size) return sim_local(offset, size, alignment);
   if ((offset = address - (u64)sim_launch.parameters) < sim_launch.parameter_size) return sim_param(offset, size, alignment);
   return sim_global(address, size, alignment);

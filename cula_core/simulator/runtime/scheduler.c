@@ -1,234 +1,246 @@
-/* Runs the blocks one after another, with a fiber for each thread.
+/* Runs the clusters one after another, with a fiber for each thread of all of a cluster's blocks.
  *
  * A thread runs until it must wait. The next is the first runnable lane of the same warp, so a warp gets as far
- * ahead of the others as its barriers allow, and a missing barrier changes the result. */
-#include <stdarg.h>
+ * ahead of the others as its barriers allow. */
 #include <stdio.h>
 #include <sys/mman.h>
 
-#include "simulator.h"
+#include "machine.h"
 
-enum { BARRIERS = 17, MAX_IDLE_ROUNDS = 2000, POLLS_A_TURN = 64, BRANCHES_A_BLOCK = 1 << 29 };
-
-typedef struct { u32 alive, runnable, meeting, *words[32]; } Warp;
-typedef struct { u32 arrived, expected, votes; } Barrier;
+enum { MAX_IDLE_ROUNDS = 2000, POLLS_A_TURN = 16, BRANCHES_A_TURN = 1 << 16 };
 
 Launch sim_launch;
-Thread *sim_thread;
-u32 sim_block[3], sim_line, sim_fuel;
-u64 sim_clock;
-char sim_message[2048];
+Identity *sim_thread;
+u32 sim_line, sim_fuel, sim_blocks, block_size, alive[MAX_BLOCKS];
+u64 sim_clock, sim_clusters_started;
+Thread threads[MAX_BLOCKS * MAX_THREADS];
 
-static Thread threads[MAX_THREADS];
-static Warp warps[MAX_THREADS / 32];
-static Barrier barriers[BARRIERS];
-static u32 thread_count, warp_count, alive, idle_rounds;
+static Warp warps[MAX_BLOCKS * MAX_THREADS / 32];
+static Clock *known_at_exit[MAX_BLOCKS];
+static u32 warp_count, running_blocks, idle_rounds, paused;
+static u64 stack_size;
+static u8 *stacks;
 static void *launcher_stack;
 
-extern BlockHook __start_block_start[], __stop_block_start[], __start_block_end[], __stop_block_end[];
-extern IdleHook __start_when_idle[], __stop_when_idle[];
+#define RUN_HOOKS(name) do { \
+    extern Hook __start_##name[], __stop_##name[]; \
+    for (Hook *hook = __start_##name; hook < __stop_##name; hook++) (*hook)(); \
+  } while (0)
 
 __attribute__((naked, noipa)) static void switch_stack(void **from, void *to) {
   __asm__("push %rbp; push %rbx; push %r12; push %r13; push %r14; push %r15; mov %rsp, (%rdi); mov %rsi, %rsp;"
           "pop %r15; pop %r14; pop %r13; pop %r12; pop %rbx; pop %rbp; ret");
 }
 
-_Noreturn static void end_block(void) {
+void leave_cluster(void) {
   void *abandoned;
   switch_stack(&abandoned, launcher_stack);
   __builtin_unreachable();
 }
 
-void sim_fail(const char *format, ...) {
-  u32 *at = sim_thread->index;
-  int used = sprintf(sim_message, "Thread (%u, %u, %u) of block (%u, %u, %u): ", at[0], at[1], at[2],
-                     sim_block[0], sim_block[1], sim_block[2]);
-  va_list arguments;
-  va_start(arguments, format);
-  vsnprintf(sim_message + used, sizeof sim_message - used, format, arguments);
-  va_end(arguments);
-  end_block();
+void resume(Thread *t) {
+  t->state = RUNNABLE;
+  t->warp->runnable |= 1u << t->is.lane;
 }
 
-static void resume(Thread *thread) {
-  thread->state = RUNNABLE;
-  warps[thread->warp].runnable |= 1u << thread->lane;
+void wake(int state, const void *what) {
+  idle_rounds = 0;
+  EVERY_THREAD(t) if (t->awaited == what && t->state == state) resume(t);
 }
 
 _Noreturn static void report_deadlock(void) {
-  static const char *what[] = {"", "for its warp", "at a barrier", "for an mbarrier or a flag"};
-  char text[1600] = "";
-  int used = 0;
-  for (u32 first = 0, last; first < thread_count && used < 1500; first = last + 1) {
-    Thread *t = &threads[first];
-    for (last = first; last + 1 < thread_count && t[last + 1 - first].line == t->line;) last++;
-    if (t->state == EXITED) continue;
-    if (!used) sim_thread = t, sim_line = t->line;
-    used += sprintf(text + used, "\n  threads %u-%u wait %s at PTX line %u", first, last, what[t->state], t->line);
-  }
-  sim_fail("deadlock.%s", text);
+  static const char *what[] = {"", "for their warp", "at a barrier", "for their warpgroup", "for a flag"};
+  char text[3800] = "";
+  u32 used = 0, flags = 0;
+  for (u32 rank = 0; rank < sim_blocks; rank++)
+    for (u32 first = 0, last; first < block_size && used < sizeof text - 400; first = last + 1) {
+      Thread *t = &threads[rank * block_size + first];
+      for (last = first; last + 1 < block_size && t[last + 1 - first].line == t->line;) last++;
+      if (t->state == EXITED) continue;
+      int on_mbarrier = t->state == POLLING && t->awaited;
+      flags |= t->state == POLLING && !on_mbarrier;
+      used += sprintf(text + used, "\nthreads %u-%u of block (%u, %u, %u) wait %s at @%u", first, last, t->is.block[0],
+                      t->is.block[1], t->is.block[2], on_mbarrier ? state_of(t->awaited) : what[t->state], t->line);
+    }
+  fail(DEADLOCK, "no thread can go on.%s%s",
+       flags ? " Clusters run one after another here, so a flag that a later block sets is never seen." : "", text);
 }
 
-/* No thread can run: finish asynchronous work that is waited for, or else let the polls time out. */
+/* No thread can run, so the polls time out. */
 static void idle(void) {
-  for (IdleHook *hook = __start_when_idle; hook < __stop_when_idle; hook++)
-    if ((*hook)()) return;
   if (++idle_rounds > MAX_IDLE_ROUNDS) report_deadlock();
   sim_clock += 1000000;
-  for (u32 i = 0; i < thread_count; i++)
-    if (threads[i].state == POLLING) resume(&threads[i]);
+  EVERY_THREAD(t) if (t->state == POLLING) resume(t);
 }
 
-static Thread *next_thread(u32 warp) {
+static inline Thread *next_thread(u32 warp) {
   for (u32 tried = 0; !warps[warp].runnable; warp = (warp + (sim_launch.reverse ? warp_count - 1 : 1)) % warp_count)
     if (++tried > warp_count) idle(), tried = 0;
   u32 lanes = warps[warp].runnable;
   return &threads[32 * warp + (sim_launch.reverse ? 31 - __builtin_clz(lanes) : __builtin_ctz(lanes))];
 }
 
-static inline void suspend(int state) {
-  sim_thread->state = state;
-  sim_thread->line = sim_line;
-  warps[sim_thread->warp].runnable &= ~(1u << sim_thread->lane);
+void suspend(int state, const void *awaited) {
+  Thread *self = SELF;
+  self->state = state, self->line = sim_line, self->awaited = awaited;
+  self->warp->runnable &= ~(1u << self->is.lane);
 }
 
-static inline void reschedule(void) {
-  Thread *self = sim_thread, *next = next_thread(self->warp);
-  sim_thread = next;
+void reschedule(void) {
+  Thread *self = SELF, *next = next_thread(self->agent / 32);
+  sim_thread = &next->is;
   if (next != self) switch_stack(&self->stack, next->stack);
   sim_line = self->line;
 }
 
-/* Completes the collective that `thread` waits at, if all of its members have come. */
+/* Completes the collective that `thread` waits at, if all of its members have come. It runs as that thread. */
 static inline void try_collective(Thread *thread) {
-  Warp *warp = &warps[thread->warp];
-  Thread *lanes = thread - thread->lane;
+  Warp *warp = thread->warp;
+  Thread *lanes = thread - thread->is.lane, *self = SELF;
   u32 members = thread->mask & warp->alive;
   if (members & ~warp->meeting) return;
+  sim_thread = &thread->is, sim_line = thread->line;
   EACH_LANE(lane, members) {
-    if (lanes[lane].mask != thread->mask || lanes[lane].collective != thread->collective) return;
+    if (lanes[lane].mask != thread->mask || lanes[lane].collective != thread->collective) {
+      sim_thread = &self->is;
+      return;
+    }
     if (thread->mask == ALIGNED && lanes[lane].line != thread->line)
-      sim_fail("the whole warp must execute this, but lane %u is at PTX line %u", lane, lanes[lane].line);
+      sim_fail("the whole warp must execute this.\nlane %u is at @%u", lane, lanes[lane].line);
   }
-  sim_line = thread->line;
-  if (thread->mask == ALIGNED && ~members) sim_fail("the whole warp must execute this, but lanes %#x are gone", ~members);
+  if (thread->mask == ALIGNED && ~members) sim_fail("the whole warp must execute this, but lanes %#x are gone.", ~members);
+  join_lanes(lanes, members);
   thread->collective(warp->words, members);
   warp->meeting &= ~members;
   warp->runnable |= members;
   EACH_LANE(lane, members) lanes[lane].state = RUNNABLE;
+  sim_thread = &self->is;
 }
 
 void sim_collective(Collective *collective, u32 *words, u64 mask) {
-  Thread *self = sim_thread;
-  if (!(mask >> self->lane & 1)) sim_fail("its lane is not in the member mask %#lx", mask);
+  Thread *self = SELF;
+  if (!(mask >> self->is.lane & 1)) sim_fail("its lane is not in the member mask %#lx.", mask);
   self->collective = collective, self->mask = mask;
-  warps[self->warp].words[self->lane] = words;
-  warps[self->warp].meeting |= 1u << self->lane;
-  suspend(AT_COLLECTIVE);
+  self->warp->words[self->is.lane] = words;
+  self->warp->meeting |= 1u << self->is.lane;
+  suspend(AT_COLLECTIVE, 0);
   try_collective(self);
   reschedule();
 }
 
-static void try_barrier(Barrier *barrier) {
-  if (!barrier->arrived || barrier->arrived < (barrier->expected ? barrier->expected : alive)) return;
-  for (Thread *t = threads; t < threads + thread_count; t++)
-    if (t->state == AT_BARRIER && t->awaited == barrier)
-      t->barrier_votes = barrier->votes, t->barrier_total = barrier->arrived, resume(t);
-  *barrier = (Barrier){0};
-  idle_rounds = 0;
+void warp_meet(u32 **lanes, u32 members) {}
+
+/* Called before what a spin loop may consist of, so that the thread which it waits for gets to run. */
+void sim_poll(const void *flag) {
+  Thread *self = SELF;
+  u32 value = flag ? *(const u32 *)((u64)flag & ~3ul) : 0;
+  if (flag && (flag != self->polled || value != self->polled_value))
+    self->polled = flag, self->polled_value = value, idle_rounds = 0;
+  if (++self->polls % POLLS_A_TURN == 0) suspend(POLLING, 0), reschedule();
 }
 
-static void meet(u32 **lanes, u32 members) {}
-
-/* A `count` of 0 means every thread that has not exited. With a count, warps arrive whole, and count as 32. */
-u32 sim_barrier(u32 index, u32 count, int waits, u32 vote) {
-  Thread *self = sim_thread;
-  Barrier *barrier = &barriers[index];
-  if (count % 32) sim_fail("a barrier's thread count must be a multiple of 32, not %u", count);
-  if (count) sim_collective(meet, 0, ~0u);
-  if (barrier->arrived && (barrier->expected ?: 32 * warp_count) != (count ?: 32 * warp_count))
-    sim_fail("barrier %u is in use for %u threads, not %u", index, barrier->expected, count);
-  u32 lanes = warps[self->warp].alive;
-  barrier->expected = count, barrier->votes += vote;
-  barrier->arrived += 1 + (count && self->lane == __builtin_ctz(lanes) ? 32 - __builtin_popcount(lanes) : 0);
-  if (waits) self->awaited = barrier, suspend(AT_BARRIER);
-  try_barrier(barrier);
-  if (waits) reschedule();
-  return self->barrier_votes;
-}
-
-void sim_await(const void *what) {
-  sim_thread->awaited = what;
-  suspend(POLLING);
-  reschedule();
-}
-
-void wake(const void *what) {
-  idle_rounds = 0;
-  for (Thread *t = threads; t < threads + thread_count; t++)
-    if (t->state == POLLING && t->awaited == what) resume(t);
-}
-
-int is_awaited(const void *what) {
-  for (Thread *t = threads; t < threads + thread_count; t++)
-    if (t->state == POLLING && t->awaited == what) return 1;
-  return 0;
-}
-
-/* Called by what a spin loop may consist of, so that the thread which it waits for gets to run. */
-void sim_poll(void) {
-  if (++sim_thread->polls % POLLS_A_TURN == 0) sim_await(0);
+/* Lets the launcher look at the time, and at Ctrl-C. */
+void sim_refuel(void) {
+  paused = 1;
+  switch_stack(&SELF->stack, launcher_stack);
 }
 
 static void run_thread(void) {
   sim_launch.kernel();
-  Thread *self = sim_thread;
-  Warp *warp = &warps[self->warp];
-  suspend(EXITED);
-  self->line = idle_rounds = 0;
-  warp->alive &= ~(1u << self->lane);
-  if (!--alive) {
-    for (BlockHook *hook = __start_block_end; hook < __stop_block_end; hook++) (*hook)();
-    end_block();
+  Thread *self = SELF;
+  Warp *warp = self->warp;
+  u32 rank = self->is.rank;
+  suspend(EXITED, 0);
+  publish(self, &known_at_exit[rank]);
+  idle_rounds = 0;
+  warp->alive &= ~(1u << self->is.lane);
+  if (!--alive[rank]) {
+    check_visitors(known_at_exit[rank]);
+    RUN_HOOKS(block_end);
+    if (!--running_blocks) leave_cluster();
   }
   EACH_LANE(lane, warp->meeting)
-    if (warp->meeting >> lane & 1) try_collective(self - self->lane + lane);
-  for (u32 i = 0; i < BARRIERS; i++) try_barrier(&barriers[i]);
+    if (warp->meeting >> lane & 1) try_collective(self - self->is.lane + lane);
+  RUN_HOOKS(thread_end);
   reschedule();
 }
 
-static void run_block(u8 *stacks, u64 stack_size) {
-  u32 *extent = sim_launch.block;
-  memset(warps, 0, warp_count * sizeof *warps);
-  memset(barriers, 0, sizeof barriers);
-  alive = thread_count, idle_rounds = 0, sim_fuel = BRANCHES_A_BLOCK;
-  for (u32 i = 0; i < thread_count; i++) {
-    /* Six saved registers, the address to go to, and a slot that aligns the stack as a call would. */
-    void **top = (void **)(stacks + (i + 1) * stack_size) - 8;
-    top[6] = run_thread;
-    threads[i] = (Thread){{i % extent[0], i / extent[0] % extent[1], i / extent[0] / extent[1]}, i % 32, i / 32, .stack = top};
-    warps[i / 32].alive = warps[i / 32].runnable |= 1u << i % 32;
-  }
-  for (BlockHook *hook = __start_block_start; hook < __stop_block_start; hook++) (*hook)();
-  sim_thread = next_thread(sim_launch.reverse ? warp_count - 1 : 0);
-  switch_stack(&launcher_stack, sim_thread->stack);
+static u64 volume(const u32 *extents) { return (u64)extents[0] * extents[1] * extents[2]; }
+
+static void unravel(u64 index, const u32 *extents, u32 *out) {
+  for (int axis = 0; axis < 3; index /= extents[axis++]) out[axis] = index % extents[axis];
 }
 
-/* Returns whether the launch failed. `sim_message` and `sim_line` then say why and where. */
-int sim_run(const Launch *launch) {
-  sim_launch = *launch;
-  thread_count = launch->block[0] * launch->block[1] * launch->block[2];
-  warp_count = (thread_count + 31) / 32;
-  /* An odd number of cache lines, so that one register of all threads does not fall in one cache set. */
-  u64 stack_size = (launch->stack_size | 4095) + 1 + 5 * 64, size = stack_size * thread_count;
-  u8 *stacks = mmap(0, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
-  sprintf(sim_message, stacks == MAP_FAILED ? "There is no memory for the threads' stacks." : "");
-  u64 columns = launch->grid[0], rows = launch->grid[1];
-  for (u64 i = 0; i < columns * rows * launch->grid[2] && !*sim_message; i++) {
-    sim_block[0] = i % columns, sim_block[1] = i / columns % rows, sim_block[2] = i / columns / rows;
-    run_block(stacks, stack_size);
-  }
-  munmap(stacks, size);
-  forget_allowed();
-  return *sim_message != 0;
+/* Takes the next cluster of the grid, and gives the index of its first block. Returns whether there is one. */
+static int take_cluster(u32 *first_block) {
+  const u32 *grid = sim_launch.grid, *cluster = sim_launch.cluster;
+  u32 extents[3] = {grid[0] / cluster[0], grid[1] / cluster[1], grid[2] / cluster[2]};
+  if (sim_clusters_started == volume(extents)) return 0;
+  unravel(sim_clusters_started++, extents, first_block);
+  for (int axis = 0; axis < 3; axis++) first_block[axis] *= cluster[axis];
+  return 1;
 }
+
+/* It succeeds while any cluster is left. The response is the first block's index, and then whether it succeeded. */
+void sim_cancel_cluster(void *response, void *barrier, int multicast) {
+  u32 words[4] = {~0u, ~0u, ~0u};
+  words[3] = take_cluster(words);
+  EACH_LANE(rank, multicast ? (1u << sim_blocks) - 1 : 1u << sim_thread->rank)
+    write_async(in_block(response, rank), words, 16, (Reduction){}, in_block(barrier, rank), ASYNC_PROXY);
+}
+
+static void start_cluster(const u32 *first_block) {
+  u32 count = volume(sim_launch.block);
+  memset(warps, 0, warp_count * sizeof *warps);
+  memset(known_at_exit, 0, sizeof known_at_exit);
+  running_blocks = sim_blocks, idle_rounds = 0;
+  for (u32 agent = 0; agent < sim_blocks * block_size; agent++) {
+    u32 rank = agent / block_size, index = agent % block_size;
+    Thread *t = &threads[agent];
+    *t = (Thread){{.rank = rank, .base = rank << RANK_SHIFT, .lane = index % 32, .warp = index / 32}, .state = EXITED,
+                  .agent = agent, .warp = &warps[agent / 32]};
+    unravel(index, sim_launch.block, t->is.index);
+    unravel(rank, sim_launch.cluster, t->is.in_cluster);
+    for (int axis = 0; axis < 3; axis++) t->is.block[axis] = first_block[axis] + t->is.in_cluster[axis];
+    if (index >= count) continue;
+    /* Six saved registers, the address to go to, and a slot that aligns the stack as a call would. */
+    void **top = t->stack = (void **)(stacks + (agent + 1) * stack_size) - 8;
+    top[6] = run_thread;
+    resume(t);
+    t->warp->alive = t->warp->runnable, alive[rank] = count;
+  }
+  start_clocks();
+  RUN_HOOKS(cluster_start);
+  sim_thread = &next_thread(sim_launch.reverse ? warp_count - 1 : 0)->is;
+}
+
+/* A launch is `sim_start`, then `sim_continue` for as long as it returns 1, then `sim_finish`. */
+int sim_start(const Launch *launch) {
+  extern u32 sim_finding_count;
+  sim_launch = *launch;
+  sim_blocks = volume(launch->cluster), block_size = (volume(launch->block) + 31) / 32 * 32;
+  warp_count = sim_blocks * block_size / 32;
+  sim_clusters_started = sim_clock = sim_finding_count = running_blocks = 0;
+  /* An odd number of cache lines, so that one register of all threads does not fall in one cache set. */
+  stack_size = (launch->stack_size | 4095) + 1 + 5 * 64;
+  stacks = mmap(0, 32 * warp_count * stack_size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+  return stacks != MAP_FAILED;
+}
+
+/* Runs for a while. With `overdue`, it only reports where the cluster has got to. */
+int sim_continue(int overdue) {
+  u32 first_block[3];
+  if (overdue && running_blocks) {
+    report(TIME_LIMIT, 0, "%s is at @%u", name_of(SELF->agent), sim_line);
+    return 0;
+  }
+  if (!running_blocks) {
+    if (!take_cluster(first_block)) return 0;
+    start_cluster(first_block);
+  }
+  paused = 0, sim_fuel = BRANCHES_A_TURN;
+  switch_stack(&launcher_stack, SELF->stack);
+  return paused || !running_blocks;
+}
+
+void sim_finish(void) { munmap(stacks, 32 * warp_count * stack_size); }

@@ -16,6 +16,7 @@ typedef double f64;
 
 typedef union { u32 u32; s32 s32; f32 f32; u16 u16; s16 s16; u8 u8; s8 s8; } R32;
 typedef union { u64 u64; s64 s64; f64 f64; u32 u32; s32 s32; f32 f32; u16 u16; s16 s16; u8 u8; s8 s8; } R64;
+typedef union { u128 u128; } R128;
 
 void *memset(void *, int, u64);
 void *memcpy(void *, const void *, u64);
@@ -45,102 +46,133 @@ u32 nth_set_bit(u32 mask, u32 base, s32 offset);
 u64 extract_field(u64, u32 start, u32 length, int is_signed);
 u64 insert_field(u64 field, u64 into, u32 start, u32 length);
 
+/* report.c. In a message, `@n` stands for the instruction at line n of the PTX. */
+_Noreturn void sim_fail(const char *format, ...) __attribute__((format(printf, 1, 2)));
+u32 sim_print(const char *format, const u8 *arguments);
+
 /* scheduler.c */
 typedef struct {
   void (*kernel)(void);
   u8 *parameters;
-  u32 grid[3], block[3], parameter_size, shared_end, dynamic_shared, stack_size, processors, reverse;
+  const u32 *places; /* for each line of the PTX, a number that the lines from one source line share */
+  u32 grid[3], block[3], cluster[3], parameter_size, shared_end, dynamic_shared, stack_size, processors, reverse;
+  u32 checked; /* a bit for each kind of hazard to look for */
+  u32 replays; /* shared memory starts as noise, and nothing is printed */
 } Launch;
 
 /* Gets each lane's array of words, and the mask of the lanes that take part. */
 typedef void Collective(u32 **lanes, u32 members);
 
+/* What a kernel may ask about the thread that runs it. `base` is the address of its block's shared memory. */
 typedef struct {
-  u32 index[3], lane, warp, local_size, barrier_total;
+  u32 index[3], block[3], in_cluster[3], rank, base, lane, warp, local_size, barrier_total;
+  u32 arrived; /* the latest wgmma or tcgen05.ld whose results it is known to have */
   u8 *local;
-  /* The rest is the scheduler's. */
-  void *stack;
-  enum { RUNNABLE, AT_COLLECTIVE, AT_BARRIER, POLLING, EXITED } state;
-  Collective *collective;
-  const void *awaited;
-  u64 mask;
-  u32 line, polls, barrier_votes;
-} Thread;
+} Identity;
 
 #define ALIGNED 0x1ffffffffull
-#define MAX_THREADS 1024
 #define EACH_LANE(lane, mask) for (u32 rest_ = (mask), lane; rest_ && (lane = __builtin_ctz(rest_), 1); rest_ &= rest_ - 1)
 
 extern Launch sim_launch;
-extern Thread *sim_thread;
-extern u32 sim_block[3], sim_line, sim_fuel;
+extern Identity *sim_thread;
+extern u32 sim_line, sim_fuel, sim_blocks;
 extern u64 sim_clock;
 
-_Noreturn void sim_fail(const char *format, ...) __attribute__((format(printf, 1, 2)));
 void sim_collective(Collective *, u32 *words, u64 mask);
-u32 sim_barrier(u32 index, u32 count, int waits, u32 vote);
-void sim_poll(void);
-/* Sleeps until `wake(what)`, or until no thread can run. */
-void sim_await(const void *what);
-void wake(const void *what);
-int is_awaited(const void *what);
+void sim_poll(const void *flag);
+void sim_refuel(void);
+void sim_cancel_cluster(void *response, void *barrier, int multicast);
 
-/* A file that keeps state for a block names its hooks with these. Idle hooks say whether they did anything. */
-#define HOOK(section_name, type, function) static type __attribute__((used, section(section_name))) hook_##function = function
-typedef void (*BlockHook)(void);
-typedef int (*IdleHook)(void);
-#define AT_BLOCK_START(function) HOOK("block_start", BlockHook, function)
-#define AT_BLOCK_END(function) HOOK("block_end", BlockHook, function)
-#define WHEN_IDLE(function) HOOK("when_idle", IdleHook, function)
+/* barrier.c */
+u32 sim_barrier(u32 index, u32 count, int waits, u32 vote);
+void sim_cluster_arrive(void);
+void sim_cluster_wait(void);
 
 /* memory.c. Each of these gives a host pointer to `size` bytes of a state space, or fails. */
 extern u8 sim_shared_window[];
 void *sim_shared(u64 address, u64 size, u32 alignment);
+void *sim_cluster(u64 address, u64 size, u32 alignment);
 void *sim_global(u64 address, u64 size, u32 alignment);
 void *sim_local(u64 address, u64 size, u32 alignment);
 void *sim_param(u64 address, u64 size, u32 alignment);
 void *sim_generic(u64 address, u64 size, u32 alignment);
 void sim_allow(void *start, u64 size);
-void forget_allowed(void);
+
+/* clocks.c */
+void sim_fence(void);
+void sim_fence_proxy(void);
+void sim_release(const void *flag, int always);
+void sim_acquire(const void *flag);
+
+/* shadow.c. These note an access by the thread, or by its warp together. Only shared memory is watched. */
+enum { READ = 0, WRITE = 1, ATOMIC = 2 };
+void *sim_access(void *, u32 size, u32 mode);
+void *sim_warp_access(void *, u32 size, u32 mode);
+void sim_store(void *, const void *values, u32 size, u32 mode);
 
 /* mbarrier.c */
 void sim_mbarrier_init(void *barrier, u32 count);
-u32 sim_mbarrier_update(void *barrier, s32 arrivals, s32 transactions);
+u32 sim_mbarrier_arrive(void *barrier, s32 arrivals, s32 transactions, int drops);
 u32 sim_mbarrier_wait(void *barrier, u32 parity);
 
-/* async_copy.c */
-typedef struct Copy {
-  void (*land)(const struct Copy *);
-  void *target, *barrier;
-  const void *source;
-  u32 size, read, group, line;
-  Reduction reduction;
-  s32 words[5];
-  Thread *thread;
-} Copy;
-
-/* Holds a copy back until its mbarrier is waited for, or, if it has none, its bulk group. */
-void defer(Copy);
+/* async_copy.c. A bulk copy with no `barrier` belongs to a bulk group, and a `multicast` of 0 is none. */
 void sim_copy_async(void *target, u64 source, u32 size, u32 read);
-void sim_copy_bulk(void *target, const void *source, u32 size, Reduction, void *barrier);
-void sim_store_async(void *target, const u32 *words, u32 size, void *barrier);
+void sim_copy_bulk(void *target, const void *source, u32 size, Reduction, void *barrier, u32 multicast);
+void sim_store_async(void *target, const void *values, u32 size, Reduction, void *barrier);
 void sim_commit(int bulk);
 void sim_wait_group(int bulk, u32 pending);
 void sim_arrive_after_copies(void *barrier, int increments);
 
-/* tensor_copy.c. The fields have the names and the codes of `tensormap.replace`, so `rank` is one too small. */
+/* tensor_copy.c. With `gathers`, `corner` is a column and four rows. `pair` is `.cta_group::2`. */
 typedef struct {
-  u64 global_address, global_stride[4];
-  u32 global_dim[5], box_dim[5], element_stride[5], mark, rank, elemtype, swizzle_mode, fill_mode;
-} TensorMap;
+  u32 shared;
+  u64 map;
+  u32 rank, gathers, operation, multicast, pair;
+  void *barrier;
+  s32 corner[5];
+} TensorCopy;
 
-TensorMap *sim_tensor_map(void *);
-void sim_copy_tensor(u32 shared, u64 map, u32 rank, const s32 *corner, u32 operation, void *barrier);
+typedef enum {
+  GLOBAL_ADDRESS, GLOBAL_STRIDE, GLOBAL_DIM, BOX_DIM, ELEMENT_STRIDE, RANK, ELEMTYPE, INTERLEAVE_LAYOUT, SWIZZLE_MODE,
+  SWIZZLE_ATOMICITY, FILL_MODE,
+} MapField;
 
-/* tensor_memory.c. `shape` is the instruction descriptor. A copy uses `d` and `a`. */
-typedef struct { u32 d; u64 a, b; u32 shape, accumulates, tf32, a_in_tmem, disabled[4]; } Product;
+void sim_copy_tensor(const TensorCopy *);
+void replace_field(void *map, MapField, u32 axis, u64 value);
 
-void sim_tcgen05_start(Product, int copies);
-void sim_tcgen05_collect(u32 buffer, u64 b, int reads, int keeps);
-void sim_tcgen05_commit(void *barrier);
-u32 *sim_tcgen05_cell(u32 address, u32 column);
+/* wgmma.c. `d` holds indices into `registers`, and into `in_flight`, which says what wgmma last wrote each. */
+typedef enum { IN_F16, IN_BF16, IN_TF32, IN_E4M3, IN_E5M2, IN_E2M3, IN_E3M2, IN_E2M1, IN_U8, IN_S8 } Input;
+typedef struct {
+  R32 *registers;
+  u32 *in_flight;
+  const u32 *d;
+  u32 columns;
+  Input a_type, b_type;
+  Format d_type;
+  u32 saturates, accumulates, negate_a, negate_b, transpose_a, transpose_b, a_in_registers;
+  u64 a, b;
+  u32 fragment[4];
+} Wgmma;
+
+void sim_wgmma(const Wgmma *);
+void sim_wgmma_early(u32 ticket);
+
+/* tensor_memory.c */
+typedef enum { SHAPE_32X32B, SHAPE_16X64B, SHAPE_16X128B, SHAPE_16X256B, SHAPE_16X32BX2 } Shape;
+void sim_tcgen05_load(u32 address, Shape, u32 packed, u32 split, u32 count, R32 *registers, u32 *in_flight,
+                      const u32 *indices);
+void sim_tcgen05_used(u32 ticket);
+void sim_tcgen05_store(u32 address, Shape, u32 packed, u32 split, u32 count, u32 *values);
+
+/* tensor_core.c. `shape` is the instruction descriptor, and `block` the number of elements that share a scale. */
+typedef enum { KIND_F16, KIND_TF32, KIND_F8F6F4, KIND_I8, KIND_MXF8F6F4, KIND_MXF4, KIND_MXF4NVF4 } Kind;
+typedef struct {
+  Kind kind;
+  u32 blocks, stationary, a_in_tmem, d, shape, accumulates, d_shift, block, a_scales, b_scales, disabled[8];
+  u64 a, b, zero_columns;
+} Product;
+
+void sim_tcgen05_multiply(const Product *);
+void sim_tcgen05_copy(u32 target, u64 source, u32 blocks, u32 rows, u32 bytes, u32 spread, u32 bits);
+void sim_tcgen05_collect(u32 buffer, u64 matrix, int reads, int keeps);
+void sim_tcgen05_commit(void *barrier, u32 multicast);

@@ -1,58 +1,104 @@
-/* Tiled copies through a tensor map. The map's 128 bytes have the simulator's own layout; see tensor_maps.py. */
-#include "simulator.h"
+/* Tiled copies through a tensor map. Its 128 bytes have the card's layout, which CuTeDSL's host code writes itself. */
+#include "machine.h"
 
-enum { MARK = 0x70616d74 };
+/* Extents and steps are one too small, as is the rank. A stride counts 16 bytes, and has four more bits elsewhere. */
+typedef struct {
+  u64 address;
+  u32 im2col : 1, mark : 3, rank : 3, type : 4, interleave : 2, swizzle : 2, fills_nan : 1, rounds : 1, promotion : 2, atom : 2;
+  u32 strides[4], stride_tops, extents[5];
+  u8 steps[3], box[5];
+} TensorMap;
 
-/* The element types, in the order of `tensormap.replace`. Copies only move the ones that no reduction takes. */
-static const struct { u32 size; Format format; } elements[] = {
-    {1, U16}, {2, U16}, {4, U32}, {4, S32}, {8, U64}, {8, S64}, {2, F16}, {4, F32}, {4, F32}, {8, F64}, {2, BF16},
+enum { MARK = 1, TYPE_F32 = 7, TYPE_TF32 = 11 };
+
+/* The bits of an element in global and in shared memory. Copies only move the types that no reduction takes. */
+static const struct { u32 bits, shared_bits; Format format; } elements[16] = {
+    {8, 8, U16}, {16, 16, U16}, {32, 32, U32}, {32, 32, S32}, {64, 64, U64}, {64, 64, S64}, {16, 16, F16},
+    {32, 32, F32}, {32, 32, F32}, {64, 64, F64}, {16, 16, BF16}, {4, 4, U16}, {4, 8, U16}, {6, 8, U16},
 };
 
-TensorMap *sim_tensor_map(void *address) {
+static u32 steps_of(const TensorMap *map) { return map->steps[0] | map->steps[1] << 8; }
+static u32 step(const TensorMap *map, u32 axis) { return (steps_of(map) >> 3 * axis & 7) + 1; }
+static u32 box_extent(const TensorMap *map, u32 axis) { return map->box[axis] / (axis ? step(map, axis) : 1) + 1; }
+static u64 stride(const TensorMap *map, u32 axis) { return ((u64)(map->stride_tops >> 4 * axis & 15) << 32 | map->strides[axis]) << 4; }
+
+/* The values are those of `tensormap.replace`. */
+void replace_field(void *address, MapField field, u32 axis, u64 value) {
   TensorMap *map = address;
-  if (map->mark != MARK) sim_fail("these 128 bytes are not a tensor map");
-  return map;
-}
-
-static u32 box_extent(const TensorMap *map, u32 axis) {
-  u32 step = axis ? map->element_stride[axis] : 1;
-  return (map->box_dim[axis] + step - 1) / step;
-}
-
-/* The swizzle exchanges 16-byte pieces of a row, by the bits of the shared address from 128 bytes up. */
-static u8 *swizzled(const TensorMap *map, u8 *plain) {
-  u32 offset = plain - sim_shared_window;
-  return sim_shared_window + (offset ^ (offset >> 7 & ((1 << map->swizzle_mode) - 1)) << 4);
-}
-
-static void land_box(const Copy *copy) {
-  const TensorMap *map = copy->source;
-  u32 size = elements[map->elemtype].size;
-  for (u32 i = 0; i < copy->size / size; i++) {
-    u64 address = map->global_address;
-    int inside = 1;
-    for (u32 axis = 0, rest = i; axis <= map->rank; rest /= box_extent(map, axis++)) {
-      s64 at = copy->words[axis] + (s64)(rest % box_extent(map, axis)) * (axis ? map->element_stride[axis] : 1);
-      inside &= 0 <= at && at < map->global_dim[axis];
-      address += at * (axis ? map->global_stride[axis - 1] : size);
-    }
-    u8 *shared = swizzled(map, (u8 *)copy->target + i * size), *global = inside ? sim_global(address, size, size) : 0;
-    if (copy->barrier) global ? memcpy(shared, global, size) : memset(shared, map->fill_mode ? 255 : 0, size);
-    else if (global && copy->reduction.operation) reduce(global, shared, size, copy->reduction, 0);
-    else if (global) memcpy(global, shared, size);
+  u32 steps = (steps_of(map) & ~(7 << 3 * axis)) | ((value - 1) & 7) << 3 * axis, tf32 = value == TYPE_TF32 || value == TYPE_TF32 + 1;
+  switch (field) {
+    case GLOBAL_ADDRESS: map->address = value; break;
+    case GLOBAL_STRIDE:
+      map->strides[axis] = value >> 4;
+      map->stride_tops = (map->stride_tops & ~(15 << 4 * axis)) | (value >> 36 & 15) << 4 * axis;
+      break;
+    case GLOBAL_DIM: map->extents[axis] = value - 1; break;
+    case BOX_DIM: map->box[axis] = value - 1; break;
+    case ELEMENT_STRIDE: map->steps[0] = steps, map->steps[1] = steps >> 8; break;
+    case RANK: map->rank = value; break;
+    case ELEMTYPE: map->rounds = tf32, map->type = tf32 ? value - TYPE_TF32 + TYPE_F32 : value > TYPE_TF32 ? value - 2 : value; break;
+    case INTERLEAVE_LAYOUT: map->interleave = value; break;
+    case SWIZZLE_MODE: map->swizzle = value; break;
+    case SWIZZLE_ATOMICITY: map->atom = value; break;
+    case FILL_MODE: map->fills_nan = value; break;
   }
 }
 
-void sim_copy_tensor(u32 shared, u64 address, u32 rank, const s32 *corner, u32 operation, void *barrier) {
-  const TensorMap *map = sim_tensor_map(sim_generic(address, 128, 64));
-  if (rank != map->rank + 1) sim_fail("the copy has %u coordinates, and its tensor map %u axes", rank, map->rank + 1);
-  if (map->elemtype >= sizeof elements / sizeof *elements) sim_fail("this element type is not modelled");
-  u32 size = elements[map->elemtype].size;
-  if (corner[0] * size % 16) sim_fail("the box starts at element %d, off a multiple of 16 bytes", corner[0]);
-  for (u32 axis = 0; axis < rank; axis++) size *= box_extent(map, axis);
-  Copy copy = {land_box, sim_shared(shared, size, 128), barrier, map, size};
-  copy.reduction = (Reduction){operation, elements[map->elemtype].format};
-  memcpy(copy.words, corner, rank * sizeof *corner);
-  if (barrier) memset(copy.target, 255, size);
-  defer(copy);
+/* The swizzle exchanges pieces of a row, by the bits of the shared address from 128 bytes up. */
+static u8 *swizzled(const TensorMap *map, u8 *plain) {
+  u64 address = shared_address(plain), row = address >> 7;
+  u32 exchange = map->atom == 1 ? (row & 3) << 5 : map->atom == 3 ? (row & 1) << 6 : (row & ((1 << map->swizzle) - 1)) << 4;
+  return sim_shared_window + (address ^ exchange);
+}
+
+/* Moves 16 bytes of shared memory, of which the tensor has the first `inside`. */
+static void move_piece(const TensorCopy *copy, const TensorMap *map, u8 *shared, u64 address, u32 inside) {
+  u8 *global = inside ? sim_global(address, inside, 1) : 0;
+  if (copy->barrier) {
+    memset(shared, map->fills_nan ? 255 : 0, 16);
+    if (inside) memcpy(shared, global, inside);
+    for (R32 *word = (R32 *)shared; map->rounds && word < (R32 *)(shared + inside); word++) word->u32 = encode(word->f32, TF32, RN, 0);
+  } else if (inside && copy->operation) reduce(global, shared, inside, (Reduction){copy->operation, elements[map->type].format}, 0);
+  else if (inside) memcpy(global, shared, inside);
+}
+
+static void move_box(const TensorCopy *copy, const TensorMap *map, const Actor *actor, u8 *shared, u32 rows) {
+  u32 bits = elements[map->type].bits, in_piece = 128 / elements[map->type].shared_bits;
+  for (u32 row = 0; row < rows; row++) {
+    u64 address = map->address;
+    s64 end = map->extents[0] + 1l;
+    for (u32 axis = 1, rest = row; axis <= map->rank; rest /= box_extent(map, axis++)) {
+      s64 at = copy->gathers ? copy->corner[1 + row] : copy->corner[axis] + (s64)(rest % box_extent(map, axis)) * step(map, axis);
+      if (at < 0 || at > map->extents[axis]) end = 0;
+      address += at * stride(map, axis - 1);
+    }
+    for (s64 at = copy->corner[0]; at <= (s64)copy->corner[0] + map->box[0]; at += in_piece, shared += 16) {
+      u8 *piece = sim_cluster(shared_address(swizzled(map, shared)), 16, 16);
+      s64 inside = at < 0 || at >= end ? 0 : end - at < in_piece ? end - at : in_piece;
+      /* What a store leaves out, it need not have written. */
+      if (copy->barrier || inside) touch(actor, piece, copy->barrier ? 16 : inside * 16 / in_piece, copy->barrier ? WRITE : READ);
+      move_piece(copy, map, piece, address + at * bits / 8, (inside * bits + 7) / 8);
+    }
+  }
+}
+
+void sim_copy_tensor(const TensorCopy *copy) {
+  const TensorMap *map = sim_generic(copy->map, 128, 64);
+  u32 bits = elements[map->type].bits, rows = copy->gathers ? 4 : 1;
+  if (map->mark != MARK || !bits) sim_fail("these 128 bytes are not a tensor map.");
+  if (map->im2col || map->interleave || map->atom == 2) fail(NOT_MODELLED, "a tensor map for im2col, interleaved or with flipped halves");
+  if (copy->rank != map->rank + 1) sim_fail("the copy has %u axes, and its tensor map %u.", copy->rank, map->rank + 1);
+  if ((s64)copy->corner[0] * bits % 128) sim_fail("the box starts at element %d, off a multiple of 16 bytes.", copy->corner[0]);
+  if (map->address % 16) sim_fail("the tensor's address %#lx is not aligned to 16 bytes.", map->address);
+  for (u32 axis = 1; axis <= map->rank; axis++) rows *= box_extent(map, axis);
+  u8 *shared = sim_cluster(copy->shared, 16, 128);
+  EACH_LANE(rank, copy->multicast ?: 1u << rank_of(shared)) {
+    void *barrier = copy->multicast ? in_block(copy->barrier, copy->pair ? (rank & ~1) | (rank_of(copy->barrier) & 1) : rank) : copy->barrier;
+    if (barrier && rank_of(barrier) >> copy->pair != rank >> copy->pair)
+      sim_fail("the mbarrier is in the block of rank %u, and the box goes to that of rank %u.", rank_of(barrier), rank);
+    Actor actor = barrier ? async_actor(SELF, agent_of(barrier), ASYNC_PROXY) : bulk_group_actor();
+    move_box(copy, map, &actor, in_block(shared, rank), rows);
+    if (barrier) complete_on(barrier, &actor, 0, rows * box_extent(map, 0) * bits / 8);
+    drop(&actor.clock);
+  }
 }

@@ -1,107 +1,116 @@
-/* tcgen05 on one CTA, for 128 rows of K-major f16, bf16 or tf32. It follows the PTX ISA; no card has checked it.
- *
- * Copies and MMAs run in order, when a thread waits for the mbarrier that they were committed to. */
-#include "simulator.h"
+/* Tensor memory: its allocation, and a warp's loads and stores. An address is a lane, and a column in the low 16 bits. */
+#include "machine.h"
 
-enum { LANES = 128, COLUMNS = 512, MAX_PENDING = 1024, BUFFERS = 4 };
+enum { UNIT = 32 };
 
-typedef struct { Product product; int copies; u32 line; } Work;
+/* `allocated` has a bit for each `UNIT` columns. */
+static struct { u32 allocated, relinquished, line; } blocks[MAX_BLOCKS];
+static u32 cells[MAX_BLOCKS][LANES][COLUMNS];
 
-static u32 cells[LANES][COLUMNS], allocated, started, finished, relinquished;
-static Work queue[MAX_PENDING];
-static u64 collected[BUFFERS];
+static void clear(void) { memset(blocks, 0, sizeof blocks); }
+AT_CLUSTER_START(clear);
 
-static u32 *cell(u32 address, u32 lane, u32 column) {
-  lane += address >> 16, column += address & 0xffff;
-  if (lane >= LANES || column >= allocated) sim_fail("lane %u, column %u of tensor memory is not allocated", lane, column);
-  return &cells[lane][column];
+static void check_freed(void) {
+  __auto_type block = &blocks[sim_thread->rank];
+  if (block->allocated)
+    sim_fail("the block exits with %u columns of tensor memory allocated.\nthey are allocated at @%u",
+             UNIT * __builtin_popcount(block->allocated), block->line);
+}
+AT_BLOCK_END(check_freed);
+
+static u32 units(u32 column, u32 columns) { return (2u << (column + columns - 1) / UNIT) - (1u << column / UNIT); }
+
+u32 *tmem_cells(const Actor *actor, u32 rank, u32 address, u32 lanes, u32 columns, u32 mode) {
+  u32 lane = address >> 16, column = address & 0xffff;
+  if (lane + lanes > LANES || column + columns > COLUMNS || units(column, columns) & ~blocks[rank].allocated)
+    fail(OUT_OF_BOUNDS, "lanes %u-%u, columns %u-%u are not all in allocated tensor memory.", lane, lane + lanes - 1, column,
+         column + columns - 1);
+  touch_tmem(actor, rank, lane, lanes, column, columns, mode);
+  return &cells[rank][lane][column];
 }
 
-/* The word at `byte` of a row of the K-major matrix that a descriptor gives. */
-static u32 shared_word(u64 descriptor, u32 row, u32 byte) {
-  static const u32 widths[8] = {[2] = 128, [4] = 64, [6] = 32};
-  u32 width = widths[descriptor >> 61], stride = (descriptor >> 32 & 0x3fff) << 4;
-  if (!width || (descriptor >> 46 & 0x7f) != 1) sim_fail("only swizzled descriptors with no base offset are modelled");
-  u32 address = ((descriptor & 0x3fff) << 4) + row / 8 * stride + row % 8 * width + byte;
-  return *(u32 *)sim_shared(address ^ (address >> 7 & (width / 16 - 1)) << 4, 4, 4);
+static void check_columns(u32 columns) {
+  if (columns < UNIT || columns > COLUMNS || columns % UNIT) sim_fail("tensor memory does not come in %u columns.", columns);
 }
 
-/* The 32 bytes of a row, in the format of an instruction descriptor. Returns the number of elements. */
-static int elements(u64 source, int in_tmem, u32 row, u32 format, f32 *out) {
-  for (int i = 0; i < 8; i++) {
-    u32 word = in_tmem ? *cell(source, row, i) : shared_word(source, row, 4 * i);
-    if (format == 2) out[i] = (R32){word & 0xffffe000}.f32;
-    else for (int half = 0; half < 2; half++) out[2 * i + half] = decode(word >> 16 * half & 0xffff, format ? BF16 : F16);
+/* The words are the shared address, and the number of columns. The blocks of a pair each allocate their own. */
+void warp_tcgen05_alloc(u32 **lanes, u32 members) {
+  __auto_type block = &blocks[sim_thread->rank];
+  u32 columns = lanes[0][1], column = 0;
+  check_columns(columns);
+  if (block->relinquished) sim_fail("the block has given up its right to allocate tensor memory.");
+  while (column + columns <= COLUMNS && block->allocated & units(column, columns)) column += columns;
+  if (column + columns > COLUMNS) sim_fail("%u more columns of tensor memory would never be granted.", columns);
+  block->allocated |= units(column, columns), block->line = sim_line;
+  for (u32 lane = 0; lane < LANES; lane++) memset(&cells[sim_thread->rank][lane][column], 255, 4 * columns);
+  *(u32 *)sim_warp_access(sim_shared(lanes[0][0], 4, 4), 4, WRITE) = column;
+}
+
+/* Freeing columns must follow every use of them, as a write must. */
+void warp_tcgen05_dealloc(u32 **lanes, u32 members) {
+  Actor actor = thread_actor();
+  actor.lanes = 1, actor.time = actor.synchronised;
+  check_columns(lanes[0][1]);
+  tmem_cells(&actor, sim_thread->rank, lanes[0][0], LANES, lanes[0][1], WRITE);
+  blocks[sim_thread->rank].allocated &= ~units(lanes[0][0], lanes[0][1]);
+}
+
+void warp_tcgen05_relinquish_alloc_permit(u32 **lanes, u32 members) { blocks[sim_thread->rank].relinquished = 1; }
+
+typedef struct { u32 address; Shape shape; u32 packed, split, count, mode; R32 *registers; u32 *in_flight; const u32 *indices; } Transfer;
+
+/* The offset among the cells of a lane's register, before packing. */
+static inline void locate(Shape shape, u32 lane, u32 index, u32 *row, u32 *column) {
+  switch (shape) {
+    case SHAPE_32X32B: *row = lane, *column = index; break;
+    case SHAPE_16X64B: *row = lane / 4 + lane % 2 * 8, *column = lane / 2 % 2 + 2 * index; break;
+    case SHAPE_16X128B: *row = lane / 4 + index % 2 * 8, *column = lane % 4 + index / 2 * 4; break;
+    case SHAPE_16X256B: *row = lane / 4 + index / 2 % 2 * 8, *column = lane % 4 * 2 + index % 2 + index / 4 * 8; break;
+    default: *row = lane % 16, *column = index;
   }
-  return format == 2 ? 8 : 16;
 }
 
-static void multiply(const Product *p) {
-  u32 columns = (p->shape >> 17 & 63) * 8, format = p->shape >> 7 & 7;
-  if ((p->shape & ~(63u << 17)) != (8 << 24 | 1 << 4 | format << 7 | format << 10) || (format == 2) != p->tf32)
-    sim_fail("the instruction descriptor %#x does not suit the kind, or is not modelled", p->shape);
-  f32 a[16], b[256][16];
-  for (u32 n = 0; n < columns; n++) elements(p->b, 0, n, format, b[n]);
-  for (u32 m = 0; m < LANES; m++) {
-    if (p->disabled[m / 32] >> m % 32 & 1) continue;
-    int depth = elements(p->a, p->a_in_tmem, m, format, a);
-    for (u32 n = 0; n < columns; n++) {
-      R32 *d = (R32 *)cell(p->d, m, n);
-      f64 sum = p->accumulates ? d->f32 : 0;
-      for (int k = 0; k < depth; k++) sum += (f64)a[k] * b[n][k];
-      d->f32 = sum;
+/* A warp's loads and stores follow its earlier loads, and its stores follow each other. */
+static void warp_transfer(u32 **lanes, u32 members) {
+  const Transfer *first = (const Transfer *)lanes[0];
+  u32 rows = first->shape == SHAPE_32X32B ? 32 : 16, halves = first->shape == SHAPE_16X32BX2, top = first->address >> 16;
+  u32 columns = first->count * (rows == 32 || halves ? 1 : 2) << first->packed;
+  if (top - sim_thread->warp % 4 * 32 > 32 - rows)
+    fail(OUT_OF_BOUNDS, "warp %u cannot reach lanes %u-%u of tensor memory.", sim_thread->warp, top, top + rows - 1);
+  Actor actor = async_actor(SELF, queue_of(SELF, first->mode == WRITE ? TMEM_STORES : TMEM_LOADS), 0);
+  actor.follows = actor.lanes | 1u << queue_of(SELF, TMEM_LOADS) % 32;
+  u32 *starts[2];
+  for (u32 half = 0; half <= halves; half++)
+    starts[half] = tmem_cells(&actor, sim_thread->rank, first->address + half * first->split, rows, columns, first->mode);
+  drop(&actor.clock);
+  for (u32 lane = 0; lane < 32; lane++) {
+    const Transfer *own = (const Transfer *)lanes[lane];
+    if (own->address != first->address) sim_fail("lane %u gives another address of tensor memory than lane 0.", lane);
+    for (u32 i = 0, row, column; i < own->count; i++) {
+      locate(own->shape, lane, i, &row, &column);
+      u32 *cell = starts[halves ? lane / 16 : 0] + row * COLUMNS + (column << own->packed);
+      if (own->mode == READ) own->in_flight[own->indices[i]] = actor.time;
+      if (own->mode == READ) own->registers[own->indices[i]].u32 = own->packed ? (cell[0] & 0xffff) | cell[1] << 16 : *cell;
+      else if (own->packed) cell[0] = own->registers[i].u16, cell[1] = own->registers[i].u32 >> 16;
+      else *cell = own->registers[i].u32;
     }
   }
 }
 
-static void finish(const Copy *commit) {
-  for (; finished < commit->read; finished++) {
-    Work *work = &queue[finished % MAX_PENDING];
-    sim_line = work->line;
-    if (!work->copies) multiply(&work->product);
-    else for (u32 i = 0; i < LANES * 8; i++) *cell(work->product.d, i / 8, i % 8) = shared_word(work->product.a, i / 8, i % 8 * 4);
-  }
-  sim_mbarrier_update(commit->barrier, 1, 0);
+void sim_tcgen05_load(u32 address, Shape shape, u32 packed, u32 split, u32 count, R32 *registers, u32 *in_flight,
+                      const u32 *indices) {
+  sim_collective(warp_transfer, (u32 *)&(Transfer){address, shape, packed, split, count, READ, registers, in_flight, indices}, ALIGNED);
 }
 
-void sim_tcgen05_start(Product product, int copies) {
-  if (started - finished == MAX_PENDING) sim_fail("over %d operations are in flight", MAX_PENDING);
-  queue[started++ % MAX_PENDING] = (Work){product, copies, sim_line};
+void sim_tcgen05_store(u32 address, Shape shape, u32 packed, u32 split, u32 count, u32 *values) {
+  sim_collective(warp_transfer, (u32 *)&(Transfer){address, shape, packed, split, count, WRITE, (R32 *)values}, ALIGNED);
 }
 
-void sim_tcgen05_collect(u32 buffer, u64 b, int reads, int keeps) {
-  if (reads && collected[buffer] != b) sim_fail("collector buffer %u does not hold this B", buffer);
-  collected[buffer] = keeps ? b : 0;
+/* A load whose result has been used is over, wait or no wait. FlashAttention and CUTLASS rely on that. */
+void sim_tcgen05_used(u32 ticket) { learn(SELF, queue_of(SELF, TMEM_LOADS), sim_thread->arrived = ticket); }
+
+/* The word says whether it waits for stores. */
+void warp_tcgen05_wait(u32 **lanes, u32 members) {
+  u32 agent = queue_of(SELF, lanes[0][0] ? TMEM_STORES : TMEM_LOADS);
+  learn_together(SELF, agent, ticks[agent]);
 }
-
-void sim_tcgen05_commit(void *barrier) { defer((Copy){finish, .barrier = barrier, .read = started}); }
-
-u32 *sim_tcgen05_cell(u32 address, u32 column) {
-  if (address >> 16 != sim_thread->warp % 4 * 32) sim_fail("this warp cannot reach lane %u of tensor memory", address >> 16);
-  return cell(address, sim_thread->lane, column);
-}
-
-/* The words are the shared address or the tensor-memory one, and the number of columns. */
-void warp_tcgen05_alloc(u32 **lanes, u32 members) {
-  if (relinquished || allocated + lanes[0][1] > COLUMNS) sim_fail("this allocation would never be granted");
-  *(u32 *)sim_shared(lanes[0][0], 4, 4) = allocated;
-  allocated += lanes[0][1];
-}
-
-void warp_tcgen05_dealloc(u32 **lanes, u32 members) {
-  if (lanes[0][0] + lanes[0][1] != allocated || started != finished) sim_fail("these are not the last, idle columns");
-  allocated = lanes[0][0];
-}
-
-void warp_tcgen05_relinquish_alloc_permit(u32 **lanes, u32 members) { relinquished = 1; }
-
-static void clear(void) {
-  allocated = started = finished = relinquished = 0;
-  memset(cells, 255, sizeof cells), memset(collected, 0, sizeof collected);
-}
-AT_BLOCK_START(clear);
-
-static void check_freed(void) {
-  if (allocated) sim_fail("the block exits with %u columns of tensor memory allocated", allocated);
-}
-AT_BLOCK_END(check_freed);

@@ -102,7 +102,7 @@ static inline void transfer(u32 **lanes, int store) {
   u32 count = lanes[0][5], transposed = lanes[0][6];
   for (u32 matrix = 0; matrix < count; matrix++)
     for (int row = 0; row < 8; row++) {
-      u16 *elements = sim_shared(lanes[8 * matrix + row][4], 16, 16);
+      u16 *elements = sim_warp_access(sim_shared(lanes[8 * matrix + row][4], 16, 16), 16, store ? WRITE : READ);
       for (int column = 0; column < 8; column++) {
         int major = transposed ? column : row, minor = transposed ? row : column;
         u16 *held = (u16 *)&lanes[4 * major + minor / 2][matrix] + minor % 2;

@@ -1,0 +1,139 @@
+"""Has CuTeDSL compile with no driver, and its compiled functions run on the simulator."""
+
+import copy
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import cache, wraps
+from importlib.util import find_spec
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+from unittest.mock import patch
+
+import cutlass
+from cutlass import cute
+from cutlass.base_dsl import compiler as options
+from cutlass.base_dsl.dsl import BaseDSL
+from cutlass.cutlass_dsl.cuda_jit_executor import CudaDialectJitCompiledFunction
+
+from cula_core.dsl import mlir, trace
+from cula_core.dsl.host_code import exporting, gpu_binaries, tvm_ffi_object
+from cula_core.dsl.interception import remembering_source_lines
+from cula_core.simulator import binaries, host
+from cula_core.simulator.errors import NotModelledError
+
+_NO_CACHE = 5
+"""The place of `no_cache` among the arguments of `compile_and_cache`."""
+
+
+@contextmanager
+def simulating_functions() -> Iterator[None]:
+    with ExitStack() as stack:
+
+        def replace(owner: Any, name: str, value: Any) -> None:
+            stack.enter_context(patch.object(owner, name, value))
+
+        directory = stack.enter_context(TemporaryDirectory(prefix="cula-"))
+        stack.enter_context(remembering_source_lines())
+        replace(BaseDSL, "_func", _keeping_ptx(BaseDSL._func, directory))
+        replace(BaseDSL, "compile_and_cache", _remembering_ptx(BaseDSL.compile_and_cache))
+        replace(mlir.llvm, "inline_asm", _located(mlir.llvm.inline_asm))
+        replace(CudaDialectJitCompiledFunction, "to", lambda function, device=None: _Executor(function))
+        for module in (cute.runtime, getattr(cutlass, "runtime", None)):
+            if hasattr(module, "load_module"):
+                replace(module, "load_module", _Module)
+        if find_spec("tvm_ffi"):
+            from cutlass.cutlass_dsl import tvm_ffi_provider as ffi
+
+            replace(ffi.TVMFFIJitCompiledFunctionWithKwargs, "_create_tvm_ffi_function", _linked_when_called)
+            replace(ffi.TVMFFIJitCompiledFunction, "__call__", _call_positionally)
+        yield
+
+
+def _keeping_ptx(original: Callable[..., Any], directory: str) -> Callable[..., Any]:
+    def start(dsl: Any, body: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if not trace.tracing():
+            dsl.compile_options = copy.deepcopy(dsl.compile_options)
+            chosen = dsl.compile_options.options
+            dumps = any(kind.__name__.startswith("Keep") and chosen[kind].value for kind in chosen)
+            if not (dumps or dsl.envar.keep_ptx or dsl.envar.keep_cubin or chosen[options.DumpDir].value):
+                chosen[options.DumpDir].value = directory
+            chosen[options.KeepPTX].value = chosen[options.GenerateLineInfo].value = True
+            kwargs["no_jit_engine"] = True
+        return original(dsl, body, *args, **kwargs)
+
+    return start
+
+
+def _remembering_ptx(original: Callable[..., Any]) -> Callable[..., Any]:
+    """CuTeDSL's own caches keep no PTX, so direct calls of a jit function get one of ours."""
+    called: dict[str, Any] = {}
+
+    def compile_and_cache(dsl: Any, *args: Any, **kwargs: Any) -> Any:
+        key, no_cache = args[1], args[_NO_CACHE]
+        if not no_cache and key in called:
+            return called[key]
+        function = original(dsl, *args[:_NO_CACHE], True, *args[_NO_CACHE + 1 :], **kwargs)
+        for binary in gpu_binaries(function):
+            # For sm_110a the file has another name than the one that CuTeDSL gives.
+            dumps = Path(dsl.compile_options.full_ptx_path).parent.glob("*.ptx")
+            newest = max(dumps, key=lambda path: path.stat().st_mtime_ns)
+            binaries.remember(binary, newest.read_text().replace("\0", ""))
+        return function if no_cache else called.setdefault(key, function)
+
+    return compile_and_cache
+
+
+def _located(original: Callable[..., Any]) -> Callable[..., Any]:
+    """A library's inline assembly often has no location, and would be reported at some earlier line."""
+
+    @wraps(original)
+    def inline_asm(*args: Any, loc: Any = None, **kwargs: Any) -> Any:
+        ours = sys._getframe(1).f_globals.get("__name__", "").startswith(("cula_core.", "cutlass."))
+        return original(*args, loc=loc or (None if ours else trace.caller_location()), **kwargs)
+
+    return inline_asm
+
+
+class _Executor:
+    """Stands for CuTeDSL's `JitExecutor`."""
+
+    def __init__(self, function: Any) -> None:
+        self.generate_execution_args = function.generate_execution_args
+        with exporting(function):
+            self._entry = host.plain_entry(function.dump_to_object("entry"), "entry", function.function_name)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        addresses, _alive = self.generate_execution_args(*args, **kwargs)
+        return self.run_compiled_program(addresses)
+
+    def run_compiled_program(self, addresses: list[Any]) -> Any:
+        return self._entry(*addresses)
+
+
+class _Module:
+    """Stands for the result of `cute.runtime.load_module`."""
+
+    def __init__(self, file_path: str, *, enable_tvm_ffi: bool = False) -> None:
+        if not enable_tvm_ffi or str(file_path).endswith(".so"):
+            raise NotModelledError(
+                f"The simulator loads only object files for TVM-FFI, and {file_path} is none."
+            )
+        self._code = Path(file_path).read_bytes()
+
+    def __getattr__(self, name: str) -> Callable[..., Any]:
+        return host.tvm_ffi_entry(self._code, name)
+
+    __getitem__ = __getattr__
+
+
+def _linked_when_called(function: Any) -> Callable[..., Any]:
+    entry = cache(lambda: host.tvm_ffi_entry(tvm_ffi_object(function, "entry"), "entry"))
+    return lambda *args: entry()(*args)
+
+
+def _call_positionally(function: Any, *args: Any) -> Any:
+    if "_simulated" not in vars(function):
+        function._simulated = _linked_when_called(function)
+    return function._simulated(*args)

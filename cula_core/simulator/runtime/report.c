@@ -1,0 +1,95 @@
+/* What a launch found. findings.py reads it, and gives each `@n` its source line. */
+#include <stdarg.h>
+#include <stdio.h>
+#include <string.h>
+
+#include "machine.h"
+
+enum { MAX_HAZARDS = 24, TEXT = 4096 };
+
+struct { u32 kind, line, other; char text[TEXT]; } sim_findings[MAX_HAZARDS + 1];
+u32 sim_finding_count;
+
+int is_news(Finding kind, u32 other) {
+  const u32 *places = sim_launch.places;
+  for (u32 i = 0; i < sim_finding_count; i++)
+    if (sim_findings[i].kind == kind && places[sim_findings[i].line] == places[sim_line] &&
+        places[sim_findings[i].other] == places[other])
+      return 0;
+  return kind >= OUT_OF_BOUNDS || (sim_launch.checked >> kind & 1 && sim_finding_count < MAX_HAZARDS);
+}
+
+static void record(Finding kind, u32 other, const char *prefix, const char *format, va_list arguments) {
+  __auto_type finding = &sim_findings[sim_finding_count++];
+  finding->kind = kind, finding->line = sim_line, finding->other = other;
+  int used = sprintf(finding->text, "%s", prefix);
+  vsnprintf(finding->text + used, TEXT - used, format, arguments);
+}
+
+void report(Finding kind, u32 other, const char *format, ...) {
+  va_list arguments;
+  va_start(arguments, format);
+  if (is_news(kind, other)) record(kind, other, "", format, arguments);
+  va_end(arguments);
+}
+
+_Noreturn static void record_fatal(Finding kind, const char *format, va_list arguments) {
+  record(kind, 0, "", format, arguments);
+  char *text = sim_findings[sim_finding_count - 1].text;
+  if (kind != DEADLOCK) snprintf(text + strlen(text), TEXT - strlen(text), "\n%s is at @%u", name_of(SELF->agent), sim_line);
+  leave_cluster();
+}
+
+void fail(Finding kind, const char *format, ...) {
+  va_list arguments;
+  va_start(arguments, format);
+  record_fatal(kind, format, arguments);
+}
+
+void sim_fail(const char *format, ...) {
+  va_list arguments;
+  va_start(arguments, format);
+  record_fatal(MISUSE, format, arguments);
+}
+
+const char *name_of(u32 agent) {
+  static char names[4][96];
+  static u32 turn;
+  char *name = names[turn++ % 4];
+  u32 queued = agent - sim_blocks * block_size;
+  if (agent >= mbarrier_agent(0, 0)) return "an asynchronous copy";
+  const Identity *is = &threads[agent < sim_blocks * block_size ? agent : queued / QUEUES * 32].is;
+  int used = agent < sim_blocks * block_size ? sprintf(name, "thread %u", agent % block_size)
+                                             : sprintf(name, "asynchronous work of warp %u", is->warp);
+  sprintf(name + used, " of block (%u, %u, %u)", is->block[0], is->block[1], is->block[2]);
+  return name;
+}
+
+/* The device's `vprintf`: each argument lies at its own alignment, and floats come as doubles. */
+u32 sim_print(const char *format, const u8 *arguments) {
+  u32 count = 0;
+  for (u64 length, offset = 0; *format && !sim_launch.replays; format += length) {
+    char piece[32] = "";
+    if ((length = strcspn(format, "%"))) {
+      fwrite(format, 1, length, stdout);
+      continue;
+    }
+    length = strcspn(format + 1, "%cdiouxXpsaAeEfFgG") + 2;
+    char letter = format[length - 1];
+    if (!letter || length >= sizeof piece || memchr(format, '*', length)) fail(NOT_MODELLED, "this format of printf");
+    if (letter == '%') {
+      putchar('%');
+      continue;
+    }
+    memcpy(piece, format, length);
+    u32 size = strpbrk(piece, "lzpsaAeEfFgG") ? 8 : 4;
+    R64 value = {0};
+    offset = (offset + size - 1) / size * size;
+    memcpy(&value, sim_generic((u64)arguments + offset, size, size), size);
+    if (letter == 's') sim_generic(value.u64, 1, 1);
+    strchr("aAeEfFgG", letter) ? printf(piece, value.f64) : printf(piece, value.u64);
+    offset += size, count++;
+  }
+  fflush(stdout);
+  return count;
+}
