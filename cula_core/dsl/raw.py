@@ -44,6 +44,8 @@ def attribute(text: str) -> Any:
 
 def reinterpret(value: Any, dtype: Any) -> Any:
     """The bits of the DSL scalar `value` as a `dtype` of the same width."""
+    if type(value) is cutlass.Uint64 and type(value.value) is int and value.value >> 63:
+        value = cutlass.Int64(value.value - (1 << 64))  # 4.4 cannot emit such a constant unsigned
     if type(value) is dtype:
         return value
     bits = value.ir_value()

@@ -86,8 +86,6 @@ class Slot:
             value = scalars.constant(
                 value, cutlass.Float32 if self.untyped and type(value) is float else self.dtype
             )
-        if type(value) is cutlass.Uint64 and type(value.value) is int:  # 4.4 cannot emit one from 2^63 on
-            value = scalars.constant(value.value, cutlass.Int64)
         return raw.reinterpret(scalars.numeric(value), self.dtype)
 
     def __str__(self) -> str:

@@ -39,6 +39,13 @@ def test_groups_are_written_in_braces_and_come_back_as_tuples():
     assert f"], {{{first}, {second}, %r" in ptx
 
 
+def test_an_unsigned_constant_may_fill_64_bits():
+    def body(x):
+        inline_ptx("st.global.b64 [$0], $1;", Int64(x), cutlass.Uint64(2**64 - 2))
+
+    assert inputs_of("st.global", body)[0][-2:] == (0xFFFFFFFE, 0xFFFFFFFF)
+
+
 def test_a_tied_operand_is_read_and_written():
     def body(pointer, word):
         ops.st_global(pointer, inline_ptx("mad.lo.s32 $0, $0, $1, $1;", 3, inout=[word], pure=True))
