@@ -10,11 +10,12 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from cula_kernels import fla
     from cula_kernels.blackwell.api import nvfp4_gemm, nvfp4_quantize
-    from cula_kernels.kda.api import chunk_kda, fused_recurrent_kda, kda_decode, kda_verify
+    from cula_kernels.kda.api import chunk_kda, fused_recurrent_kda, kda_decode, kda_prefill, kda_verify
     from cula_kernels.lightning.api import (
         chunk_lightning_attn,
         fused_recurrent_lightning_attn,
         lightning_decode,
+        lightning_prefill,
         lightning_verify,
     )
     from cula_kernels.runtime.launch import precompile
@@ -28,8 +29,10 @@ __all__ = [
     "fused_recurrent_kda",
     "fused_recurrent_lightning_attn",
     "kda_decode",
+    "kda_prefill",
     "kda_verify",
     "lightning_decode",
+    "lightning_prefill",
     "lightning_verify",
     "nvfp4_gemm",
     "nvfp4_quantize",
@@ -44,8 +47,10 @@ _HOMES = {
     "fused_recurrent_kda": "kda.api",
     "fused_recurrent_lightning_attn": "lightning.api",
     "kda_decode": "kda.api",
+    "kda_prefill": "kda.api",
     "kda_verify": "kda.api",
     "lightning_decode": "lightning.api",
+    "lightning_prefill": "lightning.api",
     "lightning_verify": "lightning.api",
     "nvfp4_gemm": "blackwell.api",
     "nvfp4_quantize": "blackwell.api",

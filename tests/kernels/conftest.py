@@ -1,3 +1,5 @@
+from types import SimpleNamespace
+
 import pytest
 
 import cula_core
@@ -9,6 +11,7 @@ def compiles(monkeypatch):
     from cula_core.binary import cache
     from cula_kernels.runtime import launch
     from cula_kernels.runtime.recurrent import shortcuts
+    from cula_kernels.runtime.shortcuts import known
 
     kernels, compile = [], cache.compile
 
@@ -19,14 +22,49 @@ def compiles(monkeypatch):
     monkeypatch.setattr(launch, "compiled", cula_core.cached(launch.compiled.__wrapped__))
     monkeypatch.setattr(cache, "compile", recording)
     shortcuts.clear()
+    known.clear()
     return kernels
 
 
 @pytest.fixture
 def launches(monkeypatch):
-    """The class and the settings of each kernel that is looked up during the test. Decode's shortcuts do not count."""
+    """The class and the settings of each kernel that is looked up during the test. Shortcuts do not count."""
     from cula_kernels.runtime.launch import Card
+    from cula_kernels.runtime.shortcuts import known
 
+    known.clear()
     keys, launcher = [], Card.launcher
     monkeypatch.setattr(Card, "launcher", lambda card, *key: keys.append(key) or launcher(card, *key))
     return keys
+
+
+@pytest.fixture
+def card(monkeypatch):
+    """Chunked calls plan for `card.processors` multiprocessors. `card.plans()` reads the plans since it last did."""
+    import torch
+
+    from cula_kernels.chunked.plan import THREADS
+    from cula_kernels.runtime import chunked, shortcuts
+
+    launched, problem, card_of = [], chunked.ChunkedCall.problem, chunked.card_of
+
+    def recording(call, room, scratch, *others):
+        launched.append((room, scratch))
+        return problem(call, room, scratch, *others)
+
+    def plans():
+        tables = [
+            (room, scratch[: 16 + 8 * THREADS].view(torch.int32).tolist()) for room, scratch in launched
+        ]
+        launched.clear()
+        shortcuts.known.clear()
+        return [
+            SimpleNamespace(summarised=words[0], handovers=sum(map(bool, words[5::2][: room.blocks])))
+            for room, words in tables
+        ]
+
+    found = SimpleNamespace(processors=132, plans=plans)
+    monkeypatch.setattr(chunked, "card_of", lambda each: card_of(each)._replace(processors=found.processors))
+    monkeypatch.setattr(chunked.ChunkedCall, "problem", recording)
+    monkeypatch.setattr(shortcuts, "known", {})
+    return found

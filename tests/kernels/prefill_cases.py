@@ -58,7 +58,12 @@ def make_call(
 
 
 def relative_rms(got, expected):
-    return float((got.double() - expected).norm() / expected.norm())
+    error = (got.double() - expected).norm()
+    return float(error and error / expected.norm())
+
+
+def same(a, b):
+    return all(map(torch.equal, a, b))
 
 
 def run(call):

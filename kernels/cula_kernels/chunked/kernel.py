@@ -1,47 +1,45 @@
-"""The launches of a chunked prefill.
-
-One block runs through one head's tokens with the state in registers, and each input is read once. Where there are
-too few heads to fill the card, each sequence is cut into segments: a first sweep summarises them side by side,
-`chain` turns the summaries into entry states, and the main sweep runs them side by side.
-"""
+"""The launches of a chunked pass: `plan`, then `summary`'s two kernels if a sequence may be cut, and the `sweep`."""
 
 from abc import abstractmethod
-from typing import Any, Final
+from typing import Any
 
+import cutlass
 from cuda.bindings.driver import CUstream
-from cutlass import Float32, Int32, Int64, cute
+from cutlass import Float32, Int32, Int64, Uint8, cute
 from cutlass.cute.runtime import make_fake_compact_tensor
 
-from cula_core import ops
-from cula_kernels.chunked.problem import NO_PROBLEM, Problem, Shape, Work, flatten, unflatten
-from cula_kernels.chunked.ring import WARPS
-from cula_kernels.chunked.sweep import ChunkRule, Forward, Sweep, summary_rows
-from cula_kernels.device.flow import either, fold, when
+from cula_kernels.chunked import plan
+from cula_kernels.chunked.problem import NO_PROBLEM, Problem, flatten, unflatten
+from cula_kernels.chunked.rule import ChunkRule, Retracer
+from cula_kernels.chunked.summary import chain, chain_layout, summarise, summary_ring
+from cula_kernels.chunked.sweep import Forward, Sweep, Task, sweep_ring
+from cula_kernels.device.flow import when
 from cula_kernels.device.jit import Bundle, JitFunction
-from cula_kernels.device.math import Floats, mod
 from cula_kernels.device.ptxas import assembler_options, launch_bounds
-from cula_kernels.device.shared import Array, dynamic_shared
-
-_CHAINED_ROWS: Final = 8
-"""The rows of the state that a block of `chain` holds. Each of its K threads has one column of them."""
 
 
 class ChunkedFunction(JitFunction):
     """A jit function whose `integers` are the flattened fields of a named tuple like `problem`."""
 
-    def __init__(self, shape: Shape, problem: Any, *, crowded: bool) -> None:
-        self.shape, self.count = shape, len(flatten(problem))
-        self.compile_options = assembler_options(crowded=crowded)
+    crowded = False
+
+    def __init__(self, rule: ChunkRule, problem: Any) -> None:
+        self.rule, self.count = rule, len(flatten(problem))
+        self.compile_options = assembler_options(crowded=self.crowded)
 
     def fake_arguments(self) -> tuple[Any, ...]:
-        anchor = make_fake_compact_tensor(self.shape.dtype, (cute.sym_int64(),))
-        return anchor, (Int64(0),) * self.count, Float32(0), Float32(0)
+        return (
+            make_fake_compact_tensor(Uint8, (cute.sym_int64(),)),
+            (Int64(0),) * self.count,
+            Float32(0),
+            Float32(0),
+        )
 
     @cute.jit
     def __call__(
         self, anchor: cute.Tensor, integers: Bundle, scale: Float32, constant: Float32, stream: CUstream
     ) -> None:
-        """`anchor` is the flat output. It tells TVM-FFI the device, and so the stream."""
+        """`anchor` is the call's scratch memory. It tells TVM-FFI the device, and so the stream."""
         self.launch(integers, scale, constant, stream)
 
     @abstractmethod
@@ -49,121 +47,78 @@ class ChunkedFunction(JitFunction):
 
 
 class PrefillKernel(ChunkedFunction):
-    def __init__(self, rule: ChunkRule) -> None:
-        super().__init__(rule.shape, NO_PROBLEM, crowded=rule.crowded)
-        self.rule = rule
+    """The forward pass. A backward pass overrides the methods that say what runs, and may run both ways at once."""
+
+    directions = 1
+
+    def __init__(self, rule: ChunkRule, problem: Any = NO_PROBLEM) -> None:
+        super().__init__(rule, problem)
+
+    def problem(self, integers: Bundle) -> Problem:
+        """What is planned."""
+        problem = without_pool(unflatten(NO_PROBLEM, integers))
+        return problem if self.rule.reverses else problem._replace(reverse=0)
+
+    def own_problem(self, integers: Bundle) -> tuple[Problem, Int32]:
+        """What this block works on, and its index among the blocks that do."""
+        return self.problem(integers), cute.arch.block_idx()[0]
+
+    def retracer(self) -> Retracer:
+        return self.rule
+
+    def task(self, integers: Bundle) -> Task:
+        return Forward(self.rule)
 
     def launch(self, integers: Bundle, scale: Float32, constant: Float32, stream: CUstream) -> None:
-        problem, arguments = self._problem(integers), (integers, scale, constant)
+        problem, shape, arguments = self.problem(integers), self.rule.shape, (integers, scale, constant)
+
+        def start(kernel: Any, blocks: Any, threads: int, shared: int, resident: int | None = None) -> None:
+            launch_blocks(kernel, stream, self.directions * Int32(blocks), threads, shared, resident)
 
         def find_entry_states() -> None:
-            launch_sweep(self.summarise(*arguments), stream, self._sweep(outputs=False), problem)
-            launch_chain(self.chain_segments(integers, constant), stream, self.shape, problem)
+            ring = summary_ring(shape)
+            start(self.summarise(*arguments), problem.summaries, ring.threads, ring.layout.size)
+            blocks = cutlass.min(problem.sequences * problem.heads, problem.blocks) * (shape.value_size // 16)
+            start(self.chain(integers), blocks, 2 * shape.key_size, chain_layout(shape).size, 512)
 
-        def whole_heads() -> None:
-            launch_sweep(self.prefill(*arguments), stream, self._sweep(), problem)
+        launch_blocks(self.plan(integers), stream, Int32(1), plan.THREADS, plan.SHARED.size)
+        when(problem.summaries > 0, find_entry_states)
+        ring = sweep_ring(shape)
+        start(self.sweep(*arguments), problem.blocks, ring.threads, ring.layout.size)
 
-        def half_heads() -> None:
-            launch_sweep(self.split_prefill(*arguments), stream, self._sweep(blocks=2), problem)
-
-        when(problem.segments > 1, find_entry_states)
-        if self.rule.splits and self.shape.block_rows == 128:
-            when(problem.split == 0, whole_heads)
-            when(problem.split != 0, half_heads)
-        else:
-            whole_heads()
+    @cute.kernel
+    def plan(self, integers: Bundle) -> None:
+        plan.Planner(self.problem(integers), self.rule.costs).run()
 
     @cute.kernel
     def summarise(self, integers: Bundle, scale: Float32, constant: Float32) -> None:
-        self._sweep(outputs=False).run(self._problem(integers), cute.arch.block_idx()[0], scale, constant)
+        summarise(self.retracer(), *self.own_problem(integers), scale, constant, queries=self.directions > 1)
 
     @cute.kernel
-    def chain_segments(self, integers: Bundle, constant: Float32) -> None:
-        chain(self.rule, self._problem(integers), cute.arch.block_idx()[0], constant)
+    def chain(self, integers: Bundle) -> None:
+        chain(self.rule, *self.own_problem(integers))
 
     @cute.kernel
-    def prefill(self, integers: Bundle, scale: Float32, constant: Float32) -> None:
-        self._sweep().run(self._problem(integers), cute.arch.block_idx()[0], scale, constant)
-
-    @cute.kernel
-    def split_prefill(self, integers: Bundle, scale: Float32, constant: Float32) -> None:
-        self._sweep(blocks=2).run(self._problem(integers), cute.arch.block_idx()[0], scale, constant)
-
-    def _sweep(self, *, blocks: int = 1, outputs: bool = True) -> Sweep:
-        return Sweep(self.rule, Forward(self.rule), self.shape.block_rows // blocks, outputs=outputs)
-
-    def _problem(self, integers: Bundle) -> Problem:
-        problem = unflatten(NO_PROBLEM, integers)
-        return problem if self.rule.reverses else problem._replace(reverse=0)
+    def sweep(self, integers: Bundle, scale: Float32, constant: Float32) -> None:
+        Sweep(self.rule, self.task(integers), *self.own_problem(integers)).run(scale, constant)
 
 
-def launch_blocks(kernel: Any, stream: CUstream, blocks: Int32, threads: int, shared: int) -> None:
-    kernel.launch(grid=(blocks, 1, 1), block=(threads, 1, 1), smem=shared, stream=stream, **launch_bounds())
+class PoolKernel(PrefillKernel):
+    """The forward pass with a `Pool`."""
+
+    def problem(self, integers: Bundle) -> Problem:
+        return unflatten(NO_PROBLEM, integers)._replace(reverse=0)
 
 
-def launch_sweep(kernel: Any, stream: CUstream, sweep: Sweep, problem: Problem, copies: int = 1) -> None:
-    """Launch a kernel that runs `sweep` on `copies` such problems side by side."""
-    launch_blocks(kernel, stream, copies * sweep.blocks(problem), 64 * WARPS, sweep.ring.layout.size)
+def without_pool(problem: Problem) -> Problem:
+    """`problem` with constants for what only serving needs, so that no code is made for that."""
+    initial, final = (each._replace(in_bf16=0) for each in (problem.initial, problem.final))
+    return problem._replace(initial=initial, final=final, pool=None)
 
 
-def launch_chain(kernel: Any, stream: CUstream, shape: Shape, problem: Problem, copies: int = 1) -> None:
-    """The same for a kernel that runs `chain`."""
-    blocks = Int32(problem.sequences * problem.heads) * (copies * shape.value_size // _CHAINED_ROWS)
-    launch_blocks(kernel, stream, blocks, shape.key_size, _chain_layout(shape.key_size).size)
-
-
-def chain(rule: ChunkRule, problem: Problem, block: Int32, constant: Float32) -> None:
-    """Turn the summaries of a sequence's segments into the state at which each segment starts.
-
-    A segment takes the state S before it to `S M + E`. Its summary holds E, and below it M unless that is a number.
-    The state after the segment replaces E. All of it is fp32, and no history is dropped.
-    """
-    shape, column = rule.shape, cute.arch.thread_idx()[0]
-    parts, pitch = shape.value_size // _CHAINED_ROWS, 4 * shape.key_size
-    first, heads = mod(block, parts) * _CHAINED_ROWS, Int32(problem.heads)
-    sequence, head = block // parts // heads, mod(block // parts, heads)
-    work, initial = Work.of(problem, sequence, Int32(0), head), problem.initial
-
-    def load(address: Int64, stride: Int64 | int) -> Floats:
-        rows = range(_CHAINED_ROWS)
-        return tuple(ops.ld_global(address + (first + row) * stride, dtype=Float32)[0] for row in rows)
-
-    def cross(segment: Int32, before: Floats) -> Floats:
-        summary = work.summary(segment, summary_rows(rule) * pitch) + 4 * column
-        after = load(summary, pitch)
-        if rule.segment_decay is None:
-            after = _add_product(after, before, summary + shape.value_size * pitch, shape.key_size, column)
-        else:
-            decay = rule.segment_decay(Work.of(problem, sequence, segment, head), constant)
-            after = tuple(own + decay * earlier for own, earlier in zip(after, before, strict=True))
-        for row, value in enumerate(after):
-            ops.st_global(summary + (first + row) * pitch, value)
-        return after
-
-    nothing = (Float32(0),) * _CHAINED_ROWS
-    start = either(
-        initial.address != 0,
-        lambda: load(work.state(initial) + column * initial.column, initial.row),
-        lambda: nothing,
-        nothing,
+def launch_blocks(
+    kernel: Any, stream: CUstream, blocks: Int32, threads: int, shared: int, resident: int | None = None
+) -> None:
+    kernel.launch(
+        grid=(blocks, 1, 1), block=(threads, 1, 1), smem=shared, stream=stream, **launch_bounds(resident)
     )
-    fold(0, Int32(problem.segments) - 1, 1, cross, start)
-
-
-def _chain_layout(key_size: int) -> Array:
-    """The block's rows of S in fp32, column by column."""
-    return Array(key_size, Array(_CHAINED_ROWS, 4))
-
-
-def _add_product(total: Floats, rows: Floats, matrix: Int64, size: int, column: Int32) -> Floats:
-    """`total + rows M` in this thread's column. `matrix` is the address of the top of that column of M."""
-    columns, starts = _chain_layout(size).at(dynamic_shared()), range(0, _CHAINED_ROWS, 4)
-    entries = [ops.ld_global(matrix + 4 * size * i, dtype=Float32)[0] for i in range(size)]
-    cute.arch.sync_threads()
-    for row in starts:
-        ops.st_shared(columns[column][row], rows[row : row + 4])
-    cute.arch.sync_threads()
-    for i, entry in enumerate(entries):
-        values = [x for row in starts for x in ops.ld_shared(columns[i][row], num=4, dtype=Float32)]
-        total = tuple(sum_ + value * entry for sum_, value in zip(total, values, strict=True))
-    return total

@@ -8,16 +8,19 @@ from dataclasses import dataclass, replace
 from typing import Any, Final, NamedTuple, TypeVar
 
 import cutlass
-from cutlass import Float32, Int32, Int64, Numeric, Uint32, cute
+from cutlass import Boolean, Float32, Int32, Int64, Numeric, Uint32, cute
 
 from cula_core import ops
 from cula_core.plugin import raw
 from cula_kernels.device.flow import either, pick, when
-from cula_kernels.device.math import Floats, Words, ceil_div
+from cula_kernels.device.math import Floats, Words, ceil_div, mod
 from cula_kernels.device.ptxas import stepped
+from cula_kernels.device.tiles import Tile
 
 CHUNK: Final = 16
 """Tokens that one step of the recurrence covers."""
+
+LARGEST: Final = 2**31 - 1
 
 T = TypeVar("T")
 Integer = Any
@@ -33,9 +36,8 @@ class Shape:
     dtype: type[Numeric]
 
     @property
-    def block_rows(self) -> int:
-        """The rows of the state that one block holds, unless it shares a head with another."""
-        return min(self.key_size, self.value_size)
+    def state_bytes(self) -> int:
+        return 4 * self.key_size * self.value_size
 
 
 class Tokens(NamedTuple):
@@ -48,13 +50,73 @@ class Tokens(NamedTuple):
 
 
 class States(NamedTuple):
-    """fp32 states, seen as `[N, HV, V, K]`: an address, which is 0 if there are none, and strides in bytes."""
+    """States `[N, HV]`, each contiguous and aligned: an address, which is 0 if there are none, and strides in bytes."""
 
     address: Integer = 0
     sequence: Integer = 0
     head: Integer = 0
+    v_first: Integer = 0
+    """Whether a state is stored `[V, K]`, and not `[K, V]`."""
+    in_bf16: Integer = 0
+    """Only a launch with a `Pool` heeds it. The states are otherwise fp32."""
+
+    def at(self, slot: Int32, head: Int32) -> "Stored":
+        return Stored(
+            self.address + slot * self.sequence + head * self.head, self.v_first != 0, self.in_bf16 != 0
+        )
+
+
+class Stored(NamedTuple):
+    """One state in global memory. The defaults are those of the kernels' own."""
+
+    address: Int64
+    v_first: Any = False
+    in_bf16: Any = False
+
+    def unless(self, condition: Boolean, other: "Stored") -> "Stored":
+        flags = (
+            a if a is b else pick(condition, Boolean(b), a) for a, b in zip(self[1:], other[1:], strict=True)
+        )
+        return Stored(pick(condition, other.address, self.address), *flags)
+
+
+class Table(NamedTuple):
+    """Integers on one or two axes: their address, strides in bytes, and the bytes of each."""
+
+    address: Integer = 0
     row: Integer = 0
     column: Integer = 0
+    size: Integer = 0
+
+    def at(self, row: Int32, column: Any = 0) -> Int64:
+        return self.address + row * self.row + column * self.column
+
+    def load(self, row: Int32, column: Any = 0) -> Int32:
+        """An int32 or an int64, clamped to the range from -1 to `LARGEST`."""
+        low, high = (ops.ld_global(self.at(row, column) + offset)[0] for offset in (0, self.size - 4))
+        is_large = (low < 0) | ((self.size == 8) & (high > 0))
+        return pick(high < 0, Int32(-1), pick(is_large, Int32(LARGEST), low))
+
+
+class Pool(NamedTuple):
+    """What serving adds to a problem. `pool` reads it."""
+
+    indices: Table = Table()
+    """Each sequence's slot of the initial and final states. Without it, that is the sequence's own index."""
+    has_state: Table = Table()
+    slots: Integer = 0
+    null_slot: Integer = -1
+    kept: States = States()
+    """Where the states go that are wanted from within sequences."""
+    offsets: Table = Table()
+    kept_indices: Table = Table()
+    columns: Integer = 0
+    """Of those two tables."""
+    interval: Integer = 0
+    """If not 0, the state before each run of so many tokens is kept, from the slot in `kept_indices` on."""
+
+
+NO_POOL: Final = Pool()
 
 
 class Problem(NamedTuple):
@@ -78,15 +140,16 @@ class Problem(NamedTuple):
     """Value heads."""
     group: Integer
     """Value heads to a key head."""
-    bounds: Integer
-    """`cu_seqlens`, of which only the low 32 bits of each entry are read."""
-    bounds_stride: Integer
-    segments: Integer
-    """How many blocks share a sequence's tokens."""
-    split: Integer
-    """Whether two blocks share each head."""
+    bounds: Table
+    """`cu_seqlens`. Only `plan` reads it."""
+    blocks: Integer
+    """How many blocks share the sweep."""
+    summaries: Integer
+    """How many summaries there is room for. With none, no sequence is cut."""
+    plan: Integer
+    """The address of the tables that `plan` fills."""
     workspace: Integer
-    """With several segments, an fp32 summary of each but the last."""
+    """The address of the scratch memory that `summary.Workspace` lays out."""
     rates: Integer = 0
     """The address of one fp32 for each head's gate."""
     dt_bias: Integer = 0
@@ -97,8 +160,13 @@ class Problem(NamedTuple):
     reverse: Integer = 0
     """Whether the segments, and the chunks of each, are taken from the last back, as a gradient flows."""
 
+    pool: Pool | None = NO_POOL
+    """None in the kernels that are compiled without one."""
 
-NO_PROBLEM: Final = Problem._make([*[Tokens()] * 6, States(), States(), *[0] * (len(Problem._fields) - 8)])
+
+NO_PROBLEM: Final = Problem._make(
+    [*[Tokens()] * 6, States(), States(), 0, 0, 0, 0, Table(), *[0] * 9, NO_POOL]
+)
 
 
 def flatten(fields: Integer) -> tuple[Integer, ...]:
@@ -125,35 +193,40 @@ def unflatten(like: T, integers: Iterable[Integer]) -> T:
 
 @dataclass(frozen=True)
 class Work:
-    """One segment of one head of one sequence: `count` tokens, from token `first` of the row `batch`."""
+    """Some chunks of one head of one sequence: `count` tokens, from token `first` of the row `batch`."""
 
     problem: Problem
     sequence: Int32
-    segment: Int32
     head: Int32
     batch: Int32
     first: Int32
     count: Int32
     skipped: Int32
     """How many tokens of the sequence lie before these."""
+    length: Int32
+    """How many it has in all."""
 
     @classmethod
-    def whole(cls, problem: Problem, sequence: Int32, head: Int32) -> "Work":
-        start, stop = token_range(problem, sequence)
-        batch = pick(problem.bounds == 0, sequence, 0)
-        return cls(problem, sequence, Int32(0), head, batch, start, stop - start, Int32(0))
+    def whole(cls, problem: Problem, sequence: Int32, head: Int32, start: Int32, length: Int32) -> "Work":
+        return cls(
+            problem,
+            sequence,
+            head,
+            pick(problem.bounds.address == 0, sequence, 0),
+            start,
+            length,
+            Int32(0),
+            length,
+        )
 
-    @classmethod
-    def of(cls, problem: Problem, sequence: Int32, segment: Int32, head: Int32) -> "Work":
-        """Segments are counted in the order in which the state passes through them."""
-        whole, segments = cls.whole(problem, sequence, head), Int32(problem.segments)
-        place = pick(problem.reverse == 0, segment, segments - 1 - segment)
-        return replace(whole.part(place, ceil_div(whole.chunks, segments) * CHUNK), segment=segment)
+    def turns(self, first: Int32, count: Int32) -> "Work":
+        """The `count` chunks of a whole sequence that the state passes through after `first` others."""
+        return self.part(pick(self.problem.reverse == 0, first, self.chunks - first - count), count)
 
-    def part(self, index: Int32, size: Int32) -> "Work":
-        """The `index`th `size` tokens of a whole sequence."""
-        skipped = cutlass.min(index * size, self.count)
-        count = cutlass.min(size, self.count - skipped)
+    def part(self, first: Int32, chunks: Int32) -> "Work":
+        """At most `chunks` chunks of a whole sequence, from chunk `first` on."""
+        skipped = first * CHUNK
+        count = cutlass.min(chunks * CHUNK, self.count - skipped)
         return replace(self, first=self.first + skipped, count=count, skipped=skipped)
 
     @property
@@ -162,7 +235,7 @@ class Work:
 
     def chunk(self, turn: Int32) -> Int32:
         """The chunk that the state passes through after `turn` others."""
-        chunk: Int32 = pick(self.problem.reverse == 0, turn, cutlass.max(self.chunks - 1 - turn, 0))
+        chunk: Int32 = pick(self.problem.reverse == 0, turn, self.chunks - 1 - turn)
         return chunk
 
     def cursor(self, tokens: Tokens, offset: Any, *, grouped: bool = False) -> "Cursor":
@@ -177,18 +250,6 @@ class Work:
         row = (self.batch * Int32(self.problem.length) + self.first) * heads + self.head
         return DenseCursor(tokens.address, Uint32(size), self.count - 1, row, heads, offset)
 
-    def state(self, states: States) -> Int64:
-        """The address of this head's state."""
-        return states.address + self.sequence * states.sequence + self.head * states.head
-
-    def summary(self, segment: Any, size: int) -> Int64:
-        """The address of a segment's summary, of `size` bytes."""
-        problem = self.problem
-        return (
-            problem.workspace
-            + ((self.sequence * problem.heads + self.head) * (problem.segments - 1) + segment) * size
-        )
-
 
 @dataclass(frozen=True)
 class Cursor:
@@ -202,12 +263,19 @@ class Cursor:
         """The address of a token. Those past the end read the last one again, so no load needs a guard."""
         return stepped(self.address, cutlass.min(token, self.last), self.stride)
 
+    def skipping(self, tokens: Int32, offset: Any) -> "Cursor":
+        """From a later token on, and `offset` more bytes into each."""
+        return Cursor(
+            stepped(self.address, tokens, self.stride) + Int64(Uint32(offset)),
+            self.stride,
+            self.last - tokens,
+        )
+
     def load(self, token: Any, words: Any) -> Words:
         return tuple(ops.ld_global(self.at(token), num=words))
 
     def load_number(self, token: Any, dtype: type[Numeric]) -> Numeric:
-        pointer = raw.cute_pointer(self.at(token), "global", dtype, dtype.width // 8)
-        return cute.make_tensor(pointer, cute.make_layout(1))[0]
+        return load_number(self.at(token), dtype)
 
     def store(self, token: Int32, values: Any) -> None:
         """Nothing is written past the end."""
@@ -216,6 +284,20 @@ class Cursor:
 
     def load_chunk(self, chunk: Int32, words: int) -> tuple[Words, ...]:
         return tuple(self.load(chunk * CHUNK + token, words) for token in range(CHUNK))
+
+    def copy_chunk(self, chunk: Int32, tile: Tile, columns: int) -> None:
+        """Start a warp's copy of each token's first `columns` 16-bit channels to a row of `tile`."""
+        lanes = columns // 8
+        token, column = tile.lane // lanes, mod(tile.lane, lanes) * 8
+        own = self.skipping(chunk * CHUNK, 2 * column)
+        for step in range(0, CHUNK, 32 // lanes):
+            ops.cp_async(tile.at(token + step, column), own.at(step + token), size=16, cop="cg")
+
+    def prefetch_chunk(self, chunk: Int32, lane: Int32, size: int) -> None:
+        """Have a warp bring the first `size` bytes of each token into the L2 cache."""
+        address = self.at(chunk * CHUNK + mod(lane, 16)) + Int64(Uint32(mod(lane // 16 * 128, size)))
+        for offset in range(0, size, 256):
+            ops.prefetch(address + offset)
 
 
 @dataclass(frozen=True)
@@ -231,20 +313,9 @@ class DenseCursor(Cursor):
         return stepped(self.address, row, self.stride) + Int64(Uint32(self.offset))
 
 
-def token_range(problem: Problem, sequence: Int32) -> tuple[Int32, Int32]:
-    """A sequence's tokens. Bounds that are out of order or out of range are clamped, so they stay in memory."""
-    length = Int32(problem.length)
-
-    def packed() -> tuple[Int32, Int32]:
-        start, stop = (
-            ops.ld_global(problem.bounds + (sequence + i) * problem.bounds_stride)[0] for i in (0, 1)
-        )
-        start = cutlass.min(cutlass.max(start, 0), length)
-        return start, cutlass.min(cutlass.max(stop, start), length)
-
-    whole = (Int32(0), length)
-    result: tuple[Int32, Int32] = either(problem.bounds != 0, packed, lambda: whole, whole)
-    return result
+def load_number(address: Int64, dtype: type[Numeric]) -> Numeric:
+    pointer = raw.cute_pointer(address, "global", dtype, dtype.width // 8)
+    return cute.make_tensor(pointer, cute.make_layout(1))[0]
 
 
 def load_parameters(address: Int64, index: Int64, count: int) -> Floats:

@@ -1,45 +1,47 @@
 """The ring of shared-memory stages through which the preparing warps hand chunks to the state's warps."""
 
-from typing import Any, Final
+from typing import Any
 
 from cutlass import Float32, Int32, Uint32, cute
 
 from cula_core import ops
-from cula_kernels.chunked.problem import CHUNK
+from cula_kernels.chunked.problem import CHUNK, Shape
+from cula_kernels.chunked.solve import SYSTEM
 from cula_kernels.device.flow import await_phase, when
 from cula_kernels.device.math import Floats, mod
 from cula_kernels.device.shared import Array, Struct, dynamic_shared, shared_capacity
 from cula_kernels.device.tiles import Fragment, Tile
-
-WARPS: Final = 4
-"""Warps on each side of the ring."""
 
 
 class Stage:
     """All that the state's warps need to know of one chunk. No part of it depends on the state."""
 
     @staticmethod
-    def layout(key_size: int) -> Struct:
+    def layout(shape: Shape) -> Struct:
+        key_size = shape.key_size
         tile = Tile.size(key_size)
         return Struct(
             queries=tile,  # G(-1, t) q_t
             keys=tile,  # G(-1, t) k_t, which read the state
             updates=tile,  # G(t, 15) k_t, which write to it
-            values=tile,  # the block's rows of v_t
+            values=Tile.size(max(key_size, shape.value_size)),  # v_t, and until that is copied, scratch
             inverse=Tile.size(CHUNK),  # see `solve`
             scores=Array(32, 16),  # a fragment: what each token's write adds to each output
             factors=Array(CHUNK, Array(2, 8)),  # four fp32 a token, of the rule's choice
             decay=Array(
                 key_size // 16, Array(4, Array(2, 8))
             ),  # G(-1, 15): by square, by lane % 4, in two pairs
+            votes=Struct(vanished=Array(8, 4), stop=16),  # see `summary`
         )
 
-    def __init__(self, fields: Any, key_size: int, lane: Int32) -> None:
+    def __init__(self, fields: Any, shape: Shape, lane: Int32) -> None:
         self._fields, self.lane = fields, lane
-        self.queries, self.keys, self.updates, self.values = (
-            Tile(each, key_size, lane)
-            for each in (fields.queries, fields.keys, fields.updates, fields.values)
+        self.queries, self.keys, self.updates = (
+            Tile(each, shape.key_size, lane) for each in (fields.queries, fields.keys, fields.updates)
         )
+        self.values = Tile(fields.values, max(shape.key_size, shape.value_size), lane)
+        self.scratch = Tile(fields.values, shape.key_size, lane)
+        self.votes = fields.votes
         self.inverse = Tile(fields.inverse, CHUNK, lane)
 
     def store_scores(self, fragment: Fragment) -> None:
@@ -67,33 +69,47 @@ class Stage:
 
 
 class Ring:
-    """The chunk of turn `c` goes through stage `c % stages`. There are at least as many stages as preparing warps."""
+    """The chunk of turn `c` goes through stage `c % stages`. There are at least as many stages as preparing warps.
 
-    def __init__(self, key_size: int, stages: int) -> None:
-        self.key_size, self.stages = key_size, stages
+    The block's first `holders` warps hold the state, and the `preparers` after them prepare.
+    """
+
+    def __init__(self, shape: Shape, holders: int, preparers: int, stages: int) -> None:
+        self.shape, self.holders, self.preparers, self.stages = shape, holders, preparers, stages
+        self.threads = 32 * (holders + preparers)
         self.layout = Struct(
-            stages=Array(stages, Stage.layout(key_size)),
-            scratch=Array(WARPS, Tile.size(key_size)),
+            stages=Array(stages, Stage.layout(shape)),
+            systems=Array(preparers, SYSTEM.size),
             barriers=Array(stages, Struct(filled=8, empty=8)),
         )
 
     @classmethod
-    def fitting(cls, key_size: int, arch: str | None = None) -> "Ring":
-        """The longest useful ring that fits `arch`: by default, what is being compiled for."""
-        rings = (cls(key_size, stages) for stages in range(2 * WARPS, WARPS - 1, -1))
+    def fitting(cls, shape: Shape, holders: int, preparers: int, arch: str | None = None) -> "Ring":
+        """The longest useful ring that fits `arch`: by default, what is being compiled for.
+
+        It has four preparers if there is no room for more.
+        """
+        sizes = [(preparers, preparers + spare) for spare in (3, 2)] + [
+            (4, stages) for stages in (7, 6, 5, 4)
+        ]
+        rings = (cls(shape, holders, *each) for each in sizes)
         return next(ring for ring in rings if ring.layout.size <= shared_capacity(arch))
 
-    def start(self, thread: Int32) -> None:
+    def start(self) -> tuple[Int32, Int32]:
+        """Set the barriers up, and return this thread's warp and lane."""
+        thread = cute.arch.thread_idx()[0]
+
         def initialise() -> None:
             ops.mbarrier_init(self._shared.barriers[thread].filled, 32)
-            ops.mbarrier_init(self._shared.barriers[thread].empty, 32 * WARPS)
+            ops.mbarrier_init(self._shared.barriers[thread].empty, 32 * self.holders)
 
         when(thread < self.stages, initialise)
         cute.arch.sync_threads()
+        return cute.arch.make_warp_uniform(thread // 32), mod(thread, 32)
 
-    def scratch(self, warp: Int32, lane: Int32) -> Tile:
-        """A tile that one preparing warp has to itself."""
-        return Tile(self._shared.scratch[warp], self.key_size, lane)
+    def system(self, preparer: Int32) -> Int32:
+        """Room for a triangular system, which one preparing warp has to itself."""
+        return self._shared.systems[preparer]
 
     def await_empty(self, turn: Int32, lane: Int32) -> Stage:
         await_phase(self._barriers(turn).empty, self._parity(turn) ^ 1)
@@ -112,7 +128,7 @@ class Ring:
         ops.mbarrier_arrive(self._barriers(turn).empty)
 
     def _stage(self, turn: Int32, lane: Int32) -> Stage:
-        return Stage(self._shared.stages[mod(turn, self.stages)], self.key_size, lane)
+        return Stage(self._shared.stages[mod(turn, self.stages)], self.shape, lane)
 
     def _barriers(self, turn: Int32) -> Any:
         return self._shared.barriers[mod(turn, self.stages)]

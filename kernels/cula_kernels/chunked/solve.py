@@ -17,19 +17,22 @@ from cula_kernels.device.math import mod, narrow
 from cula_kernels.device.shared import Array, Struct
 from cula_kernels.device.tiles import Fragment, Square, Tile, multiply, position
 
-_SYSTEM = Array(CHUNK, Struct(entries=Array(CHUNK, 4), padding=16))
+SYSTEM = Array(CHUNK, Struct(entries=Array(CHUNK, 4), padding=16))
 """-L in fp32. The padding spreads its rows over the banks."""
 
 
 def store_inverse(
-    inverse: Tile, scratch: Tile, products: Square, weights: Callable[[Int32, Int32], tuple[Float32, Float32]]
+    inverse: Tile,
+    scratch: Int32,
+    products: Square,
+    weights: Callable[[Int32, Int32], tuple[Float32, Float32]],
 ) -> None:
-    """Invert `I + L` by substitution in fp32, which repeated keys cannot upset. It overwrites `scratch`.
+    """Invert `I + L` by substitution in fp32, which repeated keys cannot upset. `scratch` holds a `SYSTEM`.
 
     L is `products` below the diagonal, entry by entry times a weight. `weights(row, column)` gives that of an entry,
     and that of the one to its right. Lane j solves for column j, and writes it as row j of `inverse`.
     """
-    lane, system = scratch.lane, _SYSTEM.at(scratch.address)
+    lane, system = inverse.lane, SYSTEM.at(scratch)
     for element in range(0, 8, 2):
         row, column = position(lane, element)
         entries = zip(weights(row, column), products[element : element + 2], strict=True)

@@ -4,16 +4,16 @@ The state's rows never mix, so a square's rows may stand for any rows of it. The
 holds neighbouring ones: it then moves its share of a token's v and o in one access, with no transpose.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from itertools import product
 from typing import Any
 
-from cutlass import Float32, Int32, Int64, Numeric
+from cutlass import BFloat16, Float32, Int32, Int64, Numeric, Uint32
 
 from cula_core import ops
-from cula_kernels.chunked.problem import CHUNK, Cursor, Shape
-from cula_kernels.chunked.ring import WARPS
-from cula_kernels.device.flow import pick
+from cula_kernels.chunked.problem import CHUNK, Cursor, Shape, Stored
+from cula_kernels.device.flow import either
 from cula_kernels.device.math import mod, narrow, widen
 from cula_kernels.device.tiles import Fragment, Square, Tile, column, multiply, position, zeros
 
@@ -38,34 +38,37 @@ class Place:
         """The four tokens of a chunk that are this lane's columns of a square."""
         return [position(self.lane, element)[1] for element in (0, 1, 4, 5)]
 
-    def build(self, element: Any) -> State:
-        """The state whose entries are `element(row, column)`."""
-        return tuple(
-            tuple(tuple(element(*self._entry(band, block, e)) for e in range(8)) for block in self._blocks)
-            for band in range(self.bands)
-        )
+    def zeros(self) -> State:
+        return ((zeros(),) * (self.shape.key_size // 16),) * self.bands
 
-    def identity(self, diagonal: Any) -> State:
-        """Ones where the row exceeds the column by `diagonal`, and zeros elsewhere."""
-        return self.build(lambda row, column: pick(row - column == diagonal, Float32(1), 0))
+    def load(self, stored: Stored) -> State:
+        def load(v_first: bool, dtype: type[Numeric]) -> State:
+            found = {}
+            for where, entries in self._accesses(stored.address, v_first, dtype):
+                # Another block may have written it, so the load goes past this one's L1 cache.
+                words = ops.ld_global(where, num=len(entries) * dtype.width // 32, cop="cg")
+                found.update(zip(entries, widen(words, dtype), strict=True))
+            blocks = range(self.shape.key_size // 16)
+            return tuple(
+                tuple(tuple(found[band, block, e] for e in range(8)) for block in blocks)
+                for band in range(self.bands)
+            )
 
-    def load(self, address: Int64, row_stride: Any, column_stride: Any) -> State:
-        return self.build(
-            lambda row, column: ops.ld_global(
-                address + row * row_stride + column * column_stride, dtype=Float32
-            )[0]
-        )
+        state: State = _by_form(stored, load, self.zeros())
+        return state
 
-    def store(self, state: State, address: Int64, row_stride: Any, column_stride: Any) -> None:
-        for band, squares in enumerate(state):
-            for block, square in enumerate(squares):
-                for e, value in enumerate(square):
-                    row, column = self._entry(band, block, e)
-                    ops.st_global(address + row * row_stride + column * column_stride, value)
+    def store(self, state: State, stored: Stored) -> None:
+        def store(v_first: bool, dtype: type[Numeric]) -> Int32:
+            for where, entries in self._accesses(stored.address, v_first, dtype):
+                values = [state[band][block][e] for band, block, e in entries]
+                ops.st_global(where, values if dtype is Float32 else narrow(values))
+            return Int32(0)
+
+        _by_form(stored, store, Int32(0))
 
     def columns(self, tile: Tile) -> PerToken:
-        """This lane's part of a tile that holds the block's rows of each token's v."""
-        addresses = [tile.at(token, mod(self.first, 16 * WARPS * self.bands)) for token in self.tokens]
+        """This lane's part of a tile that holds each token's v."""
+        addresses = [tile.at(token, self.first) for token in self.tokens]
         values = [widen(ops.ld_shared(address, num=self.bands), self.shape.dtype) for address in addresses]
         return [
             tuple(values[column(e)][2 * band + e // 2 % 2] for e in range(8)) for band in range(self.bands)
@@ -76,12 +79,33 @@ class Place:
             words = narrow([square[element + half] for square in outputs for half in (0, 2)], dtype)
             o.store(chunk * CHUNK + token, words)
 
-    @property
-    def _blocks(self) -> range:
-        return range(self.shape.key_size // 16)
+    def _accesses(
+        self, address: Int64, v_first: bool, dtype: type[Numeric]
+    ) -> Iterator[tuple[Int64, list[tuple[int, int, int]]]]:
+        """Addresses in a stored state, each with the band, square and element of the entries there."""
+        keys, values, size = self.shape.key_size, self.shape.value_size, dtype.width // 8
+        row, column = (size * keys, size) if v_first else (size, size * values)
+        address += Int64(Uint32(self.first * row + 2 * mod(self.lane, 4) * column))
+        rows = [(band, e) for band in range(self.bands) for e in (0, 2)]
+        for block, half in product(range(keys // 16), (0, 1)):
+            start = address + (16 * block + 8 * half) * column
+            if v_first:
+                for i, (band, e) in enumerate(rows):
+                    yield start + i * row, [(band, block, 4 * half + e + j) for j in (0, 1)]
+            else:
+                for j in (0, 1):
+                    yield start + j * column, [(band, block, 4 * half + e + j) for band, e in rows]
 
-    def _entry(self, band: int, block: int, element: int) -> tuple[Int32, Int32]:
-        return self.first + 2 * band + element // 2 % 2, position(self.lane, element)[1] + 16 * block
+
+def _by_form(stored: Stored, access: Callable[[bool, type[Numeric]], Any], like: Any) -> Any:
+    """`access(v_first, dtype)`, for the form that the state has at run time."""
+
+    def by_layout(dtype: type[Numeric]) -> Any:
+        return either(stored.v_first, lambda: access(True, dtype), lambda: access(False, dtype), like)
+
+    if stored.in_bf16 is False:
+        return by_layout(Float32)
+    return either(stored.in_bf16, lambda: by_layout(BFloat16), lambda: by_layout(Float32), like)
 
 
 def read_state(state: State, tiles: list[Tile]) -> list[PerToken]:

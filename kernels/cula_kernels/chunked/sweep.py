@@ -1,88 +1,49 @@
-"""One block's pass over one segment: four warps prepare chunks in turn, and four advance the state."""
+"""A block's pass through its share of the work: some warps prepare chunks in turn, and four advance the state.
 
-from collections.abc import Callable, Hashable
-from dataclasses import dataclass
-from typing import Any, Protocol
+Both kinds go through the block's stints in the same order, and the ring never drains between two of them.
+"""
 
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any, Final, Protocol
+
+import cutlass
 from cutlass import Boolean, Float32, Int32, Int64, Numeric, cute
 
+import cula_core
 from cula_core import ops
-from cula_kernels.chunked.problem import CHUNK, Problem, Shape, Tokens, Work, token_range
-from cula_kernels.chunked.ring import WARPS, Ring, Stage
+from cula_kernels.chunked.plan import BlockShare, Plan, Stint
+from cula_kernels.chunked.pool import NO_SLOT, Stop, has_initial_state, is_pooled, slot_of
+from cula_kernels.chunked.problem import CHUNK, Problem, Shape, Stored, Tokens, Work
+from cula_kernels.chunked.ring import Ring, Stage
+from cula_kernels.chunked.rule import ChunkRule, Job, Preparer, Retracer, fill
 from cula_kernels.chunked.state import PerToken, Place, State
-from cula_kernels.device.flow import branch, either, fold, pick, repeat, when
+from cula_kernels.chunked.summary import Workspace, entry_address
+from cula_kernels.device.flow import branch, either, fold, persist, pick, repeat, spin, when
 from cula_kernels.device.math import mod
-from cula_kernels.device.tiles import Tile
 
+_HOLDERS: Final = 4
+_PREPARERS: Final = 8
+_HOLDER_REGISTERS: Final = 216
+_PREPARER_REGISTERS: Final = 144
+"""With eight preparing warps a thread starts with 168 registers, and the two kinds of warp trade."""
 
-@dataclass(frozen=True)
-class Job:
-    """A preparing warp's view of the launch. Without `outputs`, only the state is wanted and q is not read."""
-
-    work: Work
-    lane: Int32
-    scratch: Tile
-    scale: Float32
-    constant: Float32
-    """A number that the call passes to its rule."""
-    outputs: bool
-
-
-class Preparer(Protocol):
-    """The work that needs no state. One warp does it for a whole chunk, each lane holding K / 32 channels."""
-
-    def load(self, chunk: Int32) -> Any:
-        """Start loading a chunk's inputs, and return them as nested tuples of scalars."""
-
-    def prepare(self, chunk: Int32, inputs: Any, stage: Stage, load_next: Callable[[], Any]) -> Any:
-        """Fill `stage`. Call `load_next` once registers allow and the stage's `values` are free; return its result."""
-
-
-class ChunkRule(Hashable, Protocol):
-    """What a recurrence gives the chunked kernels. It is a frozen dataclass, and part of their key in the cache."""
-
-    @property
-    def shape(self) -> Shape: ...
-
-    @property
-    def splits(self) -> bool:
-        """Whether preparing is so cheap that two blocks should share a head where the card has room."""
-
-    @property
-    def reverses(self) -> bool:
-        """Whether it heeds `Problem.reverse`."""
-
-    @property
-    def crowded(self) -> bool:
-        """Whether it needs nearly all registers. See `assembler_options`."""
-
-    @property
-    def segment_decay(self) -> Callable[[Work, Float32], Float32] | None:
-        """The number by which a segment multiplies the state, given the call's constant. None if that is a matrix."""
-
-    def preparer(self, job: Job) -> Preparer: ...
-
-    def step(self, place: Place, stage: Stage, state: State, outputs: bool) -> tuple[State, PerToken]:
-        """Advance a warp's rows of the state by one chunk, and give that chunk's outputs if they are wanted."""
-
-
-def summary_rows(rule: ChunkRule) -> int:
-    """A segment's summary is the state that it makes of zeros, and then any matrix by which it multiplies the state.
-
-    A sweep gets the matrix as K more rows of the state, which start from the identity and see values of zero.
-    """
-    return rule.shape.value_size + (rule.shape.key_size if rule.segment_decay is None else 0)
+Step = Callable[[Int32, Stage, State], tuple[State, PerToken]]
+"""From a chunk, its stage and the state before it, to the state after it and its outputs."""
 
 
 class Task(Protocol):
-    """What a sweep does with its segment. `Forward` runs a rule, and a backward pass brings a task of its own."""
+    """What a sweep does with its chunks. `Forward` runs a rule, and a backward pass brings a task of its own."""
 
     def preparer(self, job: Job) -> Preparer: ...
 
-    def carry(self, sweep: "Sweep", work: Work, place: Place, state: State) -> State:
-        """Take `state` through the segment, with `sweep.each_chunk`."""
+    def carry(
+        self, each_chunk: Callable[[Step, type[Numeric]], State], work: Work, place: Place, state: State
+    ) -> State:
+        """The result of `each_chunk(step, dtype)`, which takes `state` through `work` and writes `dtype` outputs."""
 
-    def clear(self, work: Work, thread: Int32) -> None:
+    def clear(self, problem: Problem, thread: Int32, threads: Int32) -> None:
         """Call `zero_padding` on each tensor of results."""
 
 
@@ -93,147 +54,178 @@ class Forward:
     def preparer(self, job: Job) -> Preparer:
         return self.rule.preparer(job)
 
-    def carry(self, sweep: "Sweep", work: Work, place: Place, state: State) -> State:
-        def step(_: Int32, stage: Stage, state: State) -> tuple[State, PerToken]:
-            return self.rule.step(place, stage, state, sweep.outputs)
+    def carry(
+        self, each_chunk: Callable[[Step, type[Numeric]], State], work: Work, place: Place, state: State
+    ) -> State:
+        return each_chunk(lambda _, stage, state: self.rule.step(place, stage, state), self.rule.shape.dtype)
 
-        return sweep.each_chunk(work, place, state, step, self.rule.shape.dtype)
+    def clear(self, problem: Problem, thread: Int32, threads: Int32) -> None:
+        zero_padding(problem, problem.o, 2 * self.rule.shape.value_size, thread, threads)
 
-    def clear(self, work: Work, thread: Int32) -> None:
-        zero_padding(work, work.problem.o, 2 * self.rule.shape.value_size, thread)
+
+def sweep_ring(shape: Shape) -> Ring:
+    """Eight warps prepare where they can give registers to those that hold the state, and four elsewhere."""
+    trades = cula_core.supports(
+        "setmaxnreg", action="inc", count=_HOLDER_REGISTERS, arch=cula_core.current_arch()
+    )
+    return Ring.fitting(shape, _HOLDERS, _PREPARERS if trades else 4)
 
 
 class Sweep:
-    """With `outputs`, the pass that writes o and the final state. Without, the pass that summarises a segment.
+    """The kernel that writes the outputs and the final states."""
 
-    `outputs` may be a runtime value, so that one kernel makes both. A block holds `block_rows` rows of the state.
-    """
+    def __init__(self, rule: Retracer, task: Task, problem: Problem, block: Int32) -> None:
+        self.rule, self.task, self.problem, self.block = rule, task, problem, block
+        self.shape, self.ring = rule.shape, sweep_ring(rule.shape)
+        self.warp, self.lane = self.ring.start()
 
-    def __init__(self, rule: ChunkRule, task: Task, block_rows: int, *, outputs: Any) -> None:
-        self.task, self.block_rows, self.outputs = task, block_rows, outputs
-        self.shape, self.summary_rows = rule.shape, summary_rows(rule)
-        self.ring = Ring.fitting(rule.shape.key_size)
-        self.parts = pick(
-            outputs, Int32(rule.shape.value_size // block_rows), self.summary_rows // block_rows
-        )
+    def run(self, scale: Float32, constant: Float32) -> None:
+        branch(self.warp >= _HOLDERS, lambda: self._prepare(scale, constant), self._hold)
 
-    def blocks(self, problem: Problem) -> Int32:
-        return Int32(problem.sequences * problem.heads) * self._segments(problem) * self.parts
+    def _prepare(self, scale: Float32, constant: Float32) -> None:
+        ring, own = self.ring, self.warp - _HOLDERS
+        if ring.preparers > 4 and _HOLDERS == 4:
+            ops.setmaxnreg("dec", _PREPARER_REGISTERS)
+        share = BlockShare(self.problem, self.block)
 
-    def run(self, problem: Problem, block: Int32, scale: Float32, constant: Float32) -> None:
-        thread = cute.arch.thread_idx()[0]
-        warp, lane = cute.arch.make_warp_uniform(thread // 32), mod(thread, 32)
-        part, rest = mod(block, self.parts), block // self.parts
-        head, rest = mod(rest, Int32(problem.heads)), rest // Int32(problem.heads)
-        work = Work.of(problem, rest // self._segments(problem), mod(rest, self._segments(problem)), head)
-        self.ring.start(thread)
-        bands, first_row = self.block_rows // (16 * WARPS), part * self.block_rows
-
-        def prepare() -> None:
-            own = warp - WARPS
-            job = Job(work, lane, self.ring.scratch(own, lane), scale, constant, self.outputs is not False)
-            is_first = self.with_outputs((part == 0) & (work.segment == 0))
-            when(is_first, lambda: self.task.clear(work, 32 * own + lane))
-            when(own < work.chunks, lambda: self._prepare(job, own, first_row))
-
-        place = Place(self.shape, bands, lane, first_row + (8 * warp + lane // 4) * 2 * bands)
-        branch(warp >= WARPS, prepare, lambda: self._advance(work, place))
-
-    def with_outputs(self, condition: Boolean) -> Any:
-        return self.outputs is not False and condition & self.outputs
-
-    def each_chunk(
-        self,
-        work: Work,
-        place: Place,
-        state: State,
-        step: Callable[[Int32, Stage, State], tuple[State, PerToken]],
-        dtype: type[Numeric],
-    ) -> State:
-        """`state, outputs = step(chunk, stage, state)` for each chunk of the segment. It writes them in `dtype`."""
-        o = work.cursor(work.problem.o, 2 * place.first)
-
-        def one(turn: Int32, state: State) -> State:
-            chunk = work.chunk(turn)
-            state, outputs = step(chunk, self.ring.await_filled(turn, place.lane), state)
-            self.ring.mark_empty(turn)
-            when(self.outputs, lambda: place.store_outputs(o, chunk, outputs, dtype))
-            return state
-
-        after: State = fold(0, work.chunks, 1, one, state)
-        return after
-
-    def _segments(self, problem: Problem) -> Int32:
-        """The last segment needs no summary."""
-        return Int32(problem.segments) - pick(self.outputs, Int32(0), 1)
-
-    def _prepare(self, job: Job, first: Int32, first_row: Int32) -> None:
-        preparer = self.task.preparer(job)
-
-        def one(turn: Int32, inputs: Any) -> Any:
-            stage, chunk = self.ring.await_empty(turn, job.lane), job.work.chunk(turn)
-
-            def load_next() -> Any:
-                self._copy_values(job, chunk, stage, first_row)
-                return preparer.load(job.work.chunk(turn + WARPS))
-
-            following = preparer.prepare(chunk, inputs, stage, load_next)
-            self.ring.mark_filled(turn)
-            return following
-
-        fold(first, job.work.chunks, WARPS, one, preparer.load(job.work.chunk(first)))
-
-    def _copy_values(self, job: Job, chunk: Int32, stage: Stage, first_row: Int32) -> None:
-        """Start copying the block's rows of v into the stage. Rows of a summary's matrix get zeros."""
-        size, lanes = self.shape.value_size, self.block_rows // 8
-        token, column = job.lane // lanes, mod(job.lane, lanes) * 8
-        v = job.work.cursor(job.work.problem.v, 2 * (mod(first_row, size) + column))
-        wanted = None if self.outputs is True else pick(first_row < size, Int32(16), 0)
-        for step in range(0, CHUNK, 32 // lanes):
-            ops.cp_async(
-                stage.values.at(token + step, column),
-                v.at(chunk * CHUNK + step + token),
-                size=16,
-                cop="cg",
-                src_size=wanted,
+        def stint(index: Int32, passed: Int32) -> Int32:
+            work = share.stint(index).work
+            if self.problem.pool is not None:
+                when(
+                    work.length == 0,
+                    lambda: _zero_row(
+                        work, 2 * self.shape.value_size, 32 * own + self.lane, 32 * ring.preparers
+                    ),
+                )
+            job, first = (
+                Job(work, self.lane, ring.system(own), scale, constant, queries=True),
+                mod(own - passed, ring.preparers),
             )
 
-    def _advance(self, work: Work, place: Place) -> None:
-        final, state = work.problem.final, self.task.carry(self, work, place, self._entry_state(work, place))
-        address = pick(self.outputs, work.state(final), self._summary(work, work.segment))
-        strides = pick(self.outputs, final.row, 4 * self.shape.key_size), pick(self.outputs, final.column, 4)
-        is_last = (work.segment == Int32(work.problem.segments) - 1) & (final.address != 0)
-        when(pick(self.outputs, is_last, True), lambda: place.store(state, address, *strides))
+            def prepare_own() -> None:
+                preparer = self.task.preparer(job)
 
-    def _entry_state(self, work: Work, place: Place) -> State:
-        # Zeros in the V rows of the state, and the identity in any rows below them.
-        nothing = place.identity(self.shape.value_size)
-        if self.outputs is False:
-            return nothing
-        initial, chained = work.problem.initial, work.segment > 0
-        address = pick(chained, self._summary(work, work.segment - 1), work.state(initial))
-        strides = (
-            pick(chained, Int64(4 * self.shape.key_size), initial.row),
-            pick(chained, Int64(4), initial.column),
+                def one(turn: Int32) -> None:
+                    loaded = preparer.load(chunk := work.chunk(turn))
+                    stage = ring.await_empty(passed + turn, self.lane)
+                    fill(self.shape, work, preparer, loaded, stage, chunk, work.chunk(turn + ring.preparers))
+                    ring.mark_filled(passed + turn)
+
+                repeat(first, work.chunks, ring.preparers, one)
+
+            when(first < work.chunks, prepare_own)
+            return passed + work.chunks
+
+        fold(0, share.stints, 1, stint, Int32(0))
+        threads = 32 * ring.preparers
+        self.task.clear(
+            self.problem, self.block * threads + 32 * own + self.lane, Int32(self.problem.blocks) * threads
         )
-        given = self.with_outputs(chained | (initial.address != 0))
-        state: State = either(given, lambda: place.load(address, *strides), lambda: nothing, nothing)
+
+    def _hold(self) -> None:
+        ring, bands = self.ring, self.shape.value_size // (16 * _HOLDERS)
+        if ring.preparers > 4 and _HOLDERS == 4:
+            ops.setmaxnreg("inc", _HOLDER_REGISTERS)
+        share = BlockShare(self.problem, self.block)
+        place = Place(self.shape, bands, self.lane, (8 * self.warp + self.lane // 4) * 2 * bands)
+
+        def stint(index: Int32, passed: Int32) -> Int32:
+            own = share.stint(index)
+            self._carry(own, place, passed)
+            return passed + own.work.chunks
+
+        fold(0, share.stints, 1, stint, Int32(0))
+
+    def _carry(self, stint: Stint, place: Place, passed: Int32) -> None:
+        """Take a state through a stint, which follows `passed` turns of the ring."""
+        problem, work, ring = self.problem, stint.work, self.ring
+        slot = slot_of(problem, work.sequence)
+        is_live = (work.length > 0) | ~Boolean(is_pooled(problem))
+        entry = self._entry_state(stint, place, slot, is_live)
+        handover = Stored(Workspace.of(self.rule, problem).handover(Int64(self.block)))
+        last = problem.final.at(slot, work.head).unless(stint.hands_over, handover)
+        is_wanted = stint.hands_over | (stint.is_last & (problem.final.address != 0) & is_live)
+
+        def advance(first: Any, stop: Int32, state: State) -> State:
+            def each_chunk(step: Step, dtype: type[Numeric]) -> State:
+                o = work.cursor(problem.o, 2 * place.first)
+
+                def one(turn: Int32, state: State) -> State:
+                    chunk = work.chunk(turn)
+                    state, outputs = step(chunk, ring.await_filled(passed + turn, self.lane), state)
+                    ring.mark_empty(passed + turn)
+                    place.store_outputs(o, chunk, outputs, dtype)
+                    return state
+
+                after: State = fold(first, stop, 1, one, state)
+                return after
+
+            return self.task.carry(each_chunk, work, place, state)
+
+        if (pool := problem.pool) is None:
+            state = advance(0, work.chunks, entry)
+            when(is_wanted, lambda: place.store(state, last))
+        else:
+
+            def leg(carried: Any) -> tuple[Boolean, Any]:
+                done, previous, state = carried
+                stop = Stop(*previous).following(work, self.lane)
+                turns, is_kept = stop.chunks - work.skipped // CHUNK, stop.slot != NO_SLOT
+                state = advance(done, turns, state)
+                stored = last.unless(is_kept, pool.kept.at(stop.slot, work.head))
+                when(is_kept | is_wanted, lambda: place.store(state, stored))
+                return is_kept, (turns, tuple(stop), state)
+
+            persist(leg, (Int32(0), tuple(Stop.before(work)), entry))
+        when(stint.hands_over, self._announce)
+
+    def _entry_state(self, stint: Stint, place: Place, slot: Int32, is_live: Boolean) -> State:
+        problem, work, previous = self.problem, stint.work, stint.previous
+        handed = Plan(problem).handed(self.block - 1, self.warp)
+        when(stint.takes_over, lambda: spin(lambda: ops.ld_global(handed, sem="acquire")[0] != 0))
+        handover = Workspace.of(self.rule, problem).handover(Int64(self.block - 1))
+        ours = Stored(
+            pick(stint.takes_over, handover, entry_address(self.rule, problem, previous, work.head))
+        )
+        stored = problem.initial.at(slot, work.head).unless(stint.takes_over | (previous != -1), ours)
+        is_given = stint.takes_over | (previous >= 0) | (has_initial_state(problem, work.sequence) & is_live)
+        state: State = either(is_given, lambda: place.load(stored), place.zeros, place.zeros())
         return state
 
-    def _summary(self, work: Work, segment: Int32) -> Int64:
-        return work.summary(segment, 4 * self.summary_rows * self.shape.key_size)
+    def _announce(self) -> None:
+        ops.fence()
+        cute.arch.sync_warp()
+        handed = Plan(self.problem).handed(self.block, self.warp)
+        when(self.lane == 0, lambda: ops.st_global(handed, Int32(1), sem="release"))
 
 
-def zero_padding(work: Work, tokens: Tokens, size: int, thread: Int32) -> None:
-    """Write `size` zero bytes for each packed token that lies before the first sequence or after the last."""
-    problem, lanes = work.problem, size // 8
-    address = tokens.address + work.head * tokens.head + 8 * mod(thread, lanes)
-    start, stop = token_range(problem, work.sequence)
+def _zero_row(work: Work, size: int, thread: Int32, threads: int) -> None:
+    """Write zeros for one head of a padded row, whose tokens reach to the next row's. `zero_padding` has the last."""
+    problem, lanes = work.problem, size // 16
+    count = (
+        Plan(problem).segment(cutlass.min(work.sequence + 1, Int32(problem.sequences) - 1)).start - work.first
+    )
+    o = replace(work, count=count).cursor(problem.o, 16 * mod(thread, lanes))
+    repeat(thread // lanes, count, threads // lanes, lambda token: ops.st_global(o.at(token), (0,) * 4))
 
-    def clear(token: Int32) -> None:
-        ops.st_global(address + token * tokens.token, (0, 0))
 
-    before = pick(work.sequence == 0, start, 0)
-    after = pick(work.sequence == Int32(problem.sequences) - 1, stop, problem.length)
-    for low, high in ((0, before), (after, Int32(problem.length))):
-        repeat(low + thread // lanes, high, 32 * WARPS // lanes, clear)
+def zero_padding(problem: Problem, tokens: Tokens, size: int, thread: Int32, threads: Int32) -> None:
+    """Write zeros for the packed tokens that lie before the first sequence or after the last.
+
+    `tokens` has `size` bytes a head. `thread` is one of the `threads` that share the job.
+    """
+    first, last = (Plan(problem).segment(index) for index in (0, problem.sequences - 1))
+    pieces = Int32(problem.heads) * (size // 16)
+
+    def clear(low: Int32, high: Int32) -> None:
+        def one(token: Int32) -> None:
+            def write(piece: Int32) -> None:
+                within = piece // (size // 16) * tokens.head + 16 * mod(piece, size // 16)
+                ops.st_global(tokens.address + token * tokens.token + within, (0,) * 4)
+
+            repeat(mod(thread, 32), pieces, 32, write)
+
+        repeat(low + thread // 32, high, threads // 32, one)
+
+    for low, high in ((Int32(0), first.start), (last.start + last.length, Int32(problem.length))):
+        when(low < high, partial(clear, low, high))

@@ -6,6 +6,7 @@ from typing import Any
 import cutlass
 from cutlass import Boolean, Int32, cute
 
+import cula_core
 from cula_core import ops
 
 
@@ -18,7 +19,7 @@ def fold(start: Any, stop: Any, step: int, body: Callable[[Int32, Any], Any], ca
 
 
 @cute.jit
-def repeat(start: Any, stop: Any, step: int, body: Callable[[Int32], Any]) -> None:
+def repeat(start: Any, stop: Any, step: Any, body: Callable[[Int32], Any]) -> None:
     for i in cutlass.range(start, stop, step, unroll=1):
         body(i)
 
@@ -50,10 +51,25 @@ def either(condition: Boolean, then: Callable[[], Any], otherwise: Callable[[], 
 
 
 @cute.jit
-def await_phase(barrier: Int32, parity: Int32) -> None:
-    done = ops.mbarrier_try_wait(barrier, parity)
+def persist(body: Callable[[Any], tuple[Boolean, Any]], carried: Any) -> Any:
+    """`again, carried = body(carried)`, once and then for as long as `again` holds."""
+    again = Boolean(True)
+    while again:
+        again, carried = body(carried)
+    return carried
+
+
+@cute.jit
+def spin(is_done: Callable[[], Boolean]) -> None:
+    done = is_done()
     while not done:
-        done = ops.mbarrier_try_wait(barrier, parity)
+        done = is_done()
+
+
+def await_phase(barrier: Int32, parity: Int32) -> None:
+    """Before sm_90 a thread cannot sleep on an mbarrier, so it polls."""
+    can_sleep = cula_core.supports("mbarrier_try_wait", Int32, Int32, arch=cula_core.current_arch())
+    spin(lambda: (ops.mbarrier_try_wait if can_sleep else ops.mbarrier_test_wait)(barrier, parity))
 
 
 def pick(condition: Any, a: Any, b: Any) -> Any:

@@ -2,12 +2,12 @@
 
 import math
 from collections.abc import Sequence
-from operator import add, mul
+from operator import add, mul, sub
 from typing import Any, Final
 
 from cutlass import BFloat16, Float16, Float32, Int32, Numeric, Uint32, select_
 
-from cula_core import ops
+from cula_core import inline_ptx, ops
 from cula_kernels.device.flow import pick
 
 LOG2_E: Final = math.log2(math.e)
@@ -31,12 +31,20 @@ def ceil_div(a: Int32, b: Any) -> Int32:
 
 
 def times(a: Floats, b: Floats) -> Floats:
-    """Element by element, as is `plus`."""
+    """Element by element, as are `plus` and `minus`."""
     return tuple(map(mul, a, b))
 
 
 def plus(a: Floats, b: Floats) -> Floats:
     return tuple(map(add, a, b))
+
+
+def minus(a: Floats, b: Floats) -> Floats:
+    return tuple(map(sub, a, b))
+
+
+def powers_of_two(exponents: Sequence[Float32]) -> Floats:
+    return tuple(ops.ex2(x, ftz=True) for x in exponents)
 
 
 def exp(x: Float32) -> Float32:
@@ -56,6 +64,18 @@ def softplus(x: Float32) -> Float32:
     series = y * (1.0 + y * (-1 / 2 + y * (1 / 3 - y * (1 / 4))))
     logarithm = ops.lg2(1.0 + y, ftz=True) * math.log(2)
     return Float32(select_(x > 20.0, x, select_(y < 1 / 32, series, logarithm)))
+
+
+def binary_softplus(x: Float32) -> Float32:
+    """`log2(1 + 2^x)`, within 6e-5 of itself. It takes half the instructions of `softplus`."""
+    y = ops.ex2(-magnitude(x), ftz=True)
+    ratio = 1.4426132 + y * (-0.7169873 + y * (0.44189837 + y * (-0.22711877 + y * 0.05965122)))
+    return ops.fmax(x, Float32(0)) + y * ratio
+
+
+def magnitude(x: Float32) -> Float32:
+    """`|x|`, which costs nothing: ptxas folds it into the instruction that reads it."""
+    return inline_ptx("abs.f32 $0, $1;", x, outputs=Float32, pure=True)
 
 
 def inverse_norm(squared_norm: Float32) -> Float32:

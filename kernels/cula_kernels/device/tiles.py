@@ -6,13 +6,15 @@ column `2 * (lane % 4) + e % 2 + 8 * (e // 4)`. Rounded to bf16 with `narrow`, i
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
-from cutlass import Float32, Int32
+from cutlass import Float16, Float32, Int32, Numeric, cute
 
+import cula_core
 from cula_core import ops
 from cula_kernels.device.flow import pick
-from cula_kernels.device.math import Floats, Words, mod, narrow, plus
+from cula_kernels.device.math import Floats, Words, mod, narrow, plus, widen
 
 Square = Floats
 
@@ -64,6 +66,16 @@ def flipped(fragment: Fragment) -> Fragment:
     return tuple(ops.movmatrix(fragment[i]) for i in (0, 2, 1, 3))
 
 
+def store_matrices(address: Int32, words: Words) -> None:
+    """`ops.stmatrix`, also before sm_90: lane `8 i + r` has the `address` of row r of the matrix in word i."""
+    if cula_core.supports("stmatrix", Int32, (Int32,) * len(words), arch=cula_core.current_arch()):
+        ops.stmatrix(address, words)
+        return
+    lane = cute.arch.lane_idx()
+    for i, word in enumerate(words):
+        ops.st_shared(ops.shfl(address, 8 * i + lane // 4) + 4 * mod(lane, 4), word)
+
+
 @dataclass(frozen=True)
 class Tile:
     """16 rows of `columns` bf16 at a shared `address`. The padding of its rows spreads them over the banks."""
@@ -76,12 +88,18 @@ class Tile:
     def size(columns: int) -> int:
         return 16 * (2 * columns + 16)
 
+    def load_row(self, row: int, count: int, dtype: type[Numeric]) -> Floats:
+        """The lane's `count` neighbouring columns of a row."""
+        return widen(ops.ld_shared(self.at(row, count * self.lane), num=count // 2), dtype)
+
+    def store_square(self, square: Square) -> None:
+        """Write the first 16 columns."""
+        for element, word in zip(range(0, 8, 2), narrow(square), strict=True):
+            ops.st_shared(self.at(*position(self.lane, element)), word)
+
     def store_row(self, row: int, values: Any) -> None:
         """Write a row, of which each lane holds the same number of neighbouring columns."""
-        self.store_words(row, narrow(values))
-
-    def store_words(self, row: int, words: Words) -> None:
-        ops.st_shared(self.at(row, 2 * len(words) * self.lane), words)
+        ops.st_shared(self.at(row, len(values) * self.lane), narrow(values))
 
     def left(self, block: int) -> Fragment:
         """The `block`th 16 columns, as a left fragment."""
@@ -117,6 +135,23 @@ def inner_products(lefts: list[Tile], right: Tile) -> list[Square]:
             multiply(left.left(block), fragment, each) for left, each in zip(lefts, products, strict=True)
         ]
     return products
+
+
+def squared_norms(tiles: list[Tile], dtype: type[Numeric]) -> Float32:
+    """That of row t of the first tile in lane t, and that of row t of the last in lane 16 + t."""
+    lane, squares = tiles[0].lane, [zeros() for _ in tiles]
+    mma = partial(ops.mma_sync, shape="m16n8k8", atype="f16" if dtype is Float16 else "bf16")
+    for block in range(tiles[0].columns // 16):
+        for i, tile in enumerate(tiles):
+            words = tile.left(block)
+            # Eight columns at a time, the registers of the left factor serve as the right one with no move.
+            for a in (words[:2], words[2:]):
+                squares[i] = (*mma(a, a[:1], squares[i][:4]), *mma(a, a[1:], squares[i][4:]))
+    holder = mod(lane, 8) * 4 + mod(lane, 8) // 2
+    norms = [
+        pick((lane & 8) == 0, *(ops.shfl(x, holder) for x in on_diagonal(each, lane))) for each in squares
+    ]
+    return pick(lane < 16, norms[0], norms[-1])
 
 
 def half_products(left: Tile, right: Tile, first: Int32) -> Square:

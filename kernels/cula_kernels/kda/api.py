@@ -1,4 +1,4 @@
-"""KDA's torch functions: `chunk_kda`, `fused_recurrent_kda`, `kda_decode` and `kda_verify`."""
+"""KDA's torch functions: `chunk_kda`, `fused_recurrent_kda`, and those on a pool of states."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -6,8 +6,9 @@ from typing import Any
 import torch
 from torch.compiler import is_dynamo_compiling
 
-from cula_kernels.chunked.checkpoints import count_intervals
-from cula_kernels.chunked.problem import CHUNK
+from cula_kernels.chunked.checkpoints import count_checkpoints
+from cula_kernels.chunked.problem import CHUNK, flatten
+from cula_kernels.kda.backward.gradients import count_spans
 from cula_kernels.kda.backward.kernel import GradientKernel, SweepKernel
 from cula_kernels.kda.backward.memory import STATE_CHUNKS, BackwardProblem
 from cula_kernels.kda.decode import KdaTokenRule
@@ -15,9 +16,18 @@ from cula_kernels.kda.gate import gate_kind
 from cula_kernels.kda.prefill import KdaChunkRule
 from cula_kernels.runtime.arguments import NUMERIC, Arguments, Expected
 from cula_kernels.runtime.autograd import differentiable
-from cula_kernels.runtime.chunked import Addresses, ChunkedCall, Gradients, checked_shape, reachable
+from cula_kernels.runtime.chunked import (
+    ChunkedCall,
+    Gradients,
+    address_of,
+    checked_shape,
+    reachable,
+    states_of,
+    tokens_of,
+)
 from cula_kernels.runtime.launch import OutputAndState, card_of, new_output
 from cula_kernels.runtime.operators import compilable, operator_of
+from cula_kernels.runtime.pool_prefill import PoolCall, pool_function
 from cula_kernels.runtime.recurrent import TokenCall, run_decode, run_sequences
 from cula_kernels.runtime.speculative import run_verify
 
@@ -29,6 +39,8 @@ _OWN = {
 }
 
 _SPAN_CHUNKS = (64, 32, 16, 8, 4)
+_INVARIANT_SPAN = 16
+"""A span starts from a rounded gradient, so with `batch_invariant` its length may not follow the batch."""
 _WAVES = 6
 """The blocks that each multiprocessor should get, so that the last wave of them is a small share."""
 
@@ -61,6 +73,7 @@ def plan_chunk_kda(
     dt_bias: torch.Tensor | None = None,
     chunk_size: int = 64,
     transpose_state_layout: bool = False,
+    batch_invariant: bool = False,
 ) -> ChunkedCall[KdaChunkRule]:
     """Run Kimi Delta Attention over whole sequences, with the arguments of fla's `chunk_kda`.
 
@@ -73,27 +86,55 @@ def plan_chunk_kda(
     inputs, v_first = {"q": q, "k": k, "v": v, "g": g, "beta": beta}, state_v_first or transpose_state_layout
     optional = {"A_log": A_log, "dt_bias": dt_bias, "initial_state": initial_state, "cu_seqlens": cu_seqlens}
     arguments = Arguments("chunk_kda", inputs, optional, {"scale": scale, "lower_bound": lower_bound}, _OWN)
-    if return_intermediate_states or cp_context is not None:
-        arguments.refuse("return_intermediate_states and cp_context have no kernel here; use fla's chunk_kda")
-    ceiling = _beta_ceiling(arguments, use_beta_sigmoid_in_kernel, allow_neg_eigval)
-    if use_gate_in_kernel and (safe_gate if lower_bound is None else not lower_bound < 0):
+    if cp_context is not None:
+        arguments.refuse("cp_context has no kernel here; use fla's chunk_kda")
+    if use_gate_in_kernel and safe_gate and lower_bound is None:
+        arguments.refuse("lower_bound is None, but the bounded gate and safe_gate need a negative one")
+    call = _chunked_call(
+        arguments,
+        scale=scale,
+        lower_bound=lower_bound,
+        l2norm=use_qk_l2norm_in_kernel,
+        gate=use_gate_in_kernel,
+        ceiling=_beta_ceiling(arguments, use_beta_sigmoid_in_kernel, allow_neg_eigval),
+        batch_invariant=batch_invariant,
+        v_first=v_first,
+        output_final_state=output_final_state,
+    )
+    return call.keeping(arguments, chunk_size, cu_seqlens_cpu) if return_intermediate_states else call
+
+
+def _chunked_call(
+    arguments: Arguments,
+    *,
+    scale: float | None,
+    lower_bound: float | None,
+    l2norm: bool,
+    gate: bool,
+    ceiling: int,
+    batch_invariant: bool,
+    v_first: bool = True,
+    output_final_state: bool = False,
+) -> ChunkedCall[KdaChunkRule]:
+    if lower_bound is not None and not lower_bound < 0:
         arguments.refuse(
             f"lower_bound is {lower_bound}, but the bounded gate and safe_gate need a negative one"
         )
-    shape = checked_shape(arguments, v_first)
+    shape, tensors = checked_shape(arguments, v_first), arguments.tensors
     return ChunkedCall(
         KdaChunkRule(
-            shape, gate_kind(use_gate_in_kernel, lower_bound), NUMERIC[g.dtype], NUMERIC[beta.dtype]
+            shape, gate_kind(gate, lower_bound), *(NUMERIC[tensors[each].dtype] for each in ("g", "beta"))
         ),
-        inputs,
-        initial_state=initial_state,
+        {name: tensors[name] for name in ("q", "k", "v", "g", "beta")},
+        initial_state=tensors.get("initial_state"),
         output_final_state=output_final_state,
         state_v_first=v_first,
-        cu_seqlens=cu_seqlens,
+        cu_seqlens=tensors.get("cu_seqlens"),
         scale=scale,
         constant=lower_bound or 0.0,
-        parameters={"rates": A_log, "dt_bias": dt_bias},
-        settings={"l2norm": int(bool(use_qk_l2norm_in_kernel)), "beta_ceiling": ceiling},
+        parameters={"rates": tensors.get("A_log"), "dt_bias": tensors.get("dt_bias")},
+        batch_invariant=batch_invariant,
+        settings={"l2norm": int(bool(l2norm)), "beta_ceiling": ceiling},
     )
 
 
@@ -105,18 +146,25 @@ def _gradients(call: ChunkedCall[KdaChunkRule], do: torch.Tensor, d_final: torch
     dbeta = v.new_zeros(v.shape[:3], dtype=torch.float32)
     d_initial = None if call.initial_state is None else call.new_states()
 
-    def intervals(chunks: int) -> int:
-        return count_intervals(call.sequences, length, chunks, packed=call.cu_seqlens is not None)
+    span = (
+        _INVARIANT_SPAN
+        if call.batch_invariant
+        else _span_chunks(batch * length * heads, card_of(v).processors)
+    )
+    spans = count_spans(call.sequences, batch * length, length, span, packed=call.cu_seqlens is not None)
+    span_blocks = min(
+        spans, 2 * (batch * length // (span * CHUNK)) + -(-_WAVES * card_of(v).processors // heads)
+    )
+    has_gate = call.rule.gate != "ready"
+    gate_sums = v.new_zeros((span_blocks, heads, 2, keys), dtype=torch.float32) if has_gate else None
 
-    def checkpoints(chunks: int) -> torch.Tensor:
-        return v.new_empty((intervals(chunks), heads, keys, values), dtype=torch.bfloat16)
-
-    span = _span_chunks(batch * length * heads, card_of(v).processors)
-    gate_sums = v.new_zeros((intervals(span), heads, 2, keys), dtype=torch.float32)
+    def checkpoints(chunks: int, edges: torch.Tensor | None) -> int:
+        count = count_checkpoints(batch * length, chunks, 0 if edges is None else call.sequences)
+        return address_of(v.new_empty((count, heads, keys, values), dtype=torch.bfloat16))
 
     def launch() -> None:
-        addresses = Addresses()
-        problem = call.problem(addresses, new_output(v), None, side_by_side=2)
+        room = call.room(directions=2)
+        scratch = v.new_empty(room.tables + 2 * room.workspace, dtype=torch.uint8)
         factors = v.new_empty((batch, length, heads, 4), dtype=torch.float32)
         tokens = {
             "do": reachable(do),
@@ -128,19 +176,23 @@ def _gradients(call: ChunkedCall[KdaChunkRule], do: torch.Tensor, d_final: torch
             "factors": factors,
         }
         backward = BackwardProblem(
-            problem,
-            **{name: addresses.tokens(each) for name, each in tokens.items()},
-            d_final=addresses.states(d_final, call.state_v_first),
-            d_initial=addresses.states(d_initial, call.state_v_first),
-            workspace=addresses.of(call.new_summaries(problem.segments)),
-            states=addresses.of(checkpoints(STATE_CHUNKS)),
-            d_states=addresses.of(checkpoints(span)),
+            call.problem(room, scratch, new_output(v))._replace(
+                initial=states_of(call.initial_state, call.state_v_first)
+            ),
+            **{name: tokens_of(each) for name, each in tokens.items()},
+            d_final=states_of(d_final, call.state_v_first),
+            d_initial=states_of(d_initial, call.state_v_first),
+            workspace=address_of(scratch, room.tables + room.workspace),
+            states=checkpoints(STATE_CHUNKS, call.initial_state),
+            d_states=checkpoints(span, d_final),
             span_chunks=span,
-            spans=intervals(span),
-            gate_sums=addresses.of(gate_sums),
+            spans=spans,
+            span_blocks=span_blocks,
+            gate_sums=address_of(gate_sums),
         )
+        integers = list(map(int, flatten(backward)))
         for kernel in (SweepKernel, GradientKernel):
-            call.launch(kernel, backward, dv)
+            call.launcher(kernel)(scratch, integers, call.output_scale, float(call.constant))
 
     if call.sequences:
         launch()
@@ -148,9 +200,11 @@ def _gradients(call: ChunkedCall[KdaChunkRule], do: torch.Tensor, d_final: torch
         dq, dk, dv, dg = (each.zero_() for each in (dq, dk, dv, dg))
     if heads != q.shape[2]:
         dq, dk = (each.unflatten(2, (q.shape[2], -1)).sum(3) for each in (dq, dk))
-    by_channel = gate_sums.sum(0)
-    gate = {"dt_bias": by_channel[:, 0].flatten(), "A_log": by_channel[:, 1].sum(1)}
-    return {"q": dq, "k": dk, "v": dv, "g": dg, "beta": dbeta, "initial_state": d_initial, **gate}
+    found: Gradients = {"q": dq, "k": dk, "v": dv, "g": dg, "beta": dbeta, "initial_state": d_initial}
+    if gate_sums is not None:
+        by_channel = gate_sums.sum(0)
+        found |= {"dt_bias": by_channel[:, 0].flatten(), "A_log": by_channel[:, 1].sum(1)}
+    return found
 
 
 def _span_chunks(tokens: int, processors: int) -> int:
@@ -166,6 +220,67 @@ def _differentiated(arguments: dict[str, Any]) -> list[str]:
 
 
 chunk_kda = differentiable("chunk_kda", plan_chunk_kda, _gradients, _differentiated)
+
+
+def _plan_prefill(
+    q: torch.Tensor,
+    k: torch.Tensor,
+    v: torch.Tensor,
+    g: torch.Tensor,
+    beta: torch.Tensor,
+    state: torch.Tensor,
+    indices: torch.Tensor,
+    cu_seqlens: torch.Tensor,
+    *,
+    has_state: torch.Tensor | None = None,
+    checkpoint_offsets: torch.Tensor | None = None,
+    checkpoint_indices: torch.Tensor | None = None,
+    A_log: torch.Tensor | None = None,
+    dt_bias: torch.Tensor | None = None,
+    scale: float | None = None,
+    lower_bound: float | None = None,
+    use_qk_l2norm_in_kernel: bool = False,
+    use_gate_in_kernel: bool = False,
+    use_beta_sigmoid_in_kernel: bool = False,
+    allow_neg_eigval: bool = False,
+    null_slot: int | None = None,
+    batch_invariant: bool = False,
+    out: torch.Tensor | None = None,
+) -> PoolCall:
+    """Run packed sequences of any lengths through KDA, updating their states in place. Returns the output.
+
+    The tokens are `[1, T, ...]`, and `cu_seqlens` has the N + 1 bounds of the sequences. The arguments that are not
+    named below are those of `kda_decode`. An empty sequence touches no state, and a padded row gives zeros.
+
+    Args:
+        has_state: bool `[N]`. False starts a sequence from zeros, whatever its slot holds.
+        checkpoint_offsets: `[N, C]`. The state after that many of the sequence's tokens is also kept. An offset that
+            is not a multiple of 16, or lies outside the sequence, keeps nothing.
+        checkpoint_indices: `[N, C]`: the slots for those states. A padding index keeps nothing.
+        batch_invariant: Make each sequence's bits independent of the rest of the batch.
+    """
+    if not use_gate_in_kernel:
+        A_log = dt_bias = lower_bound = None
+    required = {"q": q, "k": k, "v": v, "g": g, "beta": beta, "cu_seqlens": cu_seqlens}
+    optional = {"A_log": A_log, "dt_bias": dt_bias, "out": out}
+    arguments = Arguments(
+        "kda_prefill", required, optional, {"scale": scale, "lower_bound": lower_bound}, _OWN
+    )
+    call = _chunked_call(
+        arguments,
+        scale=scale,
+        lower_bound=lower_bound,
+        l2norm=use_qk_l2norm_in_kernel,
+        gate=use_gate_in_kernel,
+        ceiling=_beta_ceiling(arguments, use_beta_sigmoid_in_kernel, allow_neg_eigval),
+        batch_invariant=batch_invariant,
+    )
+    return PoolCall.checked(
+        arguments, call, state, indices, has_state, checkpoint_offsets, checkpoint_indices, null_slot
+    )
+
+
+kda_prefill = pool_function("kda_prefill", _plan_prefill)
 
 
 @compilable("out", "final_state")

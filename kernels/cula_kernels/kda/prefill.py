@@ -15,59 +15,57 @@ bf16 for fp16 inputs too, since decayed values need its range.
 
 A pair's decay `G(j, t)` differs by channel, so (1) must split it between the two factors. Splitting every pair at the
 chunk's start takes one product, but one factor then grows as the inverse of the chunk's whole decay. Where that would
-leave the range of bf16, `_products_by_runs` splits each pair at a token between the two: five products, and no decay
-above one.
+leave the range of bf16, `_steep_products` splits each pair in the middle of the half of the chunk that t is in. To stay
+in range there, it takes a token that decays a channel by more than 2^-26 to decay it by just that.
 """
 
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable
+from dataclasses import dataclass
 from functools import partial, reduce
-from operator import add
-from typing import Any, Protocol
+from typing import Any, Final, Protocol
 
-import cutlass
-from cutlass import BFloat16, Float32, Int32, Int64, Numeric, cute
+from cutlass import BFloat16, Boolean, Float32, Int32, Int64, Numeric, cute
 
 from cula_core import ops
 from cula_kernels.chunked.kernel import PrefillKernel
-from cula_kernels.chunked.problem import CHUNK, Shape, Tokens, load_parameters
+from cula_kernels.chunked.plan import Costs
+from cula_kernels.chunked.problem import CHUNK, Shape, Work, load_parameters
 from cula_kernels.chunked.ring import Stage
+from cula_kernels.chunked.rule import Job
 from cula_kernels.chunked.solve import solve, store_inverse
 from cula_kernels.chunked.state import PerToken, Place, State, read_state, scaled, update_state
-from cula_kernels.chunked.sweep import Job
-from cula_kernels.device.flow import pick
+from cula_kernels.device.flow import either, pick
 from cula_kernels.device.math import (
-    LOG2_E,
     Channels,
     exp,
     inverse_norm,
+    magnitude,
+    minus,
     mod,
     narrow,
     plus,
+    powers_of_two,
     sigmoid,
-    sum_over_lanes,
-    sum_over_two_lanes,
     times,
     widen,
 )
-from cula_kernels.device.ptxas import seldom_else
 from cula_kernels.device.tiles import (
     Square,
     Tile,
+    by_column,
     column,
     inner_products,
     multiply,
     position,
+    squared_norms,
     transposed,
     zeros,
 )
 from cula_kernels.kda.gate import Gate, GateKind
 
-_SAFE_BITS = 120.0
+_SAFE_BITS: Final = 120.0
 """How far a factor's exponent may be from zero, in bf16's 127."""
-
-_Decays = Iterator[tuple[int, Channels | None]]
-"""Tokens, each with a decay for each channel. None stands for ones."""
+_STEEPEST_BITS: Final = 26.0
 
 
 @dataclass(frozen=True)
@@ -78,27 +76,35 @@ class KdaChunkRule:
     gate: GateKind
     g_dtype: type[Numeric]
     beta_dtype: type[Numeric]
-    splits = False
     reverses = False
-    crowded = True
-    segment_decay = None
+    mixes_channels = True
+    costs = Costs(summary=0.85, link=0.8)
 
     def preparer(self, job: Job) -> "KdaPreparer":
         return KdaPreparer(self, job, _ForwardWeighting())
 
-    def step(self, place: Place, stage: Stage, state: State, outputs: bool) -> tuple[State, PerToken]:
-        v = place.columns(stage.values)
-        of_value, of_recalled, of_output, _ = zip(*map(stage.factors, place.tokens), strict=True)
-        recalled, *answers = read_state(state, [stage.keys, stage.queries] if outputs else [stage.keys])
-        inverse, u = stage.inverse.right(0), []
-        for values, old in zip(v, recalled, strict=True):
-            side = tuple(of_value[column(e)] * values[e] - of_recalled[column(e)] * old[e] for e in range(8))
-            u.append(narrow(solve(side, inverse)))  # (2)
-        o = []
-        if outputs:
-            scores = stage.scores()
-            o = scaled([multiply(x, scores, y) for x, y in zip(u, answers[0], strict=True)], of_output)  # (3)
-        return update_state(state, stage.decay, (u, stage.updates)), o  # (4)
+    def step(self, place: Place, stage: Stage, state: State) -> tuple[State, PerToken]:
+        return advance(place, stage, state, place.columns(stage.values))
+
+    def retrace(self, work: Work, place: Place, stage: Stage, transition: State) -> tuple[State, Square]:
+        """The transpose of (4) and then of (2)."""
+        of_value, of_recalled, _, _ = zip(*map(stage.factors, place.tokens), strict=True)
+        ((by_write,),) = read_state(transition, [stage.updates])
+        by_side = [solve(by_write, stage.inverse.right_transposed(0))]
+        erased = [narrow(each) for each in scaled(by_side, [-x for x in of_recalled])]
+        return update_state(transition, stage.decay, (erased, stage.keys)), scaled(by_side, of_value)[0]
+
+
+def advance(place: Place, stage: Stage, state: State, v: PerToken) -> tuple[State, PerToken]:
+    """The state after a chunk whose values are `v`, and its outputs."""
+    of_value, of_recalled, of_output, _ = zip(*map(stage.factors, place.tokens), strict=True)
+    recalled, answers = read_state(state, [stage.keys, stage.queries])
+    inverse, scores, u = stage.inverse.right(0), stage.scores(), []
+    for values, old in zip(v, recalled, strict=True):
+        side = tuple(of_value[column(e)] * values[e] - of_recalled[column(e)] * old[e] for e in range(8))
+        u.append(narrow(solve(side, inverse)))  # (2)
+    o = scaled([multiply(x, scores, y) for x, y in zip(u, answers, strict=True)], of_output)  # (3)
+    return update_state(state, stage.decay, (u, stage.updates)), o  # (4)
 
 
 class Weighting(Protocol):
@@ -126,79 +132,124 @@ class KdaPreparer:
     def __init__(self, rule: KdaChunkRule, job: Job, weighting: Weighting) -> None:
         self.rule, self.shape, self.job, self.weighting = rule, rule.shape, job, weighting
         work, problem, channels = job.work, job.work.problem, rule.shape.key_size // 32
-        self.vectors = [problem.k, problem.q] if job.outputs else [problem.k]
+        self.channels, self.g = channels, work.cursor(problem.g, 0)
+        self.vectors = [
+            work.cursor(each, 0, grouped=True) for each in (problem.k, problem.q)[: 1 + job.queries]
+        ]
         rate = exp(load_parameters(problem.rates, Int64(work.head), 1)[0])
         first = Int64(work.head) * rule.shape.key_size + channels * job.lane
         self.gate = Gate(rule.gate, rate, load_parameters(problem.dt_bias, first, channels), job.constant)
 
+    def prefetch(self, chunk: Int32) -> None:
+        self.g.prefetch_chunk(chunk, self.job.lane, self.shape.key_size * self.rule.g_dtype.width // 8)
+        for each in self.vectors:
+            each.prefetch_chunk(chunk, self.job.lane, 2 * self.shape.key_size)
+
     def load(self, chunk: Int32) -> Any:
-        job, problem = self.job, self.job.work.problem
-
-        def channels(tokens: Tokens, dtype: type[Numeric], *, grouped: bool) -> Any:
-            size = self.shape.key_size * dtype.width // 8
-            return job.work.cursor(tokens, size // 32 * job.lane, grouped=grouped).load_chunk(
-                chunk, size // 128
-            )
-
-        g = channels(problem.g, self.rule.g_dtype, grouped=False)
-        vectors = [channels(each, self.shape.dtype, grouped=True) for each in self.vectors]
-        beta = job.work.cursor(problem.beta, 0).load_number(
-            chunk * CHUNK + mod(job.lane, 16), self.rule.beta_dtype
+        work, lane, size = self.job.work, self.job.lane, self.channels * self.rule.g_dtype.width // 8
+        beta = work.cursor(work.problem.beta, 0).load_number(
+            chunk * CHUNK + mod(lane, 16), self.rule.beta_dtype
         )
-        return beta, g, *vectors
+        return work.cursor(work.problem.g, size * lane).load_chunk(chunk, size // 4), beta
 
-    def prepare(self, chunk: Int32, inputs: Any, stage: Stage, load_next: Callable[[], Any]) -> Any:
-        job, lane = self.job, self.job.lane
-        beta, g, *vectors = inputs
-        count, lefts = job.work.count - chunk * CHUNK, [stage.keys, stage.queries][: len(vectors)]
+    def prepare(self, chunk: Int32, loaded: Any, stage: Stage, copy_values: Callable[[], None]) -> None:
+        """k and q are copied to their tiles as they are, and then decayed in place."""
+        job, lane, (g, beta) = self.job, self.job.lane, loaded
+        count, lefts = job.work.count - chunk * CHUNK, [stage.keys, stage.queries][: len(self.vectors)]
+        for cursor, tile in zip(self.vectors, lefts, strict=True):
+            cursor.copy_chunk(chunk, tile, self.shape.key_size)
+        ops.cp_async_commit_group()
+        logs = self.gate.running_logs([widen(words, self.rule.g_dtype) for words in g], count)
 
-        # The decayed vectors of (2), (3) and (4). The scratch gets k_j / G(-1, j), the other factor of (1).
-        decay, total, squares = self._store_decayed(g, vectors, lefts, count)
-        stage.store_decay([ops.ex2(each, ftz=True) for each in total])
-        growth = tuple(ops.ex2(-each, ftz=True) for each in total)
-        for token, factor in _to_end(decay, range(CHUNK)):
-            stage.updates.store_row(token, key := _times(widen(vectors[0][token], self.shape.dtype), factor))
-            job.scratch.store_row(token, times(key, growth))
-        squared = sum_over_lanes(squares, lane)
+        ops.cp_async_wait_group(0)
+        cute.arch.sync_warp()
+        squared = squared_norms(lefts, self.shape.dtype)
         s = self.weighting.store_factors(
             chunk, stage, *self._beta_and_norm(beta, squared, mod(lane, 16) < count)
         )
 
         # (1)
+        in_range, nothing = _is_in_range(logs[-1], squared), (zeros(),) * len(lefts)
+        steep = either(
+            in_range, lambda: nothing, lambda: self._steep_products(stage, lefts, logs, squared), nothing
+        )
         cute.arch.sync_warp()
-        pairs = tuple(inner_products(lefts, job.scratch))
+        self._store_decayed(stage, lefts, logs)
         cute.arch.sync_warp()
-        again = partial(self._products_again, chunk, stage)
-        pairs = seldom_else(~_is_in_range(total, squared), again, tuple(decay), pairs)
+        pairs = either(in_range, lambda: tuple(inner_products(lefts, stage.scratch)), lambda: steep, nothing)
+        cute.arch.sync_warp()
 
-        following = load_next()
-        if job.outputs:
+        copy_values()
+        if job.queries:
             causal = [row >= column for row, column in (position(lane, e) for e in range(8))]
             stage.store_scores(transposed(tuple(map(pick, causal, pairs[1], zeros()))))
-        store_inverse(stage.inverse, job.scratch, pairs[0], partial(self.weighting.weights, s))
-        return following
+        store_inverse(stage.inverse, job.system, pairs[0], partial(self.weighting.weights, s))
 
-    def _store_decayed(
-        self, g: Any, vectors: list[Any], tiles: list[Tile], count: Int32
-    ) -> tuple[list[Channels], Channels, list[Float32]]:
-        """Write each of `vectors` to its tile, times G(-1, t). Past the end of the segment nothing decays.
+    def _store_decayed(self, stage: Stage, lefts: list[Tile], logs: list[Channels]) -> None:
+        """The decayed vectors of (2), (3) and (4). The scratch gets `k_j / G(-1, j)`, the other factor of (1)."""
+        total = logs[-1]
+        stage.store_decay(list(powers_of_two(total)))
+        growth = powers_of_two([-each for each in total])
+        for token, log in enumerate(logs):
+            vectors = [tile.load_row(token, self.channels, self.shape.dtype) for tile in lefts]
+            decay = powers_of_two(log)
+            for tile, vector in zip(lefts, vectors, strict=True):
+                tile.store_row(token, times(vector, decay))
+            key = vectors[0] if log is total else times(vectors[0], powers_of_two(minus(total, log)))
+            stage.updates.store_row(token, key)
+            stage.scratch.store_row(token, times(key, growth))
 
-        Returns each token's decay, the base-2 logarithm of G(-1, 15), and the squared norms half summed.
+    def _steep_products(
+        self, stage: Stage, sources: list[Tile], logs: list[Channels], squared: Float32
+    ) -> tuple[Square, ...]:
+        """A, and P if `sources` has the queries as well as the keys. Entries above the diagonal are arbitrary.
+
+        Each half of the chunk takes one product, whose left factor has its 8 keys and then its 8 queries. All vectors
+        are scaled to a length of 1 for it, so their size takes none of the range.
         """
-        decay, total, factor = [], (Float32(0),) * (self.shape.key_size // 32), None
-        squares = []
-        for token in range(CHUNK):
-            logs = self.gate.log_decay(
-                widen(g[token], self.rule.g_dtype), unit=LOG2_E, is_token=token < count
+        lane, left, right = self.job.lane, stage.updates, stage.scratch
+        shrink = pick(squared > 0, ops.rsqrt(squared), 1)
+
+        def unit(source: int, token: int) -> Channels:
+            factor = ops.shfl(shrink, 16 * source + token)
+            return tuple(x * factor for x in sources[source].load_row(token, self.channels, self.shape.dtype))
+
+        def step(token: int) -> Channels:
+            return tuple(
+                ops.fmax(x, Float32(-_STEEPEST_BITS), nan=True) for x in minus(logs[token], logs[token - 1])
             )
-            decay.append(tuple(ops.ex2(x, ftz=True) for x in logs))
-            total, factor = plus(total, logs), _times(decay[token], factor)
-            widened = [widen(words[token], self.shape.dtype) for words in vectors]
-            for tile, vector in zip(tiles, widened, strict=True):
-                tile.store_row(token, times(vector, factor))
-            own = [reduce(add, (x * x for x in vector)) for vector in widened]
-            squares.append(sum_over_two_lanes(own[0], own[-1], self.job.lane, 16))
-        return decay, total, squares
+
+        def store_pair(token: int, log: Channels) -> None:
+            """`log` is that of the decay from the middle of the token's half to the token."""
+            key, decay = unit(0, token), powers_of_two(log)
+            left.store_row(token % 8, times(key, decay))
+            left.store_row(token % 8 + 8, times(unit(1, token) if len(sources) > 1 else key, decay))
+            right.store_row(token, times(key, powers_of_two([-x for x in log])))
+
+        halves = []
+        for middle in (11, 3):
+            log = here = (Float32(0),) * self.channels
+            for token in range(middle, middle + 5):
+                store_pair(token, log := plus(log, step(token)) if token > middle else here)
+            log = here
+            for token in range(middle - 1, -1, -1):
+                log = minus(log, step(token + 1))
+                if token // 8 == middle // 8:
+                    store_pair(token, log)
+                else:
+                    right.store_row(token, times(unit(0, token), powers_of_two([-x for x in log])))
+            cute.arch.sync_warp()
+            halves.append(inner_products([left], right)[0])
+            cute.arch.sync_warp()
+
+        (late, early), length = halves, ops.rcp(shrink)
+        of_column = by_column(lane, lambda token: ops.shfl(length, token))
+        products = []
+        for source in range(len(sources)):
+            e, rows = 2 * source, [ops.shfl(length, 16 * source + lane // 4 + first) for first in (0, 8)]
+            square = (*early[e : e + 2], *late[e : e + 2], *zeros()[:2], *late[e + 4 : e + 6])
+            products.append(tuple(x * rows[i // 2 % 2] * of_column[i] for i, x in enumerate(square)))
+        return tuple(products)
 
     def _beta_and_norm(self, beta: Any, squared: Float32, is_token: Any) -> tuple[Float32, Float32]:
         """Beta in lane t and the scale in lane 16 + t, or 0 past the end; and what normalises the lane's vector."""
@@ -208,78 +259,14 @@ class KdaPreparer:
         norm = pick(problem.l2norm != 0, inverse_norm(squared), 1)
         return pick(is_token, pick(job.lane < 16, beta, job.scale), 0), norm
 
-    def _products_again(self, chunk: Int32, stage: Stage, zero: Int32, decay: Any) -> tuple[Square, ...]:
-        job, words = self.job, self.shape.key_size // 64
-        lane, first = job.lane + zero, chunk * CHUNK + zero
 
-        def load(tokens: Tokens, token: int) -> Channels:
-            cursor = job.work.cursor(tokens, 4 * words * lane, grouped=True)
-            return widen(cursor.load(first + token, words), self.shape.dtype)
-
-        tiles = [replace(tile, lane=lane) for tile in (job.scratch, stage.values)]
-        return _products_by_runs([partial(load, each) for each in self.vectors], list(decay), tiles)
-
-
-def _is_in_range(total: Channels, squared_norm: Float32) -> Any:
+def _is_in_range(total: Channels, squared_norm: Float32) -> Boolean:
     """Whether one product gives (1), from the base-2 logarithm of G(-1, 15)."""
     # Non-negative floats order as their bits do, and a NaN ranks above them all.
-    steepest = reduce(cutlass.max, (ops.bitcast(each, Int32) & 0x7FFFFFFF for each in total))
-    spread = ops.bitcast(ops.redux(steepest, op="max"), Float32)
+    steepest = reduce(partial(ops.fmax, nan=True), map(magnitude, total))
+    spread = ops.bitcast(ops.redux(ops.bitcast(steepest, Int32), op="max"), Float32)
     size = pick(squared_norm > 0, ops.lg2(squared_norm, ftz=True) / 2, 0)
-    return ops.vote(spread + ops.fmax(size, -size) <= _SAFE_BITS, mode="all")
-
-
-def _products_by_runs(
-    loads: Sequence[Callable[[int], Channels]], decay: list[Channels], tiles: Sequence[Tile]
-) -> tuple[Square, ...]:
-    """A, and P if `loads` gives each token's query as well as its key. Entries above the diagonal are arbitrary.
-
-    The pairs that lie in two neighbouring runs of `run` tokens split between the runs. The vectors are loaded
-    again for each length of run, since there are not the registers to keep them.
-    """
-    lefts = list(tiles[: len(loads)])
-    results = [zeros() for _ in lefts]
-    for run in (8, 4, 2, 1, 0)[: 3 + len(loads)]:
-        factors = list(_within_runs(decay, run))
-        vectors = [
-            (tile, token, load(token), factor)
-            for load, tile in zip(loads, lefts, strict=True)
-            for token, factor in factors
-            if tile is lefts[0] or token & run or not run
-        ]
-        for tile, token, vector, factor in vectors:
-            tile.store_row(token, _times(vector, factor))
-        cute.arch.sync_warp()
-        products = inner_products(lefts, lefts[0])
-        cute.arch.sync_warp()
-        apart = [row ^ column for row, column in (position(lefts[0].lane, e) for e in range(8))]
-        here = [(each >= run) & (each < max(2 * run, 1)) for each in apart]
-        results = [tuple(map(pick, here, new, old)) for new, old in zip(products, results, strict=True)]
-    return tuple(results)
-
-
-def _to_end(decay: list[Channels], tokens: range) -> _Decays:
-    """The decay from after each of `tokens` to after the last, from the last back."""
-    factor = None
-    for token in reversed(tokens):
-        yield token, factor
-        factor = _times(decay[token], factor)
-
-
-def _times(values: Channels, factors: Channels | None) -> Channels:
-    return values if factors is None else times(values, factors)
-
-
-def _within_runs(decay: list[Channels], run: int) -> _Decays:
-    """For each token, the decay to the end of its run if that is an even one, and else from its start."""
-    for start in range(0, CHUNK, run or 1):
-        yield from (_from_start if start & run else _to_end)(decay, range(start, start + (run or 1)))
-
-
-def _from_start(decay: list[Channels], tokens: range) -> _Decays:
-    factor = None
-    for token in tokens:
-        yield token, (factor := _times(decay[token], factor))
+    return ops.vote(spread + magnitude(size) <= _SAFE_BITS, mode="all")
 
 
 EXAMPLE = KdaChunkRule(Shape(128, 128, BFloat16), "bounded", BFloat16, BFloat16)

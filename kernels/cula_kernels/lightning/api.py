@@ -1,4 +1,4 @@
-"""Lightning's torch functions: the chunked and the recurrent one, `lightning_decode` and `lightning_verify`."""
+"""Lightning's torch functions: the chunked and the recurrent one, and those on a pool of states."""
 
 from dataclasses import replace
 from numbers import Real
@@ -16,6 +16,7 @@ from cula_kernels.runtime.autograd import differentiable
 from cula_kernels.runtime.chunked import ChunkedCall, Gradients, checked_shape
 from cula_kernels.runtime.launch import OutputAndState
 from cula_kernels.runtime.operators import compilable, operator_of
+from cula_kernels.runtime.pool_prefill import PoolCall, pool_function
 from cula_kernels.runtime.recurrent import TokenCall, run_decode, run_sequences
 from cula_kernels.runtime.speculative import run_verify
 
@@ -37,6 +38,7 @@ def plan_chunk_lightning_attn(
     cu_seqlens_cpu: torch.Tensor | None = None,
     state_v_first: bool = False,
     g_gamma: torch.Tensor | None = None,
+    batch_invariant: bool = False,
 ) -> ChunkedCall[LightningChunkRule]:
     """Run Lightning Attention over whole sequences, with the arguments of fla's function.
 
@@ -59,6 +61,7 @@ def plan_chunk_lightning_attn(
         scale=scale,
         constant=_slope(arguments, layer_idx, num_layers),
         parameters={"rates": g_gamma},
+        batch_invariant=batch_invariant,
     )
 
 
@@ -95,6 +98,51 @@ chunk_lightning_attn = differentiable(
     lambda _: ["q", "k", "v", "initial_state"],
     constants=["g_gamma"],
 )
+
+
+def _plan_prefill(
+    q: torch.Tensor,
+    k: torch.Tensor,
+    v: torch.Tensor,
+    g_gamma: torch.Tensor,
+    state: torch.Tensor,
+    indices: torch.Tensor,
+    cu_seqlens: torch.Tensor,
+    *,
+    has_state: torch.Tensor | None = None,
+    checkpoint_offsets: torch.Tensor | None = None,
+    checkpoint_indices: torch.Tensor | None = None,
+    scale: float | None = None,
+    null_slot: int | None = None,
+    batch_invariant: bool = False,
+    out: torch.Tensor | None = None,
+) -> PoolCall:
+    """Run packed sequences of any lengths through Lightning Attention, updating their states in place.
+
+    `g_gamma` is each value head's log-decay, `[HV]` in fp32. The other arguments, the result and the errors are
+    those of `kda_prefill`.
+    """
+    inputs = {"q": q, "k": k, "v": v}
+    required = {**inputs, "g_gamma": g_gamma, "cu_seqlens": cu_seqlens}
+    arguments = Arguments("lightning_prefill", required, {"out": out}, {"scale": scale}, _OWN)
+    call = ChunkedCall(
+        LightningChunkRule(checked_shape(arguments, state_v_first=True)),
+        inputs,
+        initial_state=None,
+        output_final_state=False,
+        state_v_first=True,
+        cu_seqlens=cu_seqlens,
+        scale=scale,
+        constant=0.0,
+        parameters={"rates": g_gamma},
+        batch_invariant=batch_invariant,
+    )
+    return PoolCall.checked(
+        arguments, call, state, indices, has_state, checkpoint_offsets, checkpoint_indices, null_slot
+    )
+
+
+lightning_prefill = pool_function("lightning_prefill", _plan_prefill)
 
 
 @compilable("out", "final_state", detaches=False)

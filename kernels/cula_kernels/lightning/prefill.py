@@ -13,20 +13,21 @@ factors of the reads and of the writes change places, and each token sees the la
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from itertools import product
 
 import cutlass
 from cutlass import BFloat16, Float32, Int32, Int64, cute
 
 from cula_core import ops
 from cula_kernels.chunked.kernel import PrefillKernel
+from cula_kernels.chunked.plan import Costs
 from cula_kernels.chunked.problem import CHUNK, Shape, Work, load_parameters
 from cula_kernels.chunked.ring import Stage
+from cula_kernels.chunked.rule import Job
 from cula_kernels.chunked.state import PerToken, Place, State, read_state, scaled, update_state
-from cula_kernels.chunked.sweep import Job
 from cula_kernels.device.flow import pick
 from cula_kernels.device.math import LOG2_E, mod, narrow, widen
-from cula_kernels.device.tiles import inner_products, multiply, position, transposed
+from cula_kernels.device.tiles import Square, inner_products, multiply, position, transposed
 from cula_kernels.lightning.gate import log_decay
 
 
@@ -35,69 +36,72 @@ class LightningChunkRule:
     """The call's rates are `g_gamma`, and its constant is the gate's slope."""
 
     shape: Shape
-    splits = True
     reverses = True
-    crowded = False
+    mixes_channels = False
+    costs = Costs(summary=0.5, link=0.5)
 
     def preparer(self, job: Job) -> "LightningPreparer":
         return LightningPreparer(self.shape, job)
 
-    def step(self, place: Place, stage: Stage, state: State, outputs: bool) -> tuple[State, PerToken]:
+    def step(self, place: Place, stage: Stage, state: State) -> tuple[State, PerToken]:
         v = place.columns(stage.values)
         of_write, chunk_decay, of_read, _ = zip(*map(stage.factors, place.tokens), strict=True)
-        results = []
-        if outputs:
-            (answers,), scores = read_state(state, [stage.queries]), stage.scores()
-            earlier = scaled(answers, of_read)
-            results = [
-                multiply(narrow(values), scores, each) for values, each in zip(v, earlier, strict=True)
-            ]  # (1)
+        (answers,), scores = read_state(state, [stage.queries]), stage.scores()
+        earlier = scaled(answers, of_read)
+        o = [multiply(narrow(values), scores, each) for values, each in zip(v, earlier, strict=True)]  # (1)
         writes = list(map(narrow, scaled(v, of_write)))
-        return update_state(state, lambda _: chunk_decay, (writes, stage.updates)), results  # (2)
+        return update_state(state, lambda _: chunk_decay, (writes, stage.updates)), o  # (2)
 
-    def segment_decay(self, work: Work, constant: Float32) -> Float32:
-        return ops.ex2(_log2_decay(work, constant) * Float32(work.count), ftz=True)
+    def retrace(self, work: Work, place: Place, stage: Stage, transition: State) -> tuple[State, Square]:
+        later = transition[0][0][0]
+        of_write, chunk_decay, _, _ = zip(*map(stage.factors, place.tokens), strict=True)
+        keys = widen(stage.updates.channels(place.first // 16), BFloat16)
+        return (((later * chunk_decay[0],),),), scaled([keys], [later * x for x in of_write])[0]
 
 
 class LightningPreparer:
     """Copies q and k into the stage, and works out the scores and the powers of the decay."""
 
     def __init__(self, shape: Shape, job: Job) -> None:
-        self.shape, self.job, self.words = shape, job, shape.key_size // 64
-        problem, self.log2_decay = job.work.problem, _log2_decay(job.work, job.constant)
-        self.sources = [problem.k, problem.q] if job.outputs else [problem.k]
-
-    def load(self, chunk: Int32) -> Any:
-        job = self.job
-        cursors = [
-            job.work.cursor(tokens, 4 * self.words * job.lane, grouped=True) for tokens in self.sources
+        self.shape, self.job, problem = shape, job, job.work.problem
+        self.log2_decay = _log2_decay(job.work, job.constant)
+        self.vectors = [
+            job.work.cursor(each, 0, grouped=True) for each in (problem.k, problem.q)[: 1 + job.queries]
         ]
-        return tuple(cursor.load_chunk(chunk, self.words) for cursor in cursors)
 
-    def prepare(self, chunk: Int32, inputs: Any, stage: Stage, load_next: Callable[[], Any]) -> Any:
-        job, dtype = self.job, self.shape.dtype
-        for tile, tokens in zip((stage.updates, stage.queries), inputs, strict=False):
-            for token, words in enumerate(tokens):
-                tile.store_words(token, words if dtype is BFloat16 else narrow(widen(words, dtype)))
-        following = load_next()
+    def prefetch(self, chunk: Int32) -> None:
+        """Nothing: the warps have little to do but wait, and together they wait for enough."""
+
+    def load(self, chunk: Int32) -> None:
+        """All goes straight to the stage."""
+
+    def prepare(self, chunk: Int32, loaded: None, stage: Stage, copy_values: Callable[[], None]) -> None:
+        job, shape, tiles = self.job, self.shape, (stage.updates, stage.queries)[: len(self.vectors)]
+        for cursor, tile in zip(self.vectors, tiles, strict=True):
+            cursor.copy_chunk(chunk, tile, shape.key_size)
+        ops.cp_async_commit_group()
+        copy_values()
+        if job.queries or shape.dtype is not BFloat16:
+            ops.cp_async_wait_group(0)
+            cute.arch.sync_warp()
+        if shape.dtype is not BFloat16:
+            for tile, row in product(tiles, range(CHUNK)):
+                tile.store_row(row, tile.load_row(row, shape.key_size // 32, shape.dtype))
 
         count, token = cutlass.min(job.work.count - chunk * CHUNK, CHUNK), mod(job.lane, 16)
         forward = job.work.problem.reverse == 0
         to_end, from_start = self._power(count - 1 - token), job.scale * self._power(token + 1)
         factor = pick((job.lane < 16) == forward, to_end, from_start)
         stage.store_factors(pick(token < count, factor, 0), self._power(count))
-        if job.outputs:
+        if job.queries:
             cute.arch.sync_warp()
             (products,) = inner_products([stage.queries], stage.updates)
             scores = []
-            for element, product in enumerate(products):
+            for element, pair in enumerate(products):
                 row, column = position(job.lane, element)
                 gap = pick(forward, row - column, column - row)
-                scores.append(
-                    pick((gap >= 0) & (column < count), product * (job.scale * self._power(gap)), 0)
-                )
+                scores.append(pick((gap >= 0) & (column < count), pair * (job.scale * self._power(gap)), 0))
             stage.store_scores(transposed(tuple(scores)))
-        return following
 
     def _power(self, exponent: Int32) -> Float32:
         return ops.ex2(self.log2_decay * Float32(exponent), ftz=True)

@@ -11,6 +11,7 @@ from torch.autograd.function import once_differentiable
 from torch.compiler import is_dynamo_compiling
 
 from cula_core.errors import ArgumentError
+from cula_kernels.runtime import shortcuts
 from cula_kernels.runtime.chunked import ChunkedCall, Gradients
 from cula_kernels.runtime.launch import OutputAndState
 from cula_kernels.runtime.operators import declarations, operator_arguments, operator_of
@@ -33,11 +34,11 @@ def differentiable(
     one. Only the arguments are kept for the backward pass.
     """
     signature, names = inspect.signature(plan), operator_arguments(plan)
-    plan.__qualname__ = name
+    parameters = list(signature.parameters)
+    forward = shortcuts.function_of(name, plan)
 
-    @wraps(plan, assigned=("__module__", "__doc__", "__qualname__"))
-    def forward(*args: P.args, **kwargs: P.kwargs) -> OutputAndState:
-        return plan(*args, **kwargs).run()
+    def keeps_states(args: _Values, kwargs: dict[str, Any]) -> bool:
+        return bool(dict(zip(parameters, args), **kwargs).get("return_intermediate_states"))  # noqa: B905
 
     def named(values: _Values) -> dict[str, Any]:
         return dict(zip(names, values, strict=True))
@@ -86,7 +87,6 @@ def differentiable(
             found: _Values = ctx.context.copy().run(differentiate, backward, ctx, do, d_final)
             return found
 
-    forward.__name__ = name
     traced = operator_of(forward, "out", "final_state", detaches=False)
     schema = f"(Tensor do, Tensor? d_final, {declarations(plan)}) -> Tensor[]"
     operator = torch.library.custom_op(f"cula::{name}_backward", backward, mutates_args=(), schema=schema)
@@ -96,16 +96,23 @@ def differentiable(
     )
 
     @wraps(forward)
-    def call(*args: Any, **kwargs: Any) -> OutputAndState:
+    def call(*args: Any, **kwargs: Any) -> Any:
         if torch.is_autocast_enabled("cuda"):
             args = (*map(_autocast, args[:3]), *args[3:])
             kwargs = {
                 key: _autocast(each) if key in ("q", "k", "v") else each for key, each in kwargs.items()
             }
         if is_dynamo_compiling():
-            return traced(*args, **kwargs)
+            # The shape of the kept states follows the lengths, which a traced graph cannot know.
+            return (torch.compiler.disable(forward) if keeps_states(args, kwargs) else traced)(
+                *args, **kwargs
+            )
         if not (torch.is_grad_enabled() and any(map(_requires_grad, (*args, *kwargs.values())))):
             return forward(*args, **kwargs)
+        if keeps_states(args, kwargs):
+            raise ArgumentError(
+                f"{name}: return_intermediate_states has no backward pass; call it under torch.no_grad()"
+            )
         bound = signature.bind(*args, **kwargs)
         bound.apply_defaults()
         result: OutputAndState = Eager.apply(*map(bound.arguments.get, names))

@@ -1,54 +1,156 @@
 """From checked torch tensors to a launch of a chunked kernel."""
 
-from dataclasses import dataclass, field
-from typing import Any, Generic, TypeVar
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import torch
 
-from cula_kernels.chunked.kernel import PrefillKernel
-from cula_kernels.chunked.problem import Problem, Shape, States, Tokens, flatten
-from cula_kernels.chunked.sweep import ChunkRule, summary_rows
-from cula_kernels.runtime.arguments import NUMERIC, Arguments
-from cula_kernels.runtime.launch import OutputAndState, card_of, copied, new_output, new_states
+from cula_kernels.chunked import plan
+from cula_kernels.chunked.kernel import PoolKernel, PrefillKernel
+from cula_kernels.chunked.problem import CHUNK, NO_POOL, Pool, Problem, Shape, States, Table, Tokens, flatten
+from cula_kernels.chunked.rule import ChunkRule
+from cula_kernels.chunked.summary import Workspace
+from cula_kernels.runtime.arguments import MAX_TOKENS, NUMERIC, Arguments
+from cula_kernels.runtime.launch import Launch, OutputAndState, card_of, copied, new_output, new_states
 
 R = TypeVar("R", bound=ChunkRule)
 
 Gradients = dict[str, torch.Tensor | None]
 """By the name of the argument."""
 
-_SHORTEST_SEGMENT = 256
-_FEWEST_SEGMENTS = 4
-"""Segments run the rule twice or more over, so fewer than this gain nothing."""
+_OLDEST_CARD = (8, 0)
 
 
 def checked_shape(arguments: Arguments, state_v_first: bool) -> Shape:
     """The shape of kernel that serves this call, or an `ArgumentError` for the first thing wrong with it."""
     arguments.check_sequences(state_v_first)
     q, v = arguments.tensors["q"], arguments.tensors["v"]
+    if (card := card_of(q)).capability < _OLDEST_CARD:
+        arguments.refuse(f"q is on an {card.arch} card, but the kernel needs sm_80 or later; use fla's")
     return Shape(q.shape[3], v.shape[3], NUMERIC[q.dtype])
 
 
-class Addresses:
-    """Turns tensors into integers, and keeps them alive until the launch."""
+class Address(int):
+    """An address that knows its tensor. It keeps that alive until the launch, and tells a `Shortcut` what to renew."""
 
-    def __init__(self) -> None:
-        self._held: list[torch.Tensor] = []
+    tensor: torch.Tensor
+    offset: int
 
-    def of(self, tensor: torch.Tensor | None) -> int:
-        if tensor is None:
-            return 0
-        self._held.append(tensor)
-        return int(tensor.data_ptr())
 
-    def tokens(self, tensor: torch.Tensor) -> Tokens:
-        size, strides = tensor.element_size(), tensor.stride()
-        return Tokens(self.of(tensor), strides[0] * size, strides[1] * size, strides[2] * size)
+def address_of(tensor: torch.Tensor | None, offset: int = 0) -> int:
+    if tensor is None:
+        return 0
+    found = Address(tensor.data_ptr() + offset)
+    found.tensor, found.offset = tensor, offset
+    return found
 
-    def states(self, tensor: torch.Tensor | None, v_first: bool) -> States:
-        if tensor is None:
-            return States()
-        sequence, head, outer, inner = (4 * stride for stride in tensor.stride())
-        return States(self.of(tensor), sequence, head, *((outer, inner) if v_first else (inner, outer)))
+
+def tokens_of(tensor: torch.Tensor) -> Tokens:
+    size, strides = tensor.element_size(), tensor.stride()
+    return Tokens(address_of(tensor), strides[0] * size, strides[1] * size, strides[2] * size)
+
+
+def table_of(tensor: torch.Tensor | None) -> Table:
+    if tensor is None:
+        return Table()
+    size, (row, column, *_) = tensor.element_size(), (*tensor.stride(), 0)
+    return Table(address_of(tensor), row * size, column * size, size)
+
+
+def states_of(tensor: torch.Tensor | None, v_first: bool) -> States:
+    """Those of `tensor`, or of a copy unless it has `whole_states`."""
+    if tensor is None:
+        return States()
+    tensor = tensor if whole_states(tensor) else copied(tensor)
+    size, (sequence, head, row, _) = tensor.element_size(), tensor.stride()
+    return States(
+        address_of(tensor), size * sequence, size * head, int(bool(v_first) != (row == 1)), int(size == 2)
+    )
+
+
+def whole_states(tensor: torch.Tensor) -> bool:
+    """Whether each state is contiguous and aligned, as it stands or transposed."""
+    size, (sequence, head, *inner) = tensor.element_size(), tensor.stride()
+    is_aligned = not (tensor.data_ptr() // size | sequence | head) % (16 // size)
+    return is_aligned and inner in ([1, tensor.shape[2]], [tensor.shape[3], 1])
+
+
+class Room(NamedTuple):
+    """What the host can tell of a call's plan without its lengths, and so how much scratch memory it needs."""
+
+    blocks: int
+    summaries: int
+    tables: int
+    """The bytes of the plan."""
+    workspace: int
+    """The bytes of each direction's `Problem.workspace`. Those follow the plan."""
+
+
+class Launched(NamedTuple):
+    launch: Launch
+    scratch: torch.Tensor
+    integers: tuple[int, ...]
+    numbers: tuple[float, float]
+
+
+class Shortcut(NamedTuple):
+    """A launch that serves any call whose arguments are like an earlier one's but for their addresses."""
+
+    launch: Launch
+    integers: list[int]
+    addresses: list[tuple[int, int, int]]
+    """For each address among the integers: its place there, which tensor it points into, and how far."""
+    numbers: tuple[float, float]
+    output: Sequence[int] | int
+    """Its shape, or which of the arguments it is."""
+    final: Sequence[int] | None
+    scratch: int
+    written: list[int]
+    """The arguments that are changed in place. A call that has any returns only the output."""
+
+    @classmethod
+    def of(
+        cls,
+        launched: Launched,
+        arguments: list[torch.Tensor],
+        o: torch.Tensor,
+        final: torch.Tensor | None,
+        written: Sequence[torch.Tensor] = (),
+    ) -> "Shortcut | None":
+        """None if the launch reached a tensor that is neither among `arguments` nor a result."""
+        given = {id(each): index for index, each in enumerate(arguments)}
+        known = {id(each): len(arguments) + i for i, each in enumerate((o, launched.scratch, final))} | given
+        found = [(place, each) for place, each in enumerate(launched.integers) if isinstance(each, Address)]
+        # One tensor given twice would not say which of the two arguments an address stands for.
+        if not given or len(given) < len(arguments) or any(id(each.tensor) not in known for _, each in found):
+            return None
+        return cls(
+            launched.launch,
+            list(map(int, launched.integers)),
+            [(place, known[id(each.tensor)], each.offset) for place, each in found],
+            launched.numbers,
+            given.get(id(o), tuple(o.shape)),
+            None if final is None else tuple(final.shape),
+            len(launched.scratch),
+            [given[id(each)] for each in written],
+        )
+
+    def run(self, q: torch.Tensor, tensors: list[torch.Tensor], pointers: list[int]) -> Any:
+        """`tensors` are those among the arguments, and `pointers` their addresses."""
+        launch, integers, addresses, numbers, output, final_shape, size, written = self
+        o = tensors[output] if isinstance(output, int) else q.new_empty(output)
+        scratch = q.new_empty(size, dtype=torch.uint8)
+        final = None if final_shape is None else q.new_empty(final_shape, dtype=torch.float32)
+        pointers += (o.data_ptr(), scratch.data_ptr(), 0 if final is None else final.data_ptr())
+        integers = integers.copy()
+        for place, tensor, offset in addresses:
+            integers[place] = pointers[tensor] + offset
+        launch(scratch, integers, *numbers)
+        if not written:
+            return o, final
+        torch.autograd.graph.increment_version([tensors[each] for each in written])
+        return o
 
 
 @dataclass(frozen=True)
@@ -65,7 +167,12 @@ class ChunkedCall(Generic[R]):
     constant: float
     """A number for the rule."""
     parameters: dict[str, torch.Tensor | None]
+    batch_invariant: bool
     settings: dict[str, int] = field(default_factory=dict)
+    kept_interval: int = 0
+    """If not 0, the state before each run of so many tokens is a third result."""
+    host_bounds: torch.Tensor | None = None
+    """A copy of `cu_seqlens` on the CPU, from which that result takes its shape."""
 
     @property
     def sequences(self) -> int:
@@ -75,71 +182,129 @@ class ChunkedCall(Generic[R]):
     def output_scale(self) -> float:
         return self.rule.shape.key_size**-0.5 if self.scale is None else float(self.scale)
 
+    def keeping(
+        self, arguments: Arguments, interval: int, host_bounds: torch.Tensor | None
+    ) -> "ChunkedCall[R]":
+        """This call with fla's `return_intermediate_states`."""
+        if not (isinstance(interval, int) and 0 < interval <= MAX_TOKENS and interval % CHUNK == 0):
+            arguments.refuse(
+                f"chunk_size is {interval!r}, but states can be kept only at multiples of {CHUNK}"
+            )
+        return replace(self, kept_interval=interval, host_bounds=host_bounds)
+
     def run(self) -> OutputAndState:
-        o, addresses = new_output(self.inputs["v"]), Addresses()
-        final = self.new_states() if self.output_final_state else None
+        result: OutputAndState = self.record([])[0]
+        return result
+
+    def record(self, arguments: list[torch.Tensor]) -> tuple[Any, Shortcut | None]:
+        """Run the call. Unless it read a tensor that is not among `arguments`, also give a way to run its like."""
+        o, final = new_output(self.inputs["v"]), self.new_states() if self.output_final_state else None
+        states = states_of(self.initial_state, self.state_v_first), states_of(final, self.state_v_first)
+        if self.kept_interval:
+            kept, pool = self._kept_states()
+            self.launch(PoolKernel, o, *states, pool)
+            return (o, final, kept.to(o.dtype)), None
+        launched = self.launch(PrefillKernel, o, *states)
+        return (o, final), launched and Shortcut.of(launched, arguments, o, final)
+
+    def launch(
+        self,
+        kernel: type[PrefillKernel],
+        o: torch.Tensor,
+        initial: States,
+        final: States,
+        pool: Pool = NO_POOL,
+    ) -> Launched | None:
         if self.sequences == 0:
-            return o.zero_(), final
-        self.launch(PrefillKernel, self.problem(addresses, o, final), o)
-        return o, final
+            o.detach().zero_()
+            return None
+        room = self.room()
+        scratch = o.new_empty(room.tables + room.workspace, dtype=torch.uint8)
+        integers = flatten(self.problem(room, scratch, o)._replace(initial=initial, final=final, pool=pool))
+        launched = Launched(
+            self.launcher(kernel), scratch, integers, (self.output_scale, float(self.constant))
+        )
+        launched.launch(scratch, list(map(int, integers)), *launched.numbers)
+        return launched
+
+    def _kept_states(self) -> tuple[torch.Tensor, Pool]:
+        """Room for them, `[B, runs, HV, ...]`, which for packed sequences needs the lengths on the host."""
+        v, (keys, values) = self.inputs["v"], (self.rule.shape.key_size, self.rule.shape.value_size)
+        batch, length, heads, _ = v.shape
+
+        def runs(bounds: torch.Tensor) -> torch.Tensor:
+            return -(-bounds.long().clamp(0, length).cummax(0).values.diff() // self.kept_interval)
+
+        if self.cu_seqlens is None:
+            count = -(-length // self.kept_interval)
+            firsts = torch.arange(batch, device=v.device) * count
+        else:
+            each = runs(self.cu_seqlens)
+            count = (
+                length
+                if v.is_meta
+                else int((each if self.host_bounds is None else runs(self.host_bounds)).sum())
+            )
+            firsts = each.cumsum(0) - each
+        sizes = (values, keys) if self.state_v_first else (keys, values)
+        dtype = v.dtype if v.dtype == torch.bfloat16 else torch.float32
+        kept = v.new_empty((batch, count, heads, *sizes), dtype=dtype)
+        states = states_of(kept.flatten(0, 1), self.state_v_first)
+        return kept, Pool(
+            slots=batch * count, kept=states, kept_indices=table_of(firsts), interval=self.kept_interval
+        )
 
     def new_states(self) -> torch.Tensor:
         return new_states(self.inputs["q"], self.inputs["v"], self.cu_seqlens, self.state_v_first)
 
-    def new_summaries(self, segments: int) -> torch.Tensor | None:
-        shape, v = self.rule.shape, self.inputs["v"]
-        size = summary_rows(self.rule) * shape.key_size
-        count = self.sequences * v.shape[2] * (segments - 1)
-        return v.new_empty(count * size, dtype=torch.float32) if count else None
+    def room(self, directions: int = 1) -> Room:
+        """For a launch that shares the card among that many recurrences."""
+        v = self.inputs["v"]
+        (batch, length, heads, _), streams = v.shape, self.sequences * v.shape[2]
+        blocks = min(max(card_of(v).processors // directions, 1), plan.THREADS - 1)
+        # Packed sequences may all be empty but one.
+        may_cut = not self.batch_invariant and length > plan.UNCUT_CHUNKS * CHUNK and batch * heads < blocks
+        summaries = min(2 * blocks, batch * heads * (length // (4 * CHUNK))) if may_cut else 0
+        blocks = min(blocks, streams + summaries)
+        workspace = Workspace(self.rule, 0, blocks, summaries).initial(min(blocks, streams) if may_cut else 0)
+        return Room(blocks, summaries, plan.plan_bytes(self.sequences), workspace)
 
-    def problem(
-        self, addresses: Addresses, o: torch.Tensor, final: torch.Tensor | None, side_by_side: int = 1
-    ) -> Problem:
-        """The integers of a launch that runs `side_by_side` such problems."""
-        shape, bounds, sequences = self.rule.shape, self.cu_seqlens, self.sequences
-        (_, length, heads, _), processors = o.shape, card_of(o).processors
-        blocks = side_by_side * sequences * heads * (shape.value_size // shape.block_rows)
-        segments = count_segments(blocks, length // (1 if bounds is None else sequences), processors)
+    def problem(self, room: Room, scratch: torch.Tensor, o: torch.Tensor) -> Problem:
+        """With no states."""
+        _, length, heads, _ = o.shape
         integers: dict[str, Any] = {"g": Tokens(), "beta": Tokens(), **self.settings}
-        integers |= {name: addresses.tokens(reachable(each)) for name, each in self.inputs.items()}
+        integers |= {name: tokens_of(reachable(each)) for name, each in self.inputs.items()}
         for name, each in self.parameters.items():
-            integers[name] = 0 if each is None else addresses.of(each.float().contiguous())
+            integers[name] = 0 if each is None else address_of(each.float().contiguous())
         return Problem(
-            o=addresses.tokens(o),
-            initial=addresses.states(self.initial_state, self.state_v_first),
-            final=addresses.states(final, self.state_v_first),
-            sequences=sequences,
+            o=tokens_of(o),
+            initial=States(),
+            final=States(),
+            sequences=self.sequences,
             length=length,
             heads=heads,
             group=heads // self.inputs["q"].shape[2],
-            bounds=addresses.of(bounds),
-            bounds_stride=0 if bounds is None else bounds.stride(0) * bounds.element_size(),
-            segments=segments,
-            split=int(2 * blocks * segments <= processors),
-            workspace=addresses.of(self.new_summaries(segments)),
+            bounds=table_of(self.cu_seqlens),
+            blocks=room.blocks,
+            summaries=room.summaries,
+            plan=address_of(scratch),
+            workspace=address_of(scratch, room.tables),
             **integers,
         )
 
-    def launch(self, kernel: Any, fields: Any, output: torch.Tensor) -> None:
-        # An empty tensor has no device for TVM-FFI, yet empty sequences still pass their states on.
-        anchor = output.view(-1) if output.numel() else output.new_empty(1)
-        card_of(output).launcher(kernel, self.rule)(
-            anchor, flatten(fields), self.output_scale, float(self.constant)
-        )
-
-
-def count_segments(blocks: int, length: int, processors: int) -> int:
-    """Into how many segments to cut each sequence, so that its `blocks` fill the card."""
-    segments = min(processors // blocks, length // _SHORTEST_SEGMENT)
-    return segments if segments >= _FEWEST_SEGMENTS else 1
+    def launcher(self, kernel: Any) -> Launch:
+        return card_of(self.inputs["v"]).launcher(kernel, self.rule)
 
 
 def reachable(tensor: torch.Tensor) -> torch.Tensor:
-    """`tensor`, or a copy if the kernel cannot reach its channels 16 bytes at a time."""
+    return tensor if is_reachable(tensor) else copied(tensor)
+
+
+def is_reachable(tensor: torch.Tensor) -> bool:
+    """Whether the kernel can reach the channels of `tensor` 16 bytes at a time."""
     *outer, inner = tensor.stride()
     size = tensor.element_size()
-    fits = tensor.stride(1) * size < 1 << 32 and (
+    return tensor.stride(1) * size < 1 << 32 and (
         tensor.ndim == 3
         or (inner == 1 and not (tensor.data_ptr() // size | outer[0] | outer[1] | outer[2]) % (16 // size))
     )
-    return tensor if fits else copied(tensor)

@@ -32,6 +32,11 @@ class Card(NamedTuple):
     processors: int
     """0 for the card that `precompile` stands in for."""
 
+    @property
+    def capability(self) -> tuple[int, int]:
+        major, minor = divmod(int(self.arch.removeprefix("sm_").rstrip("af")), 10)
+        return major, minor
+
     def launcher(self, kernel: Callable[..., JitFunction], *settings: Hashable) -> Launch:
         if not self.processors:
             compiled.precompile(kernel, *settings, arch=self.arch)

@@ -6,19 +6,17 @@ from cutlass import BFloat16, Float16, Float32
 import cula_core
 from cula_kernels.chunked.kernel import PrefillKernel
 from cula_kernels.chunked.problem import NO_PROBLEM, Shape, flatten, unflatten
-from cula_kernels.chunked.ring import WARPS, Ring
+from cula_kernels.chunked.ring import Ring
 from cula_kernels.kda.prefill import KdaChunkRule
 from cula_kernels.lightning.prefill import LightningChunkRule
 
 
-@pytest.mark.parametrize(
-    ("arch", "kib"), [("sm_90a", 227), ("sm_100a", 227), ("sm_103a", 227), ("sm_120a", 99)]
-)
+@pytest.mark.parametrize(("arch", "kib"), [("sm_80", 163), ("sm_89", 99), ("sm_90a", 227), ("sm_120a", 99)])
 @pytest.mark.parametrize("key_size", [64, 128])
 def test_the_ring_fits_shared_memory(arch, kib, key_size):
-    ring = Ring.fitting(key_size, arch)
+    ring = Ring.fitting(Shape(key_size, 128, BFloat16), 4, 8, arch)
     assert ring.layout.size <= kib << 10
-    assert ring.stages >= WARPS
+    assert ring.stages >= ring.preparers >= 4
 
 
 def test_a_problem_survives_flattening():

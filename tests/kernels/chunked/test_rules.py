@@ -7,14 +7,10 @@ import pytest
 torch = pytest.importorskip("torch", exc_type=ImportError)
 
 import cula_core
-from tests.kernels.prefill_cases import TOKENS, assert_matches, families, make_call, run
+from tests.kernels.prefill_cases import TOKENS, assert_matches, families, make_call, run, same
 
 pytestmark = pytest.mark.gpu
 FAMILIES = families("-rules")
-
-
-def same(a, b):
-    return all(map(torch.equal, a, b))
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -55,12 +51,6 @@ def test_a_graph_replays_with_new_lengths_and_zeroes_the_padding(family):
         assert_matches(call, result)
     assert not result[0][:, :3].any()
     assert not result[0][:, 150:].any()
-
-
-@pytest.mark.parametrize("family", FAMILIES)
-def test_bounds_past_the_end_are_clamped(family):
-    call = make_call(family, lengths=[30, 20])
-    assert same(run(call | {"cu_seqlens": torch.tensor([-7, 30, 1 << 20], device="cuda")}), run(call))
 
 
 @pytest.mark.parametrize("family", FAMILIES)

@@ -7,7 +7,6 @@ import pytest
 torch = pytest.importorskip("torch", exc_type=ImportError)
 
 from cula_core.errors import ArgumentError
-from cula_kernels.runtime.chunked import count_segments
 from tests.kernels.prefill_cases import make_call, run
 
 
@@ -35,7 +34,8 @@ from tests.kernels.prefill_cases import make_call, run
             lambda c: {"allow_neg_eigval": True, "use_beta_sigmoid_in_kernel": False},
             "allow_neg_eigval",
         ),
-        ("kda", lambda c: {"return_intermediate_states": True}, "have no kernel here"),
+        ("kda", lambda c: {"cp_context": object()}, "has no kernel here"),
+        ("kda", lambda c: {"return_intermediate_states": True, "g": c["g"].requires_grad_()}, "no_grad"),
         ("kda", lambda c: {"A_log": c["A_log"][1:].requires_grad_()}, "A_log has shape"),
         (
             "lightning",
@@ -62,10 +62,3 @@ def test_packed_sequences_need_a_batch_of_one():
 def test_an_unknown_keyword_is_never_ignored():
     with pytest.raises(TypeError, match=r"chunk_kda.*head_first"):
         run(make_call("kda", 10, device="cpu") | {"head_first": True})
-
-
-@pytest.mark.parametrize(
-    ("blocks", "length", "segments"), [(8, 8192, 16), (8, 2048, 8), (64, 8192, 1), (2, 100, 1)]
-)
-def test_only_long_sequences_with_few_heads_are_cut(blocks, length, segments):
-    assert count_segments(blocks, length, 132) == segments

@@ -1,6 +1,6 @@
 """The second kernel of the backward pass, which gives the gradients of the tokens. The equations head the package.
 
-A block takes one span of one head, from its last chunk back. Each warp has 16 channels, as squares with a row a channel
+A block takes a span of one head from its last chunk back. Each warp has 16 channels, as squares with a row a channel
 and a column a token. The warps meet once a chunk. By then they have the next chunk's pairs (9), and their shares of
 this one's sums for (16).
 
@@ -18,10 +18,11 @@ import cutlass
 from cutlass import BFloat16, Float32, Int32, Int64, Numeric, cute
 
 from cula_core import ops
-from cula_kernels.chunked.checkpoints import Checkpoints, Strip, first_interval, sequence_of
+from cula_kernels.chunked.checkpoints import Checkpoints, Strip
+from cula_kernels.chunked.plan import Plan, last_where
 from cula_kernels.chunked.problem import CHUNK, Tokens, Work, load_parameters
-from cula_kernels.device.flow import fold, pick, when
-from cula_kernels.device.math import LOG2_E, exp, mod, narrow, plus, sum_over_lanes, times, widen
+from cula_kernels.device.flow import either, fold, pick, repeat, when
+from cula_kernels.device.math import LOG2_E, ceil_div, exp, mod, narrow, plus, sum_over_lanes, times, widen
 from cula_kernels.device.ptxas import finished, forget_loads
 from cula_kernels.device.tiles import (
     Fragment,
@@ -81,13 +82,31 @@ class _ChunkDecay:
         return _apply(vectors, self.after, run)
 
 
-def run_span(memory: SpanMemory, backward: BackwardProblem, lower_bound: Float32) -> None:
+def count_spans(sequences: int, tokens: int, length: int, chunks: int, *, packed: bool) -> int:
+    """Enough numbers for the spans of `chunks` chunks, wherever packed sequences end."""
+    size = chunks * CHUNK
+    return tokens // size + sequences if packed else sequences * -(-length // size)
+
+
+def run_spans(memory: SpanMemory, backward: BackwardProblem, lower_bound: Float32) -> None:
     problem, block, chunks = backward.problem, cute.arch.block_idx()[0], Int32(backward.span_chunks)
-    span, head = block // Int32(problem.heads), mod(block, Int32(problem.heads))
-    sequence = sequence_of(problem, span, chunks)
-    index = span - first_interval(problem, sequence, chunks)
-    work = Work.whole(problem, sequence, head).part(index, chunks * CHUNK)
-    when((index >= 0) & (work.count > 0), lambda: _Span(memory, backward, work, lower_bound).run(index))
+    plan, size = Plan(problem), chunks * CHUNK
+
+    def first_span(sequence: Int32) -> Int32:
+        return plan.segment(sequence).start // size + sequence
+
+    def one(span: Int32) -> None:
+        def search() -> tuple[Int32, Int32]:
+            sequence = last_where(Int32(problem.sequences), lambda each: first_span(each) <= span)
+            return sequence, span - first_span(sequence)
+
+        each = ceil_div(Int32(problem.length), size)
+        evenly = span // each, mod(span, each)
+        sequence, index = either(problem.bounds.address != 0, search, lambda: evenly, evenly)
+        work = plan.segment(sequence).work(problem, mod(block, problem.heads)).part(index * chunks, chunks)
+        when((index >= 0) & (work.count > 0), lambda: _Span(memory, backward, work, lower_bound).run(index))
+
+    repeat(block // Int32(problem.heads), Int32(backward.spans), Int32(backward.span_blocks), one)
 
 
 class _Span:
@@ -100,15 +119,21 @@ class _Span:
         self.copier = Copier(memory, backward, work, thread)
         self.outputs = _Outputs(memory, backward, work, self.warp, self.lane)
         self.gate = _load_gate(memory.rule, work, self.outputs.channel, lower_bound)
-        self.states = Checkpoints.of(memory.rule.shape, work, backward.states, STATE_CHUNKS)
+        self.states = Checkpoints.of(
+            memory.rule.shape, work, backward.states, STATE_CHUNKS, work.problem.initial
+        )
 
     def run(self, index: Int32) -> None:
         backward, depth, last = self.backward, self.memory.depth, self.work.chunks - 1
         self.copier.start()
         for i in range(depth):
             self.copier.fetch(last - i)
-        d_states = Checkpoints.of(self.memory.rule.shape, self.work, backward.d_states, backward.span_chunks)
-        d_state = tuple(widen(words, BFloat16) for words in d_states.load(index, self.warp, self.lane))
+        work, shape = self.work, self.memory.rule.shape
+        d_states = Checkpoints.of(
+            shape, work, backward.d_states, Int32(backward.span_chunks), backward.d_final
+        )
+        after = d_states.number(index + 1, work.skipped + work.count == work.length)
+        d_state = tuple(widen(words, BFloat16) for words in d_states.load(after, self.warp, self.lane))
         state = self.states.load(self._checkpoint(last), self.warp, self.lane)
         for i in (0, 1):
             self.copier.settle(last - i, depth - 1 - i)
@@ -117,7 +142,8 @@ class _Span:
         cute.arch.sync_threads()
         carried = d_state, state, (Float32(0),) * 4
         *_, sums = fold(0, last + 1, 1, lambda turn, each: self._chunk(last - turn, *each), carried)
-        self.outputs.store_gate_sums(sums)
+        if self.gate.kind != "ready":
+            self.outputs.add_gate_sums(sums)
 
     def _chunk(self, chunk: Int32, d_state: _StripGradient, state: Strip, sums: Square) -> Any:
         """From dS after a chunk and the checkpoint of S before it, to those of the chunk before.
@@ -153,8 +179,9 @@ class _Span:
         return d_state, state, sums
 
     def _checkpoint(self, chunk: Int32) -> Int32:
-        """Which of the sequence's checkpoints a chunk starts from."""
-        return (self.work.skipped // CHUNK + cutlass.max(chunk, 0)) // STATE_CHUNKS
+        """The number of the checkpoint that a chunk starts from."""
+        index = (self.work.skipped // CHUNK + cutlass.max(chunk, 0)) // STATE_CHUNKS
+        return self.states.number(index, index == 0)
 
     def _replay(self, chunk: Int32, state: Strip) -> Strip:
         inputs = self.memory.inputs(chunk, self.lane)
@@ -367,12 +394,14 @@ class _Outputs:
 
         when(self.warp < 4, products)
 
-    def store_gate_sums(self, sums: Square) -> None:
+    def add_gate_sums(self, sums: Square) -> None:
         """`sums` are the lane's share of the gradients of `dt_bias`, and then of `A_log`, for its two channels."""
         size, which = self.memory.rule.shape.key_size, mod(self.lane, 4)
         address = self.backward.gate_sums + Int64(cute.arch.block_idx()[0]) * (8 * size)
-        place = which // 2 * size + self.channel + 8 * mod(which, 2)
-        ops.st_global(address + 4 * place, sum_over_lanes(list(sums), self.lane))
+        address += 4 * (which // 2 * size + self.channel + 8 * mod(which, 2))
+        ops.st_global(
+            address, ops.ld_global(address, dtype=Float32)[0] + sum_over_lanes(list(sums), self.lane)
+        )
 
     def _share_sums(self, exchange: Any, *squares: Square) -> None:
         """Sum two squares over this warp's channels. Lanes `4 i` to `4 i + 3` get the `i`th of their 8 columns."""

@@ -12,7 +12,7 @@ from cula_kernels.chunked.problem import CHUNK, NO_PROBLEM, Cursor, Integer, Pro
 from cula_kernels.device.flow import pick, when
 from cula_kernels.device.math import Floats, mod, narrow, remainder, widen
 from cula_kernels.device.shared import Array, Struct, dynamic_shared, shared_capacity
-from cula_kernels.device.tiles import Fragment, Square, Tile, by_column, position
+from cula_kernels.device.tiles import Fragment, Square, Tile, by_column, position, store_matrices
 from cula_kernels.kda.prefill import KdaChunkRule
 
 STATE_CHUNKS: Final = 2
@@ -40,7 +40,7 @@ class BackwardProblem(NamedTuple):
     d_final: States = States()
     d_initial: States = States()
     workspace: Integer = 0
-    """The gradient's own summaries of segments."""
+    """The gradient's own."""
     states: Integer = 0
     """The checkpoints of S."""
     d_states: Integer = 0
@@ -49,8 +49,10 @@ class BackwardProblem(NamedTuple):
     """The chunks of a span, which one block of `gradients` covers. A power of two, and no less than `STATE_CHUNKS`."""
     spans: Integer = 0
     """How many spans are numbered. Packed sequences leave some empty."""
+    span_blocks: Integer = 0
+    """How many blocks take a head's spans in turn."""
     gate_sums: Integer = 0
-    """fp32 `[spans, HV, 2, K]`: each span's share of the gradients of `dt_bias` and `A_log`."""
+    """fp32 `[span_blocks, HV, 2, K]`, to which each block adds its share of the gradients of `dt_bias` and `A_log`."""
 
     def reversed(self) -> Problem:
         """The recurrence of dS."""
@@ -83,8 +85,8 @@ class PairProducts:
         within = [pick(half == 0, *words) for words in terms]
         row = self.rows.at(0)[of_x][mod(self.lane, 16)]
         for run in RUNS[:-1]:
-            ops.stmatrix(self._address(run, half) + row, [word & self._mask(run) for word in within])
-        when(half == 0, partial(ops.stmatrix, self._address(8, 0) + row, [words[1] for words in terms]))
+            store_matrices(self._address(run, half) + row, [word & self._mask(run) for word in within])
+        when(half == 0, partial(store_matrices, self._address(8, 0) + row, [words[1] for words in terms]))
 
     def load(self, run: int, half: int, *, transposed: bool) -> Fragment:
         """The two terms of p, and then those of c. As they are, a right fragment sums over j."""

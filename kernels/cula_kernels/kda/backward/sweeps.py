@@ -3,23 +3,26 @@
 Both run on the stages that the forward prepares, with another weighting of the triangular system.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 
-from cutlass import BFloat16, Float32, Int32, Uint32
+from cutlass import BFloat16, Float32, Int32, Numeric, Uint32
 
 from cula_core import ops
-from cula_kernels.chunked.checkpoints import Checkpoints
-from cula_kernels.chunked.problem import CHUNK, Tokens, Work
+from cula_kernels.chunked.checkpoints import Checkpoints, clear_edge
+from cula_kernels.chunked.problem import CHUNK, Problem, Shape, Tokens, Work
 from cula_kernels.chunked.ring import Stage
+from cula_kernels.chunked.rule import Job
 from cula_kernels.chunked.solve import solve
 from cula_kernels.chunked.state import PerToken, Place, State, read_state, scaled, update_state
-from cula_kernels.chunked.sweep import Job, Sweep, zero_padding
+from cula_kernels.chunked.sweep import Step, zero_padding
 from cula_kernels.device.flow import either, pick, when
-from cula_kernels.device.math import Floats, mod, narrow
+from cula_kernels.device.math import Floats, ceil_div, mod, narrow
 from cula_kernels.device.ptxas import seldom
-from cula_kernels.device.tiles import column, flipped, multiply
+from cula_kernels.device.tiles import Square, column, flipped, multiply, zeros
 from cula_kernels.kda.backward.memory import STATE_CHUNKS, BackwardProblem
-from cula_kernels.kda.prefill import KdaChunkRule, KdaPreparer
+from cula_kernels.kda.prefill import KdaChunkRule, KdaPreparer, advance
 
 
 @dataclass(frozen=True)
@@ -32,43 +35,85 @@ class EitherWay:
     def preparer(self, job: Job) -> KdaPreparer:
         return KdaPreparer(self.rule, job, _BackwardWeighting(job, self.backward.factors))
 
-    def carry(self, sweep: Sweep, work: Work, place: Place, state: State) -> State:
-        backward, skipped = self.backward, work.skipped // CHUNK
+    def carry(
+        self, each_chunk: Callable[[Step, type[Numeric]], State], work: Work, place: Place, state: State
+    ) -> State:
+        backward, shape, skipped = self.backward, self.rule.shape, work.skipped // CHUNK
+        has_edge = work.problem.initial.address != 0
 
         def forward() -> State:
-            checkpoints = Checkpoints.of(sweep.shape, work, backward.states, STATE_CHUNKS)
-
-            def step(chunk: Int32, stage: Stage, state: State) -> tuple[State, PerToken]:
-                due = sweep.with_outputs(mod(skipped + chunk, STATE_CHUNKS) == 0)
-                seldom(due, lambda: checkpoints.store((skipped + chunk) // STATE_CHUNKS, place, state))
-                return _step(place, stage, state)
-
-            return sweep.each_chunk(work, place, state, step, BFloat16)
-
-        def reverse() -> State:
-            span = Int32(backward.span_chunks)
-            last = Work.whole(work.problem, work.sequence, work.head).chunks - 1
-            checkpoints = Checkpoints.of(sweep.shape, work, backward.d_states, span)
+            checkpoints = Checkpoints.of(shape, work, backward.states, STATE_CHUNKS, work.problem.initial)
 
             def step(chunk: Int32, stage: Stage, state: State) -> tuple[State, PerToken]:
                 chunk += skipped
-                due = sweep.with_outputs(((chunk + 1) & (span - 1) == 0) | (chunk == last))
-                seldom(due, lambda: checkpoints.store(Int32(Uint32(chunk) // Uint32(span)), place, state))
+                due = (mod(chunk, STATE_CHUNKS) == 0) & ((chunk > 0) | has_edge)
+                seldom(
+                    due,
+                    lambda: checkpoints.store(
+                        checkpoints.number(chunk // STATE_CHUNKS, chunk == 0), place, state
+                    ),
+                )
+                return _step(place, stage, state)
+
+            return each_chunk(step, BFloat16)
+
+        def reverse() -> State:
+            span, end = Int32(backward.span_chunks), ceil_div(work.length, CHUNK)
+            checkpoints = Checkpoints.of(shape, work, backward.d_states, span, work.problem.initial)
+
+            def step(chunk: Int32, stage: Stage, state: State) -> tuple[State, PerToken]:
+                after = skipped + chunk + 1
+
+                def store() -> None:
+                    checkpoints.store(
+                        checkpoints.number(Int32(Uint32(after) // Uint32(span)), after == end), place, state
+                    )
+
+                seldom(pick(after == end, has_edge, after & (span - 1) == 0), store)
                 return _step_back(place, stage, state)
 
-            return sweep.each_chunk(work, place, state, step, BFloat16)
+            return each_chunk(step, BFloat16)
 
-        state = either(work.problem.reverse == 0, forward, reverse, state)
-        return state
+        after: State = either(work.problem.reverse == 0, forward, reverse, state)
+        return after
 
-    def clear(self, work: Work, thread: Int32) -> None:
+    def clear(self, problem: Problem, thread: Int32, threads: Int32) -> None:
+        backward, shape = self.backward, self.rule.shape
+        keys, is_forward = shape.key_size, problem.reverse == 0
+
         def each() -> None:
-            backward, keys, values = self.backward, self.rule.shape.key_size, self.rule.shape.value_size
-            sizes = 2 * keys, 2 * keys, 2 * values, keys * self.rule.g_dtype.width // 8
+            sizes = 2 * keys, 2 * keys, 2 * shape.value_size, keys * self.rule.g_dtype.width // 8
             for tokens, size in zip((backward.dq, backward.dk, backward.dv, backward.dg), sizes, strict=True):
-                zero_padding(work, tokens, size, thread)
+                zero_padding(problem, tokens, size, thread, threads)
 
-        when(work.problem.reverse != 0, each)
+        when(is_forward, each)
+        clear_edge(shape, problem, pick(is_forward, backward.states, backward.d_states), thread, threads)
+
+
+@dataclass(frozen=True)
+class EitherSummary:
+    """Summarises a segment in the direction that its problem gives. (6) is the transpose of the forward's step."""
+
+    rule: KdaChunkRule
+    mixes_channels = True
+
+    @property
+    def shape(self) -> Shape:
+        return self.rule.shape
+
+    def preparer(self, job: Job) -> KdaPreparer:
+        return self.rule.preparer(job)
+
+    def retrace(self, work: Work, place: Place, stage: Stage, transition: State) -> tuple[State, Square]:
+        def reverse() -> tuple[State, Square]:
+            after, (outputs,) = advance(place, stage, transition, [zeros()])
+            return after, outputs
+
+        forward = partial(self.rule.retrace, work, place, stage, transition)
+        result: tuple[State, Square] = either(
+            work.problem.reverse == 0, forward, reverse, (transition, zeros())
+        )
+        return result
 
 
 @dataclass(frozen=True)

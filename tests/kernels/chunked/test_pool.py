@@ -1,0 +1,115 @@
+"""Prefill in place on a pool, and the states that it keeps from within sequences."""
+
+# ruff: noqa: E402
+
+import pytest
+
+torch = pytest.importorskip("torch", exc_type=ImportError)
+
+import cula_kernels
+from tests.kernels.prefill_cases import ERROR, TOKENS, form, make_call, reference, relative_rms, run, same
+
+pytestmark = pytest.mark.gpu
+FAMILIES = [pytest.param(family, marks=form(family + "-pool")) for family in ("kda", "lightning")]
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+
+
+def tensor(values, dtype=torch.int32):
+    return torch.tensor(values, dtype=dtype, device="cuda")
+
+
+def batch(family, lengths, heads=1):
+    call = make_call(family, lengths=lengths, heads=heads, sizes=(64, 128), shift=-8) | {
+        "state_v_first": True
+    }
+    if family == "kda":
+        return call | {"beta": call["beta"] - 3}
+    return call | {"g_gamma": torch.full((heads,), -0.002, device="cuda")}
+
+
+def prefill(call, pool, indices, **options):
+    others = ("initial_state", "output_final_state", "state_v_first", "layer_idx", "num_layers")
+    function = cula_kernels.kda_prefill if "g" in call else cula_kernels.lightning_prefill
+    return function(
+        **{k: x for k, x in call.items() if k not in others}, state=pool, indices=indices, **options
+    )
+
+
+def state_after(call, sequence, tokens):
+    start = int(call["cu_seqlens"][sequence])
+    part = {name: call[name][:, start : start + tokens] for name in TOKENS if name in call}
+    part |= {"cu_seqlens": tensor([0, tokens]), "initial_state": call["initial_state"][sequence, None]}
+    return reference(call | part)[1][0]
+
+
+@pytest.mark.parametrize("transposed", [False, True], ids=["VK", "KV"])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=["fp32", "bf16"])
+@pytest.mark.parametrize("family", FAMILIES)
+def test_a_mixed_batch_with_checkpoints(family, dtype, transposed, card):
+    card.processors = 7
+    call = batch(family, [1, 800, 5, 0, 32, 2, 3])
+    pool = torch.randn(14, 1, 128, 64, device="cuda").to(dtype)
+    pool = pool.mT.contiguous().mT if transposed else pool
+    pool[4] = torch.nan
+    before, slots, live = pool.clone(), [3, 1, -1, 2, 4, 0, 14], [0, 1, 4]
+    has_state = tensor([1, 1, 1, 0, 0, 1, 1], torch.bool)
+    call["initial_state"] = torch.where(
+        has_state[:, None, None, None], pool[tensor(slots).clamp(0, 13)].float(), 0
+    )
+    kept = {(1, 784): 5, (1, 16): 6, (1, 320): 7, (1, 0): 8, (4, 32): 9, (4, 16): 10}
+    offsets = [[16, 1, -16, 0], [784, 16, 320, 0], [0] * 4, [0] * 4, [32, 16, 16, 48], [0] * 4, [0] * 4]
+    targets = [[11, 11, 11, 0], [5, 6, 7, 8], [11] * 4, [11] * 4, [9, 10, 12, 11], [11] * 4, [-1] * 4]
+    out = torch.full((1, 843, 2, 128), torch.nan, dtype=torch.bfloat16, device="cuda")
+    options = {"checkpoint_offsets": tensor(offsets), "checkpoint_indices": tensor(targets, torch.int64)}
+    o = prefill(call, pool, tensor(slots), has_state=has_state, null_slot=0, out=out[:, :, :1], **options)
+
+    assert card.plans()[0].summarised > 0
+    expected, finals = reference(call)
+    expected[:, 801:806] = expected[:, 838:] = 0
+    assert (o.data_ptr(), bool(out[:, :, 1].isnan().all())) == (out.data_ptr(), True)
+    assert relative_rms(o, expected) < ERROR
+    assert not o[:, 801:806].any()
+    assert not o[:, 838:].any()
+    assert max(relative_rms(pool[slots[each]], finals[each]) for each in live) < ERROR
+    assert max(relative_rms(pool[slot], state_after(call, *place)) for place, slot in kept.items()) < ERROR
+    assert torch.equal(pool[10], pool[12])
+    assert torch.equal(pool[[0, 2, 11, 13]], before[[0, 2, 11, 13]])
+
+
+@form("lightning-pool")
+def test_repeated_calls_and_pools_of_any_strides(card):
+    card.processors = 2
+    call, indices = batch("lightning", [150], heads=3), tensor([1])
+    pools = torch.randn(2, 3, 128, 64, device="cuda").repeat(2, 1, 1, 1, 1).unbind()
+    strided = torch.zeros(2, 3, 128, 129, device="cuda")[..., 1::2].copy_(pools[0])
+    results = []
+    for pool in (*pools, strided):
+        version = pool._version
+        results.append((prefill(call, pool, indices), pool))
+        assert pool._version > version
+    assert card.plans()[0].handovers == 1
+    assert all(same(each, results[0]) for each in results[1:])
+
+
+@form("kda-pool")
+@pytest.mark.parametrize("packed", [False, True])
+def test_intermediate_states_are_those_before_each_chunk(packed, card):
+    card.processors = 5
+    lengths = [64, 0, 650] if packed else [70, 70]
+    call = batch("kda", lengths) | {"chunk_size": 64 if packed else 32}
+    call["initial_state"] = call["initial_state"].mT
+    given = call
+    if not packed:
+        rows = {name: call[name].unflatten(1, (2, 70))[0] for name in TOKENS}
+        given = call | rows | {"cu_seqlens": None}
+    o, final, kept = run(given | {"return_intermediate_states": True})
+    places = [(n, t) for n, length in enumerate(lengths) for t in range(0, length, call["chunk_size"])]
+    assert (kept.shape, kept.dtype) == ((len(o), len(places) // len(o), 1, 128, 64), torch.bfloat16)
+    pairs = zip(kept.flatten(0, 1), places, strict=True)
+    assert max(relative_rms(state, state_after(call, *place)) for state, place in pairs) < ERROR
+    expected = reference(call)
+    assert max(relative_rms(o.flatten(0, 1), expected[0][0]), relative_rms(final, expected[1])) < ERROR
