@@ -33,7 +33,7 @@ def share(report, *kinds):
     return done / (done + left)
 
 
-@pytest.mark.parametrize(("package", "least"), [("flash_attn", 1), ("quack", 0.9), ("cula", 0.98)])
+@pytest.mark.parametrize(("package", "least"), [("flash_attn", 1), ("quack", 0.9), ("cula", 1)])
 def test_the_share_of_uses(library, package, least):
     assert share(library(package).report) >= least
 
@@ -70,7 +70,10 @@ def test_culas_backward_compiles(library, tmp_path):
 
 
 @pytest.mark.skipif(not has_gpu(), reason="needs a CUDA device")
-@pytest.mark.parametrize(("package", "target"), [kernel[:2] for kernel in KERNELS[:4]])
+@pytest.mark.parametrize(
+    ("package", "target"), [kernel[:2] for kernel in KERNELS if "swiglu" not in kernel[1]]
+)
 def test_the_bits_are_the_same(library, package, target):
     before, after = (on(tree, TARGETS, target).stdout.split()[-2:] for tree in library(package)[:2])
-    assert (before[0], before[1], after[1]) == (after[0], "False", "True")
+    assert before[0] == after[0]
+    assert int(before[1]) == 0 < int(after[1])

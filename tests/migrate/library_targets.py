@@ -2,8 +2,11 @@
 
 import hashlib
 import sys
+from unittest.mock import patch
 
 import torch
+
+from cula_core.dsl import trace
 
 
 def _random(*shape, dtype=torch.bfloat16, **keywords):
@@ -53,10 +56,16 @@ def kda_backward():
     _get_compiled_bwd_wy(4, 4, 128, 128, 128**-0.5, 64, torch.float32)
 
 
-if __name__ == "__main__":
-    # On a GPU: a digest of one target's results, and whether its library now runs on cula-core.
+def outcome(name):
+    """On a GPU: a digest of a target's results, and the number of calls of cula-core that tracing it made."""
     torch.manual_seed(0)
-    results = [each.detach().cpu() for each in globals()[sys.argv[1]]() if each is not None]
+    with patch.object(trace, "emitting_at", wraps=trace.emitting_at) as emitting:
+        results = [each.detach().cpu() for each in globals()[name]() if each is not None]
     assert all(each.isfinite().all() and each.any() for each in results)
     bits = b"".join(each.contiguous().view(torch.uint8).numpy().tobytes() for each in results)
-    print(hashlib.sha256(bits).hexdigest(), "cula_core.compat" in sys.modules)
+    return hashlib.sha256(bits).hexdigest(), emitting.call_count
+
+
+if __name__ == "__main__":
+    for target in sys.argv[1:]:
+        print(target, *outcome(target), flush=True)
