@@ -15,11 +15,13 @@ __all__ = [
     "lg2",
     "lop3",
     "packed_add",
+    "packed_ex2",
     "packed_fma",
     "packed_max",
     "packed_min",
     "packed_mul",
     "packed_sub",
+    "packed_tanh",
     "prmt",
     "rcp",
     "rsqrt",
@@ -173,14 +175,10 @@ def fmax(
     return _extremum("max", c is not None, ftz, nan, abs, xorsign_abs)
 
 
-@operation(*_APPROXIMATE, Sample(Int32, fmt="f16x2"), Sample(Int32, fmt="bf16x2", ftz=True))
-def ex2(x: Operand, *, ftz: bool = False, fmt: HalfFormat | None = None) -> Form:
-    """Approximate `2 ** x`. With `ftz`, subnormals flush to zero and it is one machine instruction.
-
-    With `fmt`, `x` and the result are packed words. bf16x2 needs `ftz`, and f16x2 has none.
-    """
-    require(not fmt or ftz == (fmt == "bf16x2"), f"{fmt} needs ftz={not ftz}")
-    return _approximate("ex2", ftz, fmt)
+@operation(*_APPROXIMATE)
+def ex2(x: Operand, *, ftz: bool = False) -> Form:
+    """Approximate `2 ** x`. With `ftz`, subnormals flush to zero and it is one machine instruction."""
+    return _approximate("ex2", ftz)
 
 
 @operation(*_APPROXIMATE)
@@ -201,9 +199,21 @@ def rsqrt(x: Operand, *, ftz: bool = False) -> Form:
     return _approximate("rsqrt", ftz)
 
 
-@operation(Sample(Float32), Sample(Int32, fmt="f16x2"), Sample(Int32, fmt="bf16x2"))
-def tanh(x: Operand, *, fmt: HalfFormat | None = None) -> Form:
-    """Approximate the hyperbolic tangent of `x`. With `fmt`, `x` and the result are packed words."""
+@operation(Sample(Float32))
+def tanh(x: Operand) -> Form:
+    """Approximate the hyperbolic tangent of `x`."""
+    return _approximate("tanh", ftz=False)
+
+
+@operation(Sample(Int32, fmt="f16x2"), Sample(Int32, fmt="bf16x2"))
+def packed_ex2(x: Operand, *, fmt: HalfFormat) -> Form:
+    """Approximate `2 ** x` for both halves of a word. bf16x2 flushes subnormals to zero, and f16x2 keeps them."""
+    return _approximate("ex2", fmt == "bf16x2", fmt)
+
+
+@operation(Sample(Int32, fmt="f16x2"), Sample(Int32, fmt="bf16x2"))
+def packed_tanh(x: Operand, *, fmt: HalfFormat) -> Form:
+    """Approximate the hyperbolic tangent of both halves of a word."""
     return _approximate("tanh", False, fmt)
 
 

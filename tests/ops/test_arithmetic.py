@@ -192,12 +192,12 @@ def test_lop3(device, function):
     np.testing.assert_array_equal(actual, function(*words))
 
 
-@pytest.mark.parametrize(("op", "reference"), each(ex2=torch.exp2, tanh=torch.tanh))
+@pytest.mark.parametrize(("op", "reference"), each(packed_ex2=torch.exp2, packed_tanh=torch.tanh))
 @pytest.mark.parametrize("fmt", HALVES)
 def test_packed_approximations(device, op, reference, fmt):
-    dtype, modifiers = HALVES[fmt], {"ftz": True} if (op, fmt) == ("ex2", "bf16x2") else {}
+    dtype = HALVES[fmt]
     (x,) = operands(dtype, 1)
-    actual = elementwise(device, lambda word: getattr(ops, op)(word, fmt=fmt, **modifiers), x)
+    actual = elementwise(device, lambda word: getattr(ops, op)(word, fmt=fmt), x)
     info = torch.finfo(dtype)
     np.testing.assert_allclose(
         actual.double(), reference(x.double()).to(dtype).double(), rtol=2 * info.eps, atol=info.eps

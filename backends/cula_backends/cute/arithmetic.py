@@ -15,6 +15,7 @@ _MATH = {"ex2": "exp2", "lg2": "log2", "rcp": "rcp", "rsqrt": "rsqrt", "tanh": "
 backend.declines(
     "packed_min", "packed_max", because="cute.math compares and selects halves in several instructions"
 )
+backend.declines("packed_ex2", "packed_tanh", because="cute.math does not name the packed instruction")
 backend.declines("prmt", because="cute.arch.prmt is marked as having side effects, so an unused one stays")
 
 

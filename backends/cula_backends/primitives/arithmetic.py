@@ -8,6 +8,7 @@ from cula_backends.primitives._common import backend, member, prims, vector
 from cula_core.plugin import Call, here
 
 backend.declines("ex2", "lg2", "rcp", "rsqrt", "tanh", because="Primitives leave this function to cute.math")
+backend.declines("packed_ex2", "packed_tanh", because="Primitives leave this function to cute.math")
 backend.declines("fmax", "lop3", "packed_min", "packed_max", because="Primitives have no such instruction")
 
 
