@@ -10,7 +10,7 @@ def compiles(monkeypatch):
     """The kernels that are compiled during the test, starting with none in memory."""
     from cula_core.binary import cache
     from cula_kernels.runtime import launch
-    from cula_kernels.runtime.recurrent import shortcuts
+    from cula_kernels.runtime.decode import shortcuts
     from cula_kernels.runtime.shortcuts import known
 
     kernels, compile = [], cache.compile

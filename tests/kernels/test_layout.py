@@ -76,7 +76,7 @@ def test_no_name_is_defined_twice_or_taken_from_the_core():
             elif isinstance(node, (ast.Assign, ast.AnnAssign)):
                 name = ast.unparse(node.target if isinstance(node, ast.AnnAssign) else node.targets[0])
                 homes[name] += [] if name.isupper() else [file]
-    targets = " ".join(RELEASED_TARGETS.values()).split()
+    targets = [*" ".join(RELEASED_TARGETS.values()).split(), "fused"]
     assert {
         name: files for name, files in homes.items() if files[1:] and name[0] != "_" and name not in targets
     } == {}

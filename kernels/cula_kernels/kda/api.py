@@ -1,20 +1,18 @@
-"""KDA's torch functions: `chunk_kda`, `fused_recurrent_kda`, and those on a pool of states."""
+"""KDA's torch functions that go in chunks. `token_api` has those that go token by token."""
 
-from collections.abc import Mapping
 from typing import Any
 
 import torch
-from torch.compiler import is_dynamo_compiling
 
 from cula_kernels.chunked.checkpoints import count_checkpoints
 from cula_kernels.chunked.problem import CHUNK, flatten
 from cula_kernels.kda.backward.gradients import count_spans
 from cula_kernels.kda.backward.kernel import GradientKernel, SweepKernel
 from cula_kernels.kda.backward.memory import STATE_CHUNKS, BackwardProblem
-from cula_kernels.kda.decode import KdaTokenRule
 from cula_kernels.kda.gate import gate_kind
 from cula_kernels.kda.prefill import KdaChunkRule
-from cula_kernels.runtime.arguments import NUMERIC, Arguments, Expected
+from cula_kernels.kda.token_api import KDA_TENSORS, beta_ceiling_of
+from cula_kernels.runtime.arguments import NUMERIC, Arguments
 from cula_kernels.runtime.autograd import differentiable
 from cula_kernels.runtime.chunked import (
     ChunkedCall,
@@ -25,18 +23,8 @@ from cula_kernels.runtime.chunked import (
     states_of,
     tokens_of,
 )
-from cula_kernels.runtime.launch import OutputAndState, card_of, new_output
-from cula_kernels.runtime.operators import compilable, operator_of
+from cula_kernels.runtime.launch import card_of, new_output
 from cula_kernels.runtime.pool_prefill import PoolCall, pool_function
-from cula_kernels.runtime.recurrent import TokenCall, run_decode, run_sequences
-from cula_kernels.runtime.speculative import run_verify
-
-_OWN = {
-    "g": Expected("..., HV, K"),
-    "beta": Expected("..., HV"),
-    "A_log": Expected("HV"),
-    "dt_bias": Expected("HV * K"),
-}
 
 _SPAN_CHUNKS = (64, 32, 16, 8, 4)
 _INVARIANT_SPAN = 16
@@ -85,7 +73,9 @@ def plan_chunk_kda(
         A_log = dt_bias = lower_bound = None
     inputs, v_first = {"q": q, "k": k, "v": v, "g": g, "beta": beta}, state_v_first or transpose_state_layout
     optional = {"A_log": A_log, "dt_bias": dt_bias, "initial_state": initial_state, "cu_seqlens": cu_seqlens}
-    arguments = Arguments("chunk_kda", inputs, optional, {"scale": scale, "lower_bound": lower_bound}, _OWN)
+    arguments = Arguments(
+        "chunk_kda", inputs, optional, {"scale": scale, "lower_bound": lower_bound}, KDA_TENSORS
+    )
     if cp_context is not None:
         arguments.refuse("cp_context has no kernel here; use fla's chunk_kda")
     if use_gate_in_kernel and safe_gate and lower_bound is None:
@@ -96,7 +86,7 @@ def plan_chunk_kda(
         lower_bound=lower_bound,
         l2norm=use_qk_l2norm_in_kernel,
         gate=use_gate_in_kernel,
-        ceiling=_beta_ceiling(arguments, use_beta_sigmoid_in_kernel, allow_neg_eigval),
+        ceiling=beta_ceiling_of(arguments, use_beta_sigmoid_in_kernel, allow_neg_eigval),
         batch_invariant=batch_invariant,
         v_first=v_first,
         output_final_state=output_final_state,
@@ -264,7 +254,7 @@ def _plan_prefill(
     required = {"q": q, "k": k, "v": v, "g": g, "beta": beta, "cu_seqlens": cu_seqlens}
     optional = {"A_log": A_log, "dt_bias": dt_bias, "out": out}
     arguments = Arguments(
-        "kda_prefill", required, optional, {"scale": scale, "lower_bound": lower_bound}, _OWN
+        "kda_prefill", required, optional, {"scale": scale, "lower_bound": lower_bound}, KDA_TENSORS
     )
     call = _chunked_call(
         arguments,
@@ -272,7 +262,7 @@ def _plan_prefill(
         lower_bound=lower_bound,
         l2norm=use_qk_l2norm_in_kernel,
         gate=use_gate_in_kernel,
-        ceiling=_beta_ceiling(arguments, use_beta_sigmoid_in_kernel, allow_neg_eigval),
+        ceiling=beta_ceiling_of(arguments, use_beta_sigmoid_in_kernel, allow_neg_eigval),
         batch_invariant=batch_invariant,
     )
     return PoolCall.checked(
@@ -281,210 +271,3 @@ def _plan_prefill(
 
 
 kda_prefill = pool_function("kda_prefill", _plan_prefill)
-
-
-@compilable("out", "final_state")
-def fused_recurrent_kda(
-    q: torch.Tensor,
-    k: torch.Tensor,
-    v: torch.Tensor,
-    g: torch.Tensor,
-    beta: torch.Tensor,
-    A_log: torch.Tensor | None = None,
-    dt_bias: torch.Tensor | None = None,
-    scale: float | None = None,
-    initial_state: torch.Tensor | None = None,
-    output_final_state: bool = False,
-    use_qk_l2norm_in_kernel: bool = False,
-    use_gate_in_kernel: bool = False,
-    use_beta_sigmoid_in_kernel: bool = False,
-    allow_neg_eigval: bool = False,
-    lower_bound: float | None = None,
-    state_v_first: bool = False,
-    cu_seqlens: torch.Tensor | None = None,
-    *,
-    transpose_state_layout: bool = False,
-    safe_gate: bool = False,
-    cu_seqlens_cpu: torch.Tensor | None = None,
-) -> OutputAndState:
-    """Run Kimi Delta Attention token by token in fp32, with the arguments of fla's function.
-
-    q and k are `[B, T, H, K]`, v is `[B, T, HV, V]`, g is `[B, T, HV, K]`, and beta is `[B, T, HV]` or
-    `[B, T, HV, V]`. Returns the output, and the final state in fp32 if `output_final_state`; as in fla, neither
-    carries a gradient. Anything wrong with the arguments raises `ArgumentError` before a launch.
-    """
-    call = _token_call(
-        "fused_recurrent_kda",
-        {"q": q, "k": k, "v": v, "g": g, "beta": beta},
-        {"initial_state": initial_state, "cu_seqlens": cu_seqlens},
-        A_log=A_log,
-        dt_bias=dt_bias,
-        scale=scale,
-        lower_bound=lower_bound,
-        l2norm=use_qk_l2norm_in_kernel,
-        gate=use_gate_in_kernel,
-        beta_sigmoid=use_beta_sigmoid_in_kernel,
-        allow_neg_eigval=allow_neg_eigval,
-        own=_OWN | {"beta": Expected("..., HV, V")} if getattr(beta, "ndim", None) == 4 else _OWN,
-    )
-    v_first = state_v_first or transpose_state_layout
-    call.arguments.check_sequences(v_first)
-    return run_sequences(call, output_final_state=output_final_state, v_first=v_first)
-
-
-def kda_decode(
-    q: torch.Tensor,
-    k: torch.Tensor,
-    v: torch.Tensor,
-    g: torch.Tensor,
-    beta: torch.Tensor,
-    state: torch.Tensor,
-    indices: torch.Tensor,
-    *,
-    A_log: torch.Tensor | None = None,
-    dt_bias: torch.Tensor | None = None,
-    scale: float | None = None,
-    lower_bound: float | None = None,
-    use_qk_l2norm_in_kernel: bool = False,
-    use_gate_in_kernel: bool = False,
-    use_beta_sigmoid_in_kernel: bool = False,
-    out: torch.Tensor | None = None,
-) -> torch.Tensor:
-    """Advance N sequences by one KDA token each, updating their states in place.
-
-    Args:
-        q: `[N, 1, H, K]`, bf16 or fp16. K is 64 or 128.
-        k: Like `q`.
-        v: `[N, 1, HV, V]` in the dtype of `q`. V is 64 or 128, and H divides HV.
-        g: `[N, 1, HV, K]`: the log-decay, or the gate's input with `use_gate_in_kernel`.
-        beta: `[N, 1, HV]`: beta, or its logit with `use_beta_sigmoid_in_kernel`.
-        state: The pool, `[slots, HV, V, K]` in fp32.
-        indices: `[N]`, int32 or int64: each sequence's slot, none twice. One that is negative or
-            past the pool is padding: its output is zero and no state is touched.
-        A_log: `[HV]`; zero if absent. Read only with `use_gate_in_kernel`.
-        dt_bias: `[HV * K]`; zero if absent. Read only with `use_gate_in_kernel`.
-        scale: Multiplies the output; `K ** -0.5` if absent.
-        lower_bound: With `use_gate_in_kernel`, picks the bounded gate over the softplus one.
-        use_qk_l2norm_in_kernel: Normalise `q` and `k`.
-        use_gate_in_kernel: Compute the log-decay from `g`, `A_log` and `dt_bias`.
-        use_beta_sigmoid_in_kernel: Take the sigmoid of `beta`.
-        out: Where to write the output; a new tensor if absent.
-
-    Returns:
-        The output, `[N, 1, HV, V]` in the dtype of `q`.
-
-    Raises:
-        ArgumentError: For a wrong type, dtype, shape or device. Nothing has been launched.
-    """
-    if is_dynamo_compiling():
-        return _decode_operator(
-            *(q, k, v, g, beta, state, indices),
-            A_log=A_log,
-            dt_bias=dt_bias,
-            scale=scale,
-            lower_bound=lower_bound,
-            use_qk_l2norm_in_kernel=use_qk_l2norm_in_kernel,
-            use_gate_in_kernel=use_gate_in_kernel,
-            use_beta_sigmoid_in_kernel=use_beta_sigmoid_in_kernel,
-            out=out,
-        )
-    if not use_gate_in_kernel:
-        A_log = dt_bias = lower_bound = None
-    flags = (use_qk_l2norm_in_kernel, use_gate_in_kernel, use_beta_sigmoid_in_kernel, lower_bound is None)
-    return run_decode(
-        _decode_call, flags, q, k, v, g, beta, state, indices, A_log, dt_bias, out, scale, lower_bound
-    )
-
-
-_decode_operator = operator_of(kda_decode, "out", updates_state=True)
-
-
-def _decode_call(flags: tuple[bool, ...], *values: Any) -> TokenCall:
-    *tensors, A_log, dt_bias, out, scale, lower_bound = values
-    return _token_call(
-        "kda_decode",
-        dict(zip(("q", "k", "v", "g", "beta", "state", "indices"), tensors, strict=True)),
-        {"out": out},
-        A_log=A_log,
-        dt_bias=dt_bias,
-        scale=scale,
-        lower_bound=lower_bound,
-        l2norm=flags[0],
-        gate=flags[1],
-        beta_sigmoid=flags[2],
-    )
-
-
-@compilable("out", "drafts")
-def kda_verify(
-    q: torch.Tensor,
-    k: torch.Tensor,
-    v: torch.Tensor,
-    g: torch.Tensor,
-    beta: torch.Tensor,
-    state: torch.Tensor,
-    indices: torch.Tensor,
-    *,
-    A_log: torch.Tensor | None = None,
-    dt_bias: torch.Tensor | None = None,
-    scale: float | None = None,
-    lower_bound: float | None = None,
-    use_qk_l2norm_in_kernel: bool = False,
-    use_gate_in_kernel: bool = False,
-    use_beta_sigmoid_in_kernel: bool = False,
-    out: torch.Tensor | None = None,
-    drafts: torch.Tensor | None = None,
-) -> tuple[torch.Tensor, torch.Tensor]:
-    """The outputs that `kda_decode` would give for T draft tokens of each sequence, with the pool left alone.
-
-    The arguments are those of `kda_decode`, with tokens `[N, T, ...]` and T from 1 to 8. Returns the output, and
-    the fp32 `drafts`, `[N, T, HV, V + 2 K]`, from which `commit_drafts` advances the states.
-    """
-    call = _token_call(
-        "kda_verify",
-        {"q": q, "k": k, "v": v, "g": g, "beta": beta, "state": state, "indices": indices},
-        {"out": out, "drafts": drafts},
-        A_log=A_log,
-        dt_bias=dt_bias,
-        scale=scale,
-        lower_bound=lower_bound,
-        l2norm=use_qk_l2norm_in_kernel,
-        gate=use_gate_in_kernel,
-        beta_sigmoid=use_beta_sigmoid_in_kernel,
-    )
-    return run_verify(call)
-
-
-def _token_call(
-    function: str,
-    required: dict[str, torch.Tensor],
-    optional: dict[str, torch.Tensor | None],
-    *,
-    A_log: torch.Tensor | None,
-    dt_bias: torch.Tensor | None,
-    scale: float | None,
-    lower_bound: float | None,
-    l2norm: bool,
-    gate: bool,
-    beta_sigmoid: bool,
-    allow_neg_eigval: bool = False,
-    own: Mapping[str, Expected] = _OWN,
-) -> TokenCall:
-    if not gate:
-        A_log = dt_bias = lower_bound = None
-    optional = {"A_log": A_log, "dt_bias": dt_bias, **optional}
-    arguments = Arguments(function, required, optional, {"scale": scale, "lower_bound": lower_bound}, own)
-    ceiling = _beta_ceiling(arguments, beta_sigmoid, allow_neg_eigval)
-    return TokenCall(
-        arguments,
-        KdaTokenRule(gate_kind(gate, lower_bound), bool(l2norm), ceiling),
-        scale,
-        A_log,
-        lower_bound or 0.0,
-    )
-
-
-def _beta_ceiling(arguments: Arguments, beta_sigmoid: bool, allow_neg_eigval: bool) -> int:
-    if allow_neg_eigval and not beta_sigmoid:
-        arguments.refuse("allow_neg_eigval doubles the sigmoid of beta; set use_beta_sigmoid_in_kernel too")
-    return (2 if allow_neg_eigval else 1) if beta_sigmoid else 0

@@ -1,16 +1,17 @@
 """KDA token by token: its rule for the decode, sequence and verify kernels, and those kernels as targets."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from cutlass import BFloat16, Float32, Int32, cute
 
-from cula_kernels.device.math import Channels, exp, inverse_norm, sigmoid
+from cula_kernels.device.math import Channels, Floats, exp, inverse_norm, sigmoid
 from cula_kernels.kda.gate import Gate, GateKind
 from cula_kernels.recurrent.decode import DecodeKernel
+from cula_kernels.recurrent.fused import ConvolutionForm, FusedDecodeKernel, NormForm
 from cula_kernels.recurrent.sequence import Ends, SequenceKernel
 from cula_kernels.recurrent.share import Share
 from cula_kernels.recurrent.step import Prepared, Token, TokenTensors, Transform
-from cula_kernels.recurrent.variant import Variant
+from cula_kernels.recurrent.variant import PoolForm, Variant
 from cula_kernels.speculative.commit import CommitKernel
 from cula_kernels.speculative.verify import VerifyKernel
 
@@ -26,9 +27,7 @@ class KdaTokenRule:
 
     def transform(self, share: Share, inputs: TokenTensors, head: Int32) -> Transform:
         a_log = None if inputs.rates is None else inputs.rates[head].to(Float32)
-        biases = None
-        if inputs.dt_bias is not None:
-            biases = share.load_channels(cute.local_tile(inputs.dt_bias, inputs.q.shape[3:], (head,)))
+        biases = None if inputs.dt_bias is None else self.load_biases(share, inputs, head)
 
         def prepare(token: Token) -> Prepared:
             q, k = (_normalised(share, x) if self.l2norm else x for x in (token.q, token.k))
@@ -36,9 +35,14 @@ class KdaTokenRule:
                 tuple(self.beta_ceiling * sigmoid(x) for x in token.beta) if self.beta_ceiling else token.beta
             )
             gate = Gate(self.gate, 1.0 if a_log is None else exp(a_log), biases, inputs.constant)
-            return Prepared(q, k, tuple(map(exp, gate.log_decay(token.g))), beta)
+            decay = tuple(map(exp, gate.log_decay(token.g)))
+            return Prepared(q, k, decay * (len(k) // len(decay)), beta)
 
         return prepare
+
+    def load_biases(self, share: Share, inputs: TokenTensors, head: Int32) -> Floats:
+        """One for each entry of this thread's g."""
+        return share.load_channels(cute.local_tile(inputs.dt_bias, inputs.q.shape[3:], (head,)))
 
 
 def _normalised(share: Share, x: Channels) -> Channels:
@@ -64,7 +68,17 @@ EXAMPLE = Variant(
 
 
 def example() -> tuple[object, ...]:
-    return DecodeKernel(EXAMPLE).as_target()
+    return DecodeKernel(EXAMPLE, either_axis=False).as_target()
+
+
+def narrow_pool() -> tuple[object, ...]:
+    """Decode on a bf16 pool that is stored `[K, V]` and has a null slot."""
+    return DecodeKernel(replace(EXAMPLE, pool=PoolForm(BFloat16, "channels", has_null=True))).as_target()
+
+
+def fused() -> tuple[object, ...]:
+    convolution, norm = ConvolutionForm(4, 3, BFloat16, Float32), NormForm("sigmoid", BFloat16, Float32, 128)
+    return FusedDecodeKernel(EXAMPLE, convolution, norm).as_target()
 
 
 def recurrent() -> tuple[object, ...]:
@@ -76,4 +90,4 @@ def verify() -> tuple[object, ...]:
 
 
 def commit() -> tuple[object, ...]:
-    return CommitKernel(EXAMPLE.state_shape, True, (Int32, Int32)).as_target()
+    return CommitKernel(EXAMPLE.state_shape, EXAMPLE.pool, (Int32, Int32)).as_target()

@@ -1,26 +1,17 @@
-"""Lightning's torch functions: the chunked and the recurrent one, and those on a pool of states."""
+"""Lightning's torch functions that go in chunks. `token_api` has those that go token by token."""
 
 from dataclasses import replace
-from numbers import Real
-from typing import Any
 
 import torch
-from torch.compiler import is_dynamo_compiling
 
 from cula_kernels.chunked.problem import Shape
-from cula_kernels.lightning.decode import LightningTokenRule
-from cula_kernels.lightning.gate import layer_slope
 from cula_kernels.lightning.prefill import LightningChunkRule
-from cula_kernels.runtime.arguments import Arguments, Expected
+from cula_kernels.lightning.token_api import LIGHTNING_TENSORS, check_layer, slope_of
+from cula_kernels.runtime.arguments import Arguments
 from cula_kernels.runtime.autograd import differentiable
 from cula_kernels.runtime.chunked import ChunkedCall, Gradients, checked_shape
 from cula_kernels.runtime.launch import OutputAndState
-from cula_kernels.runtime.operators import compilable, operator_of
 from cula_kernels.runtime.pool_prefill import PoolCall, pool_function
-from cula_kernels.runtime.recurrent import TokenCall, run_decode, run_sequences
-from cula_kernels.runtime.speculative import run_verify
-
-_OWN = {"g_gamma": Expected("HV", (torch.float32,))}
 
 
 def plan_chunk_lightning_attn(
@@ -48,8 +39,8 @@ def plan_chunk_lightning_attn(
     """
     inputs = {"q": q, "k": k, "v": v}
     optional = {"initial_state": initial_state, "cu_seqlens": cu_seqlens, "g_gamma": g_gamma}
-    arguments = Arguments("chunk_lightning_attn", inputs, optional, {"scale": scale}, _OWN)
-    _check_layer(arguments, layer_idx, num_layers)
+    arguments = Arguments("chunk_lightning_attn", inputs, optional, {"scale": scale}, LIGHTNING_TENSORS)
+    check_layer(arguments, layer_idx, num_layers)
     shape = checked_shape(arguments, state_v_first)
     return ChunkedCall(
         LightningChunkRule(shape),
@@ -59,7 +50,7 @@ def plan_chunk_lightning_attn(
         state_v_first=state_v_first,
         cu_seqlens=cu_seqlens,
         scale=scale,
-        constant=_slope(arguments, layer_idx, num_layers),
+        constant=slope_of(arguments, layer_idx, num_layers),
         parameters={"rates": g_gamma},
         batch_invariant=batch_invariant,
     )
@@ -124,7 +115,7 @@ def _plan_prefill(
     """
     inputs = {"q": q, "k": k, "v": v}
     required = {**inputs, "g_gamma": g_gamma, "cu_seqlens": cu_seqlens}
-    arguments = Arguments("lightning_prefill", required, {"out": out}, {"scale": scale}, _OWN)
+    arguments = Arguments("lightning_prefill", required, {"out": out}, {"scale": scale}, LIGHTNING_TENSORS)
     call = ChunkedCall(
         LightningChunkRule(checked_shape(arguments, state_v_first=True)),
         inputs,
@@ -143,115 +134,3 @@ def _plan_prefill(
 
 
 lightning_prefill = pool_function("lightning_prefill", _plan_prefill)
-
-
-@compilable("out", "final_state", detaches=False)
-def fused_recurrent_lightning_attn(
-    q: torch.Tensor,
-    k: torch.Tensor,
-    v: torch.Tensor,
-    layer_idx: int,
-    num_layers: int,
-    scale: float | None = None,
-    initial_state: torch.Tensor | None = None,
-    output_final_state: bool = False,
-    reverse: bool = False,
-    cu_seqlens: torch.Tensor | None = None,
-    out: torch.Tensor | None = None,
-    *,
-    state_v_first: bool = False,
-    g_gamma: torch.Tensor | None = None,
-) -> OutputAndState:
-    """Run Lightning Attention token by token in fp32, forward only, with the arguments of fla's function.
-
-    The tensors, the decay and the results are those of `chunk_lightning_attn`. With `reverse`, each sequence
-    runs from its last token to its first.
-    """
-    optional = {"initial_state": initial_state, "cu_seqlens": cu_seqlens, "g_gamma": g_gamma, "out": out}
-    arguments = Arguments(
-        "fused_recurrent_lightning_attn", {"q": q, "k": k, "v": v}, optional, {"scale": scale}, _OWN
-    )
-    _check_layer(arguments, layer_idx, num_layers)
-    arguments.refuse_gradients()
-    arguments.check_sequences(state_v_first)
-    call = TokenCall(
-        arguments, LightningTokenRule(), scale, g_gamma, _slope(arguments, layer_idx, num_layers)
-    )
-    return run_sequences(call, output_final_state=output_final_state, v_first=state_v_first, reverse=reverse)
-
-
-def lightning_decode(
-    q: torch.Tensor,
-    k: torch.Tensor,
-    v: torch.Tensor,
-    g_gamma: torch.Tensor,
-    state: torch.Tensor,
-    indices: torch.Tensor,
-    *,
-    scale: float | None = None,
-    out: torch.Tensor | None = None,
-) -> torch.Tensor:
-    """Advance N sequences by one Lightning Attention token each, updating their states in place.
-
-    `g_gamma` is each value head's log-decay, `[HV]` in fp32. The other arguments, the result and the errors are
-    those of `kda_decode`.
-    """
-    if is_dynamo_compiling():
-        return _decode_operator(q, k, v, g_gamma, state, indices, scale=scale, out=out)
-    return run_decode(
-        _decode_call, None, q, k, v, None, None, state, indices, g_gamma, None, out, scale, None
-    )
-
-
-_decode_operator = operator_of(lightning_decode, "out", updates_state=True)
-
-
-def _decode_call(_: None, *values: Any) -> TokenCall:
-    q, k, v, _g, _beta, state, indices, g_gamma, _dt_bias, out, scale, _constant = values
-    tensors = {"q": q, "k": k, "v": v, "g_gamma": g_gamma, "state": state, "indices": indices}
-    arguments = Arguments("lightning_decode", tensors, {"out": out}, {"scale": scale}, _OWN)
-    return TokenCall(arguments, LightningTokenRule(), scale, g_gamma)
-
-
-@compilable("out", "drafts")
-def lightning_verify(
-    q: torch.Tensor,
-    k: torch.Tensor,
-    v: torch.Tensor,
-    g_gamma: torch.Tensor,
-    state: torch.Tensor,
-    indices: torch.Tensor,
-    *,
-    scale: float | None = None,
-    out: torch.Tensor | None = None,
-    drafts: torch.Tensor | None = None,
-) -> tuple[torch.Tensor, torch.Tensor]:
-    """The outputs that `lightning_decode` would give for T draft tokens of each sequence, with the pool left alone.
-
-    The arguments are those of `lightning_decode`, with tokens `[N, T, ...]` and T from 1 to 8. Returns the
-    output, and the fp32 `drafts`, `[N, T, HV, V + 2 K]`, from which `commit_drafts` advances the states.
-    """
-    tensors = {"q": q, "k": k, "v": v, "g_gamma": g_gamma, "state": state, "indices": indices}
-    arguments = Arguments("lightning_verify", tensors, {"out": out, "drafts": drafts}, {"scale": scale}, _OWN)
-    return run_verify(TokenCall(arguments, LightningTokenRule(), scale, g_gamma))
-
-
-def _check_layer(arguments: Arguments, layer_idx: int, num_layers: int) -> None:
-    if not (
-        isinstance(layer_idx, Real) and isinstance(num_layers, Real) and 0 <= layer_idx <= num_layers > 0
-    ):
-        arguments.refuse(
-            f"layer {layer_idx!r} of {num_layers!r} has no decay; pass 0 <= layer_idx <= num_layers"
-        )
-    q, v = arguments.tensors["q"], arguments.tensors["v"]
-    if q.ndim == v.ndim == 4 and q.shape[2] != v.shape[2]:
-        arguments.refuse(f"q has {q.shape[2]} heads and v has {v.shape[2]}; give them the same number")
-
-
-def _slope(arguments: Arguments, layer_idx: int, num_layers: int) -> float:
-    """0 where `g_gamma` gives the decay."""
-    return (
-        0.0
-        if "g_gamma" in arguments.tensors
-        else layer_slope(layer_idx, num_layers, arguments.tensors["q"].shape[2])
-    )

@@ -38,7 +38,7 @@ EXAMPLE = Variant(
 
 
 def example() -> tuple[object, ...]:
-    return DecodeKernel(EXAMPLE).as_target()
+    return DecodeKernel(EXAMPLE, either_axis=False).as_target()
 
 
 def recurrent() -> tuple[object, ...]:

@@ -2,14 +2,14 @@
 
 from typing import Any, NamedTuple
 
-import cutlass
 from cuda.bindings.driver import CUstream
-from cutlass import Float32, Int32, Int64, cute
+from cutlass import Float32, Int32, cute
 
-from cula_kernels.device.flow import fold, pick, repeat
+from cula_kernels.device.flow import fold
 from cula_kernels.device.jit import Bundle, JitFunction
 from cula_kernels.device.ptxas import issue_loads
-from cula_kernels.recurrent.share import QUAD, Rows, Share, Sharing
+from cula_kernels.recurrent.bounds import clamped, for_unclaimed, packed_span
+from cula_kernels.recurrent.share import Rows, Share, Sharing
 from cula_kernels.recurrent.step import Token, TokenTensors, read_out, take_token
 from cula_kernels.recurrent.variant import Variant, aligned, strided
 
@@ -27,7 +27,7 @@ class Ends(NamedTuple):
 class SequenceKernel(JitFunction):
     def __init__(self, variant: Variant, ends: Ends) -> None:
         self.variant, self.ends = variant, ends
-        self.sharing = Sharing.streaming(variant.key_size, threads=128)
+        self.sharing = Sharing.light(variant.key_size, 32, by_channel=not ends.v_first)
 
     def fake_arguments(self) -> tuple[object, ...]:
         variant, ends = self.variant, self.ends
@@ -79,49 +79,35 @@ class SequenceKernel(JitFunction):
         variant, sharing, length = self.variant, self.sharing, out.shape[1]
         n, head, first_row = sharing.locate(cute.arch.block_idx()[0], variant.state_shape)
         share = Share(sharing, first_row, aligned=True)
-        batch, start, stop = (n, Int32(0), length) if bounds is None else (0, *_tokens_of(bounds, n, length))
+        batch, start, stop = (n, Int32(0), length) if bounds is None else (0, *packed_span(bounds, n, length))
 
         def token_index(i: Int32) -> Int32:
             return stop - 1 - i if self.ends.reverse else start + i
 
         def load(i: Int32) -> tuple[Any, ...]:
             """A load past the end of the sequence stays inside the tensors, and is not used."""
-            return tuple(inputs.token(share, batch, _clamped(token_index(i), 0, length - 1), head))
+            return tuple(inputs.token(share, batch, clamped(token_index(i), 0, length - 1), head))
 
         def run_token(i: Int32, carried: tuple[Rows, Any]) -> tuple[Rows, Any]:
             token, following = Token(*carried[1]), load(i + 1)
             issue_loads()
             prepared = transform(token)
             state = take_token(share, carried[0], prepared, token.v)
-            share.store_per_row(
-                out[batch, token_index(i), head, None], read_out(share, state, prepared.q, scale)
-            )
+            share.store_own(out[batch, token_index(i), head, None], read_out(share, state, prepared.q, scale))
             return state, following
 
         def write_zeros(t: Int32) -> None:
-            share.store_per_row(out[0, t, head, None], zeros)
+            share.store_own(out[0, t, head, None], Float32(0))
 
-        zeros = (Float32(0),) * sharing.rows
         first, transform = load(Int32(0)), variant.rule.transform(share, inputs, head)
-        empty = ((Float32(0),) * QUAD,) * sharing.rows
-        state = empty if initial is None else share.load_state(initial[n, head, None, None])
+        empty = ((Float32(0),) * (variant.key_size // sharing.lanes),) * sharing.rows
+        state = empty if initial is None else share.fetch_state(initial[n, head, None, None])()
         state, _ = fold(0, stop - start, 1, run_token, (state, first))
         if final is not None:
             share.store_state(final[n, head, None, None], state)
         if bounds is not None:
-            repeat(0, pick(n == 0, start, 0), 1, write_zeros)
-            repeat(pick(n == bounds.shape[0] - 2, stop, length), length, 1, write_zeros)
+            for_unclaimed(bounds, n, (start, stop), length, write_zeros)
 
 
 def _sequences(q: cute.Tensor, bounds: cute.Tensor | None) -> Int32:
     return q.shape[0] if bounds is None else bounds.shape[0] - 1
-
-
-def _tokens_of(bounds: cute.Tensor, n: Int64, length: Int32) -> tuple[Int32, Int32]:
-    """A packed sequence's tokens. Bounds that are out of order or out of range are clamped."""
-    start = _clamped(Int64(bounds[n]), 0, length)
-    return start, _clamped(Int64(bounds[n + 1]), start, length)
-
-
-def _clamped(x: Any, least: Any, most: Any) -> Int32:
-    return Int32(cutlass.min(cutlass.max(x, type(x)(least)), type(x)(most)))

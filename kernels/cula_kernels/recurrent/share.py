@@ -1,26 +1,32 @@
 """How the threads of a block share a `[V, K]` state.
 
-Rows of the state never mix, so a group of neighbouring lanes takes a few whole rows and needs no
-shared memory and no barrier. Along K the lanes interleave in quads of four channels: one quad is one
-128-bit access, and the group's accesses are contiguous.
+Rows of the state never mix, so a group of a warp's lanes takes a few whole rows and needs no shared memory and no
+barrier. Along K the group's lanes interleave in quads of four channels, and one quad is one access.
 
     channel   0..3    4..7    ...   4(L-1)..   4L..     ...
     lane      0       1       ...   L-1        0        ...       (L lanes to a group)
+
+Neighbouring threads take neighbouring memory. For a state stored as `[V, K]` they are a group's lanes. For one stored
+as `[K, V]` they are the same lane of each of the warp's groups, and one access is a run of rows.
+
+A sum over K adds the quads in one order however they are dealt out, so every layout gives the same bits.
 """
 
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import reduce
 from operator import add
-from typing import Final
+from typing import Any, Final
 
-from cutlass import Boolean, Float32, Int32, Int64, cute, select_
+from cutlass import Boolean, Float32, Int32, Int64, cute
 
 from cula_core import ops
-from cula_kernels.device.math import Channels, Floats, mod, widen
+from cula_kernels.device.math import Channels, Floats, mod, narrow, plus, sum_over_lanes, widen
 from cula_kernels.device.ptxas import launch_bounds
 
 QUAD: Final = 4
 """Neighbouring channels that one lane holds."""
+WARP: Final = 32
 
 PerRow = Floats
 """One number for each of a group's state rows."""
@@ -29,25 +35,46 @@ Rows = tuple[Channels, ...]
 """One lane's share of its group's state rows."""
 
 
+def most_lanes(key_size: int) -> int:
+    """The largest group that divides K's quads evenly."""
+    quads = key_size // QUAD
+    return quads & -quads
+
+
+def fewest_lanes(key_size: int) -> int:
+    """The smallest group whose lanes have registers for their channels of a token."""
+    return 16 if key_size > 96 else 8
+
+
 @dataclass(frozen=True)
 class Sharing:
     """How a block deals rows out."""
 
     lanes: int
-    """Lanes in a group: a power of two, at most 32 and at most K / 4."""
+    """Lanes in a group: a power of two that divides K / 4."""
     rows: int
-    """State rows that a group holds: at most `lanes`."""
-    threads: int
-    """Threads in a block."""
+    """State rows that a group holds: a power of two, at most `lanes`."""
+    block_rows: int
+    run: int = 0
+    """If not 0, neighbouring threads are in different groups, which take the rows in turn, this many at a time."""
 
     @classmethod
-    def streaming(cls, key_size: int, threads: int = 256) -> "Sharing":
-        """The sharing for a state that passes through once: a quad a lane, and 8 rows a warp."""
-        return cls(lanes=key_size // QUAD, rows=key_size // 16, threads=threads)
+    def light(cls, key_size: int, block_rows: int, by_channel: bool = False) -> "Sharing":
+        """As few rows a warp as the layout of an fp32 state allows, which keeps a token's work short."""
+        lanes = most_lanes(key_size)
+        return (
+            cls(min(lanes, 16), QUAD, block_rows, QUAD) if by_channel else cls(lanes, lanes // 4, block_rows)
+        )
+
+    @classmethod
+    def dense(cls, key_size: int, block_rows: int, run: int = 0) -> "Sharing":
+        """16 rows a warp: enough bytes in flight for a 16-bit state, and few enough threads for a whole head."""
+        lanes = fewest_lanes(key_size)
+        return cls(lanes, lanes // 2, block_rows, min(run, lanes // 2))
 
     @property
-    def block_rows(self) -> int:
-        return self.threads // self.lanes * self.rows
+    def threads(self) -> int:
+        return self.block_rows // self.rows * self.lanes
 
     def launch_shape(self, blocks: Int32, resident: int = 512) -> dict[str, object]:
         """Keywords for `launch` that leave registers for `resident` threads a multiprocessor, so blocks overlap."""
@@ -65,91 +92,166 @@ class Sharing:
 
 
 class Share:
-    """The calling thread's part of one head's state. The block's rows begin at `first_row`."""
+    """The calling thread's part of one head's state. The block's rows begin at `first_row`.
+
+    Each lane also stands for one of its group's rows, `own_row`: it loads that row's value and stores its output.
+    `aligned` says whether a quad of a token's vector is one aligned access.
+    """
 
     def __init__(self, sharing: Sharing, first_row: Int32, *, aligned: bool) -> None:
         thread, _, _ = cute.arch.thread_idx()
-        self.sharing = sharing
-        self._aligned = aligned
-        self.lane = mod(thread, sharing.lanes)
-        self._first_row = first_row + thread // sharing.lanes * sharing.rows
+        self.sharing, self._aligned = sharing, aligned
+        groups, place = WARP // sharing.lanes, mod(thread, WARP)
+        self._run = sharing.run or sharing.rows
+        self._spacing = groups if sharing.run else 1
+        """How far apart in the warp a group's lanes are."""
+        self._place = place
+        self.lane = place // groups if sharing.run else mod(thread, sharing.lanes)
+        if sharing.run:
+            self._first_row = (
+                first_row + thread // WARP * groups * sharing.rows + mod(place, groups) * self._run
+            )
+        else:
+            self._first_row = first_row + thread // sharing.lanes * sharing.rows
+        self._lanes_per_row = sharing.lanes // sharing.rows
+        own = self.lane // self._lanes_per_row
+        self.own_row = self._first_row + own + own // self._run * self._run * (self._spacing - 1)
+
+    def rows(self) -> list[Int32]:
+        return [self._first_row + offset for offset in self._row_offsets()]
 
     def load_channels(self, vector: cute.Tensor) -> Channels:
         """This lane's channels of a vector of length K."""
-        return tuple(x for start in self._quads(vector) for x in self._load_quad(vector, start))
-
-    def load_per_row(self, vector: cute.Tensor) -> PerRow:
-        """The entries of a vector of length V that belong to this group's rows."""
-        return tuple(vector[row].to(Float32) for row in self.rows())
-
-    def load_row_quads(self, vector: cute.Tensor) -> PerRow:
-        """The same, from a vector that is as aligned as the channels are."""
-        return tuple(x for start in self.rows()[::QUAD] for x in self._load_quad(vector, start))
+        starts = self._quad_offsets(cute.size(vector))
+        if not self._aligned:
+            return tuple(
+                vector[QUAD * self.lane + start + i].to(Float32) for start in starts for i in range(QUAD)
+            )
+        return _widened(_fetch(vector.iterator + QUAD * self.lane, starts, QUAD), vector)
 
     def store_channels(self, vector: cute.Tensor, channels: Channels) -> None:
-        for i, start in enumerate(self._quads(vector)):
-            self._store_quad(vector, start, channels[QUAD * i : QUAD * (i + 1)])
+        """The vector is aligned, as is that of `load_per_row`."""
+        _store(vector.iterator + QUAD * self.lane, self._quad_offsets(cute.size(vector)), channels)
 
-    def load_state(self, state: cute.Tensor) -> Rows:
-        if _lies_by_channel(state):
-            columns = [self.load_row_quads(column) for column in self._columns(state)]
-            return tuple(zip(*columns, strict=True))
-        return tuple(self.load_channels(state[row, None]) for row in self.rows())
+    def read_channels(self, vector: cute.Pointer, size: int) -> Channels:
+        """This lane's channels of an fp32 vector in shared memory."""
+        first = vector + QUAD * self.lane
+        quads = [ops.ld_shared(first + start, num=QUAD, dtype=Float32) for start in self._quad_offsets(size)]
+        return tuple(x for quad in quads for x in quad)
+
+    def write_channels(self, vector: cute.Pointer, channels: Channels) -> None:
+        first = vector + QUAD * self.lane
+        for i, quad in enumerate(_pieces(channels, QUAD)):
+            ops.st_shared(first + QUAD * self.sharing.lanes * i, quad)
+
+    def load_per_row(self, vector: cute.Tensor) -> PerRow:
+        """The entries of an fp32 vector of length V that belong to this group's rows."""
+        width = min(self._run, QUAD)
+        return _widened(
+            _fetch(vector.iterator + self._first_row, self._row_offsets()[::width], width), vector
+        )
+
+    def fetch_state(self, state: cute.Tensor) -> Callable[[], Rows]:
+        """Start loading this thread's part of a state. The function that it gives waits for it, and widens it."""
+        key_size = state.shape[1]
+        if (accesses := self._accesses(state)) is None:
+            rows = tuple(
+                tuple(state[row, c].to(Float32) for c in self._channels(key_size)) for row in self.rows()
+            )
+            return lambda: rows
+        words = _fetch(*accesses)
+        if _is_unit(state.stride[1]):
+            return lambda: _pieces(_widened(words, state), key_size // self.sharing.lanes)
+        return lambda: tuple(zip(*_pieces(_widened(words, state), self.sharing.rows), strict=True))
 
     def store_state(self, state: cute.Tensor, rows: Rows) -> None:
-        if _lies_by_channel(state):
-            for column, values in zip(self._columns(state), zip(*rows, strict=True), strict=True):
-                for i in range(0, len(values), QUAD):
-                    self._store_quad(column, self._first_row + i, values[i : i + QUAD])
+        if (accesses := self._accesses(state)) is None:
+            for row, values in zip(self.rows(), rows, strict=True):
+                for channel, x in zip(self._channels(state.shape[1]), values, strict=True):
+                    state[row, channel] = x.to(state.element_type)
         else:
-            for row, channels in zip(self.rows(), rows, strict=True):
-                self.store_channels(state[row, None], channels)
+            lines = rows if _is_unit(state.stride[1]) else zip(*rows, strict=True)
+            _store(*accesses[:2], [x for line in lines for x in line])
 
-    def store_per_row(self, vector: cute.Tensor, values: PerRow) -> None:
-        """Write one value a row. Every lane holds them all, so lane i writes the i-th."""
-        mine = values[0]
-        for i, value in enumerate(values[1:], start=1):
-            mine = Float32(select_(self.lane == i, value, mine))
-        _store_if(self.lane < len(values), vector, self._first_row + self.lane, mine)
+    def store_own(self, vector: cute.Tensor, value: Float32) -> None:
+        """Write `own_row` of a vector of length V."""
+        _store_if(mod(self.lane, self._lanes_per_row) == 0, vector, self.own_row, value)
 
     def dot(self, a: Channels, b: Channels) -> Float32:
         """The inner product over all K channels, with the same bits in every lane of the group."""
-        total = reduce(add, (x * y for x, y in zip(a, b, strict=True)))
-        distance = self.sharing.lanes // 2
-        while distance:
-            total += ops.shfl(total, distance, mode="bfly")
-            distance //= 2
+        return self._sum_over(self.sharing.lanes, _local_dot(a, b))
+
+    def own_dot(self, rows: Rows, b: Channels) -> Float32:
+        """The inner product of `own_row` with `b`."""
+        sums = [_local_dot(row, b) for row in rows]
+        own = sum_over_lanes(sums, self._place, self._lanes_per_row * self._spacing)
+        return self._sum_over(self._lanes_per_row, own)
+
+    def gather(self, own: Float32) -> PerRow:
+        """Each row's number, from the lanes that stand for it."""
+        first, step = self._place - self.lane * self._spacing, self._lanes_per_row * self._spacing
+        return tuple(ops.shfl(own, first + i * step) for i in range(self.sharing.rows))
+
+    def _sum_over(self, lanes: int, total: Float32) -> Float32:
+        while lanes := lanes // 2:
+            total += ops.shfl(total, lanes * self._spacing, mode="bfly")
         return total
 
-    def rows(self) -> list[Int32]:
-        return [self._first_row + i for i in range(self.sharing.rows)]
+    def _row_offsets(self) -> list[int]:
+        return [i // self._run * self._run * self._spacing + i % self._run for i in range(self.sharing.rows)]
 
-    def _columns(self, state: cute.Tensor) -> list[cute.Tensor]:
-        return [state[None, start + i] for start in self._quads(state[0, None]) for i in range(QUAD)]
+    def _quad_offsets(self, size: int) -> range:
+        return range(0, size, QUAD * self.sharing.lanes)
 
-    def _quads(self, vector: cute.Tensor) -> list[Int32]:
-        step = QUAD * self.sharing.lanes
-        return [QUAD * self.lane + start for start in range(0, cute.size(vector), step)]
+    def _channel_offsets(self, size: int) -> list[int]:
+        return [start + i for start in self._quad_offsets(size) for i in range(QUAD)]
 
-    def _load_quad(self, vector: cute.Tensor, start: Int32) -> Channels:
-        if not self._aligned:
-            return tuple(vector[start + i].to(Float32) for i in range(QUAD))
-        address = vector.iterator + start
-        if vector.element_type is Float32:
-            return tuple(ops.ld_global(address, num=QUAD, dtype=Float32))
-        return widen(ops.ld_global(address, num=2), vector.element_type)
+    def _channels(self, size: int) -> list[Int32]:
+        return [QUAD * self.lane + offset for offset in self._channel_offsets(size)]
 
-    def _store_quad(self, vector: cute.Tensor, start: Int32, quad: Channels) -> None:
-        if self._aligned:
-            ops.st_global(vector.iterator + start, quad)
-        else:
-            for i, x in enumerate(quad):
-                vector[start + i] = x
+    def _accesses(self, state: cute.Tensor) -> tuple[cute.Pointer, list[int], int] | None:
+        """This thread's first element, and the offset and width of each access. None if the state is not packed."""
+        (value_size, key_size), rows = state.shape, self._row_offsets()
+        if _is_unit(state.stride[1]):
+            offsets = [row * key_size + start for row in rows for start in self._quad_offsets(key_size)]
+            return state.iterator + (self._first_row * key_size + QUAD * self.lane), offsets, QUAD
+        if _is_unit(state.stride[0]):
+            offsets = [
+                c * value_size + row for c in self._channel_offsets(key_size) for row in rows[:: self._run]
+            ]
+            return state.iterator + (QUAD * self.lane * value_size + self._first_row), offsets, self._run
+        return None
 
 
-def _lies_by_channel(state: cute.Tensor) -> bool:
-    """Whether a `[V, K]` state is known to be stored as `[K, V]`, where quads go down the rows."""
-    return isinstance(state.stride[0], int) and state.stride[0] == 1
+def _is_unit(stride: Any) -> bool:
+    return isinstance(stride, int) and stride == 1
+
+
+def _pieces(values: Sequence[Any], size: int) -> Rows:
+    return tuple(tuple(values[i : i + size]) for i in range(0, len(values), size))
+
+
+def _local_dot(a: Channels, b: Channels) -> Float32:
+    """Over one lane's channels. Its quads are paired as the shuffles would pair them, were they in lanes apart."""
+    sums = tuple(reduce(add, quad) for quad in _pieces([x * y for x, y in zip(a, b, strict=True)], QUAD))
+    while len(sums) % 2 == 0:
+        sums = plus(*_pieces(sums, len(sums) // 2))
+    return reduce(add, sums)
+
+
+def _fetch(first: cute.Pointer, offsets: Sequence[int], width: int) -> list[Any]:
+    """The registers that hold `width` elements at each offset."""
+    num, kind = width * first.dtype.width // 32, Float32 if first.dtype is Float32 else Int32
+    return [word for offset in offsets for word in ops.ld_global(first + offset, num=num, dtype=kind)]
+
+
+def _widened(words: Sequence[Any], tensor: cute.Tensor) -> Floats:
+    return tuple(words) if tensor.element_type is Float32 else widen(words, tensor.element_type)
+
+
+def _store(first: cute.Pointer, offsets: Sequence[int], values: Sequence[Float32]) -> None:
+    for offset, piece in zip(offsets, _pieces(values, len(values) // len(offsets)), strict=True):
+        ops.st_global(first + offset, piece if first.dtype is Float32 else narrow(piece, first.dtype))
 
 
 @cute.jit

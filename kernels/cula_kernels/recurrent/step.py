@@ -24,11 +24,12 @@ class Token(NamedTuple):
 
     q: Channels
     k: Channels
-    v: PerRow
+    v: Float32
+    """Of the thread's own row."""
     g: Floats
     """One for each channel, or one for all."""
-    beta: PerRow
-    """One for each row, or one for all."""
+    beta: Floats
+    """One number: the head's, or that of the thread's own row."""
 
 
 class Prepared(NamedTuple):
@@ -37,7 +38,7 @@ class Prepared(NamedTuple):
     q: Channels
     k: Channels
     decay: Channels
-    beta: PerRow
+    beta: Floats
 
 
 class TokenTensors(NamedTuple):
@@ -58,11 +59,17 @@ class TokenTensors(NamedTuple):
     def token(self, share: Share, batch: Any, t: Any, head: Int32) -> Token:
         key_head = head // (self.v.shape[2] // self.q.shape[2])
         return Token(
-            q=share.load_channels(self.q[batch, t, key_head, None]),
-            k=share.load_channels(self.k[batch, t, key_head, None]),
-            v=share.load_per_row(self.v[batch, t, head, None]),
-            g=_load_optional(self.g, (batch, t, head), share.load_channels),
-            beta=_load_optional(self.beta, (batch, t, head), share.load_per_row),
+            share.load_channels(self.q[batch, t, key_head, None]),
+            share.load_channels(self.k[batch, t, key_head, None]),
+            self.v[batch, t, head, share.own_row].to(Float32),
+            *self.gates(share, batch, t, head),
+        )
+
+    def gates(self, share: Share, batch: Any, t: Any, head: Int32) -> tuple[Floats, Floats]:
+        """A token's g and beta."""
+        return (
+            _load_optional(self.g, (batch, t, head), share.load_channels),
+            _load_optional(self.beta, (batch, t, head), lambda vector: (vector[share.own_row].to(Float32),)),
         )
 
 
@@ -85,12 +92,10 @@ class TokenRule(Hashable, Protocol):
         """Start loading one head's parameters, and give the function that prepares its tokens."""
 
 
-def take_token(share: Share, state: Rows, token: Prepared, v: PerRow) -> Rows:
+def take_token(share: Share, state: Rows, token: Prepared, v: Float32) -> Rows:
     state = decayed(state, token.decay)
-    if token.beta:
-        betas = token.beta * (len(v) // len(token.beta))
-        v = tuple(b * (x - share.dot(row, token.k)) for row, x, b in zip(state, v, betas, strict=True))
-    return written(state, token.k, v)
+    u = token.beta[0] * (v - share.own_dot(state, token.k)) if token.beta else v
+    return written(state, token.k, share.gather(u))
 
 
 def decayed(state: Rows, decay: Channels) -> Rows:
@@ -103,5 +108,6 @@ def written(state: Rows, k: Channels, u: PerRow) -> Rows:
     )
 
 
-def read_out(share: Share, state: Rows, q: Channels, scale: Float32) -> PerRow:
-    return tuple(scale * share.dot(row, q) for row in state)
+def read_out(share: Share, state: Rows, q: Channels, scale: Float32) -> Float32:
+    """The output of the thread's own row."""
+    return scale * share.own_dot(state, q)

@@ -1,17 +1,49 @@
 """What one compiled token-by-token kernel is specialised on, and the arguments that it accepts."""
 
 from dataclasses import dataclass
-from typing import TypeAlias
+from typing import Literal, TypeAlias
 
-from cutlass import Float32, Numeric, cute
+from cutlass import Float32, Int64, Numeric, cute
 from cutlass.cute.runtime import make_fake_tensor
 
-from cula_kernels.recurrent.share import QUAD
+from cula_kernels.recurrent.share import QUAD, Sharing
 from cula_kernels.recurrent.step import TokenRule
 
 Size: TypeAlias = int | cute.SymInt
 Dtype = type[Numeric] | None
 """None for a tensor that is absent."""
+
+
+@dataclass(frozen=True)
+class PoolForm:
+    """How a pool of shape `[slots, HV, V, K]` is stored."""
+
+    dtype: type[Numeric] = Float32
+    layout: Literal["rows", "channels", "strided"] = "rows"
+    """In the first two each head is contiguous and 16-byte aligned, as `[V, K]` or as `[K, V]`."""
+    has_null: bool = False
+    """Whether the call names a slot that means padding."""
+
+    @property
+    def run(self) -> int:
+        """The rows in one access, where they are neighbours in memory."""
+        return 128 // self.dtype.width if self.layout == "channels" else 0
+
+    def sharing(self, key_size: int) -> Sharing:
+        """For a state that passes through once, in blocks of 64 rows."""
+        if self.dtype is Float32:
+            return Sharing.light(key_size, 64, by_channel=self.layout == "channels")
+        return Sharing.dense(key_size, 64, self.run)
+
+    def fake(self, state_shape: tuple[int, int, int]) -> cute.Tensor:
+        shape = (cute.sym_int64(), *state_shape)
+        if self.layout == "strided":
+            return strided(self.dtype, *shape)
+        packed = (shape[3], 1) if self.layout == "rows" else (1, shape[2])
+        return aligned(self.dtype, *shape, packed=packed, multiple=128 // self.dtype.width)
+
+    def fake_null_slot(self) -> Int64 | None:
+        return Int64(0) if self.has_null else None
 
 
 @dataclass(frozen=True)
@@ -34,8 +66,8 @@ class Variant:
     """Whether g has a last axis of K, and dt_bias K numbers a head. If not, each has one number a head."""
     beta_per_row: bool = False
     aligned: bool = True
-    """Whether each head's state is contiguous, and each quad of channels in it, q, k, g and dt_bias is
-    one aligned access."""
+    """Whether each quad of channels in q, k, g and dt_bias is one aligned access."""
+    pool: PoolForm = PoolForm()
 
     @property
     def state_shape(self) -> tuple[int, int, int]:
@@ -65,11 +97,6 @@ class Variant:
         return strided(self.dtype, batch, length, self.value_heads, self.value_size)
 
 
-def fake_pool(state_shape: tuple[int, int, int], is_aligned: bool) -> cute.Tensor:
-    shape = (cute.sym_int64(), *state_shape)
-    return aligned(Float32, *shape, packed=(shape[3], 1)) if is_aligned else strided(Float32, *shape)
-
-
 def strided(dtype: Dtype, *shape: Size) -> cute.Tensor | None:
     if dtype is None:
         return None
@@ -77,12 +104,14 @@ def strided(dtype: Dtype, *shape: Size) -> cute.Tensor | None:
     return make_fake_tensor(dtype, shape, strides, assumed_align=dtype.width // 8)
 
 
-def aligned(dtype: Dtype, *shape: Size, packed: tuple[int, ...] = (1,)) -> cute.Tensor | None:
-    """A tensor whose last axes have the strides `packed`, and whose other strides keep quads aligned."""
+def aligned(
+    dtype: Dtype, *shape: Size, packed: tuple[int, ...] = (1,), multiple: int = QUAD
+) -> cute.Tensor | None:
+    """A tensor whose last axes have the strides `packed`. Its start and its other strides are multiples."""
     if dtype is None:
         return None
-    strides = (*(_stride(size, QUAD) for size in shape[: -len(packed)]), *packed)
-    return make_fake_tensor(dtype, shape, strides, assumed_align=QUAD * dtype.width // 8)
+    strides = (*(_stride(size, multiple) for size in shape[: -len(packed)]), *packed)
+    return make_fake_tensor(dtype, shape, strides, assumed_align=multiple * dtype.width // 8)
 
 
 def _stride(size: Size, multiple: int) -> Size:

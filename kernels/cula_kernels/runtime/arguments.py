@@ -1,7 +1,7 @@
 """Checks on the arguments of a call: over whole sequences, or of a few tokens on a pool of states."""
 
 from collections.abc import Collection, Mapping
-from numbers import Real
+from numbers import Integral, Real
 from typing import NamedTuple, NoReturn
 
 import cutlass
@@ -10,7 +10,16 @@ import torch
 from cula_core.errors import ArgumentError
 from cula_kernels.runtime.launch import is_precompiled
 
-HEAD_SIZES = (64, 128)
+
+class HeadSizes(NamedTuple):
+    """The K and the V that a kernel has."""
+
+    keys: tuple[int, ...]
+    values: tuple[int, ...]
+
+
+SMALL_HEAD_SIZES = HeadSizes((64, 128), (64, 128))
+ALL_HEAD_SIZES = HeadSizes((64, 96, 128), (64, 128, 192, 256))
 MAX_TOKENS = 2**30
 """The longest T. Tokens are counted in 32 bits, and addresses in 64."""
 MAX_STATES = 2**26
@@ -26,9 +35,14 @@ NUMERIC = {
 
 _FIXED_DTYPES: dict[str, Collection[torch.dtype]] = {
     "q": (torch.bfloat16, torch.float16),
-    **dict.fromkeys(("state", "initial_state", "drafts"), (torch.float32,)),
-    **dict.fromkeys(("indices", "cu_seqlens", "counts"), (torch.int32, torch.int64)),
+    "state": (torch.float32, torch.bfloat16),
+    **dict.fromkeys(("initial_state", "drafts"), (torch.float32,)),
+    **dict.fromkeys(
+        ("indices", "cu_seqlens", "counts", "parents", "path"),
+        (torch.int32, torch.int64),
+    ),
 }
+_INTEGERS = ("null_slot", "max_drafts")
 
 
 class Expected(NamedTuple):
@@ -38,6 +52,8 @@ class Expected(NamedTuple):
     """Among `H`, `HV`, `K`, `V` and `HV * K`, after `...` for the tokens: `"..., HV, K"`."""
     dtypes: Collection[torch.dtype] | None = None
     """By default, fp32 or the dtype of q."""
+    any_shape: bool = False
+    """Whether any shape with as many elements will do. Checking then flattens the tensor."""
 
 
 class Arguments:
@@ -54,7 +70,7 @@ class Arguments:
         numbers: Mapping[str, object],
         own: Mapping[str, Expected],
     ) -> None:
-        self.function, self._own = function, own
+        self.function, self.numbers, self._own = function, numbers, own
         self.tensors = {**required, **{name: each for name, each in optional.items() if each is not None}}
         for name, tensor in self.tensors.items():
             if not isinstance(tensor, torch.Tensor) or tensor.layout != torch.strided:
@@ -62,53 +78,55 @@ class Arguments:
                     f"{name} is a {getattr(tensor, 'layout', type(tensor).__name__)}; pass a dense torch.Tensor"
                 )
         for name, number in numbers.items():
-            if number is not None and not isinstance(number, Real):
-                self.refuse(f"{name} is a {type(number).__name__}; pass a Python float, or None")
+            kind, wanted = (Integral, "int") if name in _INTEGERS else (Real, "float")
+            if number is not None and not isinstance(number, kind):
+                self.refuse(f"{name} is a {type(number).__name__}; pass a Python {wanted}, or None")
+            if isinstance(number, int) and kind is Integral and not -(2**63) <= number < 2**63:
+                self.refuse(f"{name} is {number}, which does not fit 64 bits")
         self._check_dtypes()
 
-    def check_sequences(self, state_v_first: bool) -> None:
+    def check_sequences(self, state_v_first: bool, head_sizes: HeadSizes = SMALL_HEAD_SIZES) -> None:
         """Raise an `ArgumentError` for the first thing wrong with a call that has fla's interface."""
-        tensors = self.tensors
-        for name, axes in (("q", "[B, T, H, K]"), ("v", "[B, T, HV, V]")):
-            if tensors[name].ndim != 4:
-                self.refuse(f"{name} has shape {list(tensors[name].shape)}; pass {axes}")
-        sizes = self._checked_sizes()
-        n = b = sizes["B"]
-        if (bounds := tensors.get("cu_seqlens")) is not None:
-            if bounds.ndim != 1 or len(bounds) == 0:
-                self.refuse(f"cu_seqlens has shape {list(bounds.shape)}; pass [N + 1]")
-            if b != 1:
-                self.refuse(f"the batch size is {b}, but with cu_seqlens it must be 1; flatten the sequences")
-            n = len(bounds) - 1
-        if sizes["T"] > MAX_TOKENS or n * sizes["HV"] > MAX_STATES:
-            self.refuse(
-                f"T is {sizes['T']} and N * HV is {n * sizes['HV']}, but the limits are {MAX_TOKENS} and "
-                f"{MAX_STATES}; split the call"
-            )
+        sizes = self._checked_sizes("B, T", head_sizes)
         states = {"initial_state": "N, HV, V, K" if state_v_first else "N, HV, K, V"}
-        self.check_shapes(self._token_axes("B, T") | states, {**sizes, "N": n})
+        self.check_shapes(self._token_axes("B, T") | states, {**sizes, "N": self._count_sequences(sizes)})
         self.check_devices("q")
 
-    def check_pooled(self, most_tokens: int) -> None:
-        """The same for a call that takes from 1 to `most_tokens` tokens a sequence, and a pool."""
-        leading, takes = (
-            ("N, 1", "decode takes one token")
-            if most_tokens == 1
-            else ("N, T", f"verify takes 1 to {most_tokens} tokens")
-        )
-        for name, axes in (("q", "H, K"), ("v", "HV, V")):
-            if len(shape := self.tensors[name].shape) != 4 or not 1 <= shape[1] <= most_tokens:
-                self.refuse(
-                    f"{name} has shape {list(shape)}, but {takes} a sequence; pass [{leading}, {axes}]"
-                )
-        sizes, pool = self._checked_sizes(), self.tensors["state"]
-        self.check_batch(sizes["B"] * sizes["HV"])
-        self.check_shapes(
-            self._token_axes(leading)
-            | {"state": "slots, HV, V, K", "indices": "N", "drafts": "N, T, HV, V + 2 K"},
-            {**sizes, "N": sizes["B"], "1": 1, "slots": pool.shape[0] if pool.ndim == 4 else "slots"},
-        )
+    def check_packed(self, head_sizes: HeadSizes = SMALL_HEAD_SIZES) -> dict[str, int]:
+        """The same for a call with packed sequences and a pool. Gives the sizes of the axes."""
+        sizes = self._checked_sizes("1, T", head_sizes)
+        sizes["N"] = self._count_sequences(sizes)
+        self._check_pool(self._token_axes("1, T"), sizes)
         self.check_devices("state")
+        return sizes
+
+    def check_decode(self) -> None:
+        """The same for one token a sequence, on either of the first two axes. It leaves the devices unchecked."""
+        q = self.tensors["q"]
+        if q.ndim != 4 or 1 not in q.shape[:2]:
+            self.refuse(
+                f"q has shape {list(q.shape)}, but decode takes one token a sequence; "
+                "pass [N, 1, H, K] or [1, N, H, K]"
+            )
+        leading = "N, 1" if q.shape[1] == 1 else "1, N"
+        sizes = self._checked_sizes(leading, ALL_HEAD_SIZES)
+        sizes["N"] = sizes["B"] * sizes["T"]
+        self.check_batch(sizes["N"] * sizes["HV"])
+        self._check_pool(self._token_axes(leading) | {"output_gate": f"{leading}, HV, V"}, sizes)
+
+    def check_drafted(self, most_tokens: int) -> dict[str, int]:
+        """The same for T tokens a sequence, from 1 to `most_tokens`. Gives the sizes of the axes."""
+        sizes = self._checked_sizes("N, T", ALL_HEAD_SIZES)
+        if not 1 <= sizes["T"] <= most_tokens:
+            self.refuse(
+                f"q has shape {list(self.tensors['q'].shape)}, but verify takes 1 to {most_tokens} tokens a sequence; "
+                "pass [N, T, H, K], or [1, tokens, H, K] with cu_seqlens"
+            )
+        sizes["N"] = sizes["B"]
+        self.check_batch(sizes["N"] * sizes["HV"])
+        self._check_pool(self._token_axes("N, T") | {"drafts": "N, T, HV, V + 2 K", "parents": "N, T"}, sizes)
+        self.check_devices("state")
+        return sizes
 
     def check_batch(self, states: int) -> None:
         if states > MAX_STATES:
@@ -119,11 +137,16 @@ class Arguments:
     ) -> None:
         """`expected` has the axes of each tensor, and `sizes` the size of each axis."""
         for name, axes in expected.items():
-            if name in self.tensors and self.tensors[name].shape != (
-                shape := tuple(map(sizes.get, axes.split(", ")))
-            ):
+            if (tensor := self.tensors.get(name)) is None:
+                continue
+            shape = tuple(map(sizes.get, axes.split(", ")))
+            if tensor.shape == shape:
+                continue
+            if name in self._own and self._own[name].any_shape and (tensor.numel(),) == shape:
+                self.tensors[name] = tensor.reshape(-1)
+            else:
                 self.refuse(
-                    f"{name} has shape {list(self.tensors[name].shape)}, which does not go with {others}; "
+                    f"{name} has shape {list(tensor.shape)}, which does not go with {others}; "
                     f"pass [{axes}] = [{', '.join(map(str, shape))}]"
                 )
 
@@ -155,22 +178,51 @@ class Arguments:
                 choices = " or ".join(map(str, allowed))
                 self.refuse(f"{name} is {tensor.dtype}, but {given}the kernel takes {choices}; convert it")
 
-    def _checked_sizes(self) -> dict[str, int]:
+    def _count_sequences(self, sizes: Mapping[str, int]) -> int:
+        n = b = sizes["B"]
+        if (bounds := self.tensors.get("cu_seqlens")) is not None:
+            if bounds.ndim != 1 or len(bounds) == 0:
+                self.refuse(f"cu_seqlens has shape {list(bounds.shape)}; pass [N + 1]")
+            if b != 1:
+                self.refuse(f"the batch size is {b}, but with cu_seqlens it must be 1; flatten the sequences")
+            n = len(bounds) - 1
+        if sizes["T"] > MAX_TOKENS or n * sizes["HV"] > MAX_STATES:
+            self.refuse(
+                f"T is {sizes['T']} and N * HV is {n * sizes['HV']}, but the limits are {MAX_TOKENS} and "
+                f"{MAX_STATES}; split the call"
+            )
+        return n
+
+    def _check_pool(self, expected: Mapping[str, str], sizes: Mapping[str, int | str]) -> None:
+        pool = self.tensors["state"]
+        slots = pool.shape[0] if pool.ndim == 4 else "slots"
+        if sizes["K"] != sizes["V"] and pool.shape[2:] == (sizes["K"], sizes["V"]):
+            self.refuse(
+                f"state has shape {list(pool.shape)}, with K before V; pass state.mT, which is as fast"
+            )
+        self.check_shapes({"state": "slots, HV, V, K", "indices": "N", **expected}, {**sizes, "slots": slots})
+
+    def _checked_sizes(self, leading: str, head_sizes: HeadSizes) -> dict[str, int]:
         """The sizes of the axes, as q and v give them."""
-        for name in ("q", "v"):
-            if (size := self.tensors[name].shape[3]) not in HEAD_SIZES:
-                self.refuse(
-                    f"{name} has head size {size}, which has no kernel; use {' or '.join(map(str, HEAD_SIZES))}"
-                )
+        for name, axes, known in (("q", "H, K", head_sizes.keys), ("v", "HV, V", head_sizes.values)):
+            if len(shape := self.tensors[name].shape) != 4:
+                self.refuse(f"{name} has shape {list(shape)}; pass [{leading}, {axes}]")
+            if shape[3] not in known:
+                self.refuse(f"{name} has head size {shape[3]}, which has no kernel; use {listed(known)}")
         (b, t, heads, k), (_, _, value_heads, v) = self.tensors["q"].shape, self.tensors["v"].shape
         if not 0 < heads <= value_heads or value_heads % heads:
             self.refuse(
                 f"the {value_heads} heads of v cannot be shared out among the {heads} of q; "
                 "HV must be a positive multiple of H"
             )
-        sizes = {"B": b, "T": t, "H": heads, "HV": value_heads, "K": k, "V": v}
+        sizes = {"B": b, "T": t, "H": heads, "HV": value_heads, "K": k, "V": v, "1": 1}
         return sizes | {"HV * K": value_heads * k, "V + 2 K": v + 2 * k}
 
     def _token_axes(self, leading: str) -> dict[str, str]:
         own = {name: each.axes.replace("...", leading) for name, each in self._own.items()}
         return {"k": f"{leading}, H, K", "v": f"{leading}, HV, V", **own, "out": f"{leading}, HV, V"}
+
+
+def listed(sizes: Collection[int]) -> str:
+    *others, last = map(str, sizes)
+    return f"{', '.join(others)} or {last}"

@@ -50,7 +50,10 @@ def differentiable(
     def backward(do: torch.Tensor, d_final: torch.Tensor | None, *values: Any) -> list[torch.Tensor]:
         with torch.autocast("cuda", enabled=False):
             found: Any = gradients(plan(**named(values)), do, d_final)  # type: ignore[call-arg]
-        return [found[each].to(tensor.dtype).contiguous() for each, tensor in wanted(values).items()]
+        return [
+            found[each].to(tensor.dtype).reshape(tensor.shape).contiguous()
+            for each, tensor in wanted(values).items()
+        ]
 
     def describe(_do: Any, _d_final: Any, *values: Any) -> list[torch.Tensor]:
         return [tensor.new_empty(tensor.shape) for tensor in wanted(values).values()]

@@ -98,5 +98,10 @@ def new_states(
     return v.new_empty((sequences, v.shape[2], *sizes), dtype=torch.float32)
 
 
-def new_drafts(q: torch.Tensor, v: torch.Tensor) -> torch.Tensor:
-    return v.new_empty((*v.shape[:3], v.shape[3] + 2 * q.shape[3]), dtype=torch.float32)
+def new_drafts(q: torch.Tensor, v: torch.Tensor, batch: int, length: int) -> torch.Tensor:
+    return v.new_empty((batch, length, v.shape[2], v.shape[3] + 2 * q.shape[3]), dtype=torch.float32)
+
+
+def mark_written(*tensors: torch.Tensor | None) -> None:
+    """Tell autograd of a launch that wrote these in place, as torch's own in-place functions do."""
+    torch.autograd.graph.increment_version([each for each in tensors if each is not None])

@@ -9,6 +9,7 @@ import torch
 from torch.compiler import is_dynamo_compiling
 
 from cula_kernels.runtime.launch import new_drafts, new_output, new_states
+from cula_kernels.speculative.commit import MAX_DRAFTS
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -17,6 +18,8 @@ _TYPES = {
     torch.Tensor: "Tensor",
     torch.Tensor | None: "Tensor?",
     float | None: "float?",
+    float: "float",
+    str: "str",
     bool: "bool",
     int: "SymInt",
     int | None: "SymInt?",
@@ -29,13 +32,21 @@ _HINTS = ("cu_seqlens_cpu",)
 def compilable(
     *results: str, updates_state: bool = False, detaches: bool = True
 ) -> Callable[[Callable[P, R]], Callable[P, R]]:
-    """A decorator that sends the calls which `torch.compile` traces to `operator_of` the function."""
+    """A decorator that sends the calls which `torch.compile` traces to `operator_of` the function.
+
+    Under autocast, a function over whole sequences gets fp32 q, k and v in autocast's dtype.
+    """
 
     def decorate(function: Callable[P, R]) -> Callable[P, R]:
         operator = operator_of(function, *results, updates_state=updates_state, detaches=detaches)
 
         @wraps(function)
-        def call(*args: P.args, **kwargs: P.kwargs) -> R:
+        def call(*args: Any, **kwargs: Any) -> R:
+            if "final_state" in results and torch.is_autocast_enabled("cuda"):
+                args = (*map(_autocast, args[:3]), *args[3:])
+                kwargs = {
+                    key: _autocast(each) if key in ("q", "k", "v") else each for key, each in kwargs.items()
+                }
             return operator(*args, **kwargs) if is_dynamo_compiling() else function(*args, **kwargs)
 
         return call
@@ -55,10 +66,14 @@ def operator_of(
     positional = [name for name, each in parameters.items() if each.kind is each.POSITIONAL_OR_KEYWORD]
     defaults = {name: each.default for name, each in parameters.items() if each.default is not each.empty}
     known = list(parameters)
-    written = [name for name in (*results, *["state"] * updates_state) if name in parameters]
+    written = [name for name in (*results, *["state", "conv_state"] * updates_state) if name in parameters]
+
+    def named(values: Sequence[Any]) -> dict[str, Any]:
+        """The dispatcher leaves out the last arguments where they are the defaults."""
+        return defaults | dict(zip(names, values, strict=False))
 
     def run(*values: Any) -> Any:
-        arguments = dict(zip(names, values, strict=True))
+        arguments = named(values)
         returned: Any = function(**arguments)  # type: ignore[call-arg]
         tensors = dict(zip(results, returned if len(results) > 1 else [returned], strict=False))
         return _packed(
@@ -66,10 +81,10 @@ def operator_of(
         )
 
     def describe(*values: Any) -> Any:
-        arguments = dict(zip(names, values, strict=True))
+        arguments = named(values)
         return _packed([_new(name, arguments) for name in results])
 
-    schema = f"({declarations(function, written)}) -> ({', '.join(['Tensor'] * len(results))})"
+    schema = f"({declarations(function, written, with_defaults=detaches)}) -> ({', '.join(['Tensor'] * len(results))})"
     torch.library.custom_op(
         f"cula::{function.__name__}", run, mutates_args=written, schema=schema
     ).register_fake(describe)
@@ -95,24 +110,43 @@ def operator_of(
     return traced
 
 
+def positional_operator(function: Callable[..., R], *results: str, updates_state: bool) -> Callable[..., R]:
+    """`operator_of`, taking every argument by position."""
+    operator, names = (
+        operator_of(function, *results, updates_state=updates_state),
+        operator_arguments(function),
+    )
+    return lambda *values: operator(**dict(zip(names, values)))  # noqa: B905
+
+
 def operator_arguments(function: Callable[..., Any]) -> list[str]:
     """The names of the arguments of the operator of `function`."""
     return [name for name in inspect.signature(function).parameters if name not in _HINTS]
 
 
-def declarations(function: Callable[..., Any], written: Sequence[str] = ()) -> str:
-    """Those arguments, as a schema lists them."""
+def declarations(
+    function: Callable[..., Any], written: Sequence[str] = (), *, with_defaults: bool = False
+) -> str:
+    """Those arguments, as a schema lists them. Defaults keep a recorded call valid when a function gains a keyword."""
     parameters = inspect.signature(function).parameters
     return ", ".join(
-        _declaration(name, _TYPES[parameters[name].annotation], written)
-        for name in operator_arguments(function)
+        _declaration(parameters[name], written, with_defaults) for name in operator_arguments(function)
     )
 
 
-def _declaration(name: str, kind: str, written: Sequence[str]) -> str:
+def _declaration(parameter: inspect.Parameter, written: Sequence[str], with_default: bool) -> str:
+    name, kind = parameter.name, _TYPES[parameter.annotation]
     if name in written:
         kind = kind.replace("Tensor", f"Tensor(a{written.index(name)}!)")
-    return f"{kind} {name}"
+    has_default = with_default and parameter.default is not parameter.empty
+    return f"{kind} {name}={parameter.default!r}" if has_default else f"{kind} {name}"
+
+
+def draft_room(length: Any, *tensors: torch.Tensor | None) -> int:
+    """T for the drafts of packed tokens: `max_drafts`, or else that of the first `[N, T, ...]` tensor that is given."""
+    lengths = [each.shape[1] for each in tensors if each is not None and each.ndim > 1]
+    room: int = length if length is not None else lengths[0] if lengths else MAX_DRAFTS
+    return room
 
 
 def _is_new(result: str, arguments: dict[str, Any]) -> bool:
@@ -126,7 +160,18 @@ def _new(result: str, arguments: dict[str, Any]) -> torch.Tensor:
     if result == "final_state":
         v_first = arguments["state_v_first"] or arguments.get("transpose_state_layout", False)
         return new_states(q, v, arguments["cu_seqlens"], v_first)
-    return new_drafts(q, v) if result == "drafts" else new_output(v)
+    if result != "drafts":
+        return new_output(v)
+    if arguments["cu_seqlens"] is None:
+        return new_drafts(q, v, *v.shape[:2])
+    return new_drafts(
+        q, v, arguments["indices"].shape[0], draft_room(arguments["max_drafts"], arguments["parents"])
+    )
+
+
+def _autocast(value: Any) -> Any:
+    is_single = isinstance(value, torch.Tensor) and value.dtype == torch.float32
+    return value.to(torch.get_autocast_dtype("cuda")) if is_single else value
 
 
 def _detached(value: Any) -> Any:

@@ -1,34 +1,38 @@
-"""From torch tensors to a launch of the decode kernel or of the sequence kernel."""
+"""A call of a token-by-token kernel, and from its torch tensors to a launch of the sequence kernel."""
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
-from cula_core import fingerprint
-from cula_kernels.recurrent.decode import DecodeKernel
+from cula_kernels.recurrent.bounds import LOOK_BACK
 from cula_kernels.recurrent.sequence import Ends, SequenceKernel
 from cula_kernels.recurrent.share import QUAD
 from cula_kernels.recurrent.step import TokenRule
-from cula_kernels.recurrent.variant import Dtype, Variant
-from cula_kernels.runtime.arguments import MAX_STATES, NUMERIC, Arguments
-from cula_kernels.runtime.launch import (
-    Launch,
-    OutputAndState,
-    card_at,
-    card_of,
-    copied,
-    new_output,
-    new_states,
-)
+from cula_kernels.recurrent.variant import Dtype, PoolForm, Variant
+from cula_kernels.runtime.arguments import ALL_HEAD_SIZES, NUMERIC, Arguments, Expected
+from cula_kernels.runtime.launch import OutputAndState, card_of, copied, mark_written, new_output, new_states
 
-shortcuts: dict[Hashable, tuple[Launch, int, float]] = {}
-"""For the few facts that tell one model's decode calls from another's: the latest aligned kernel, the largest batch
-that it takes, and its default scale."""
 
-_MISMATCHES = (AttributeError, TypeError, ValueError, BufferError, RuntimeError)
-"""What a wrong argument raises on a shortcut: in Python, in TVM-FFI's checks, or as torch hands a tensor over."""
+class Given(NamedTuple):
+    """The arguments of a call of `function` that are the same for every recurrence, by name and not yet checked."""
+
+    function: str
+    required: Mapping[str, Any]
+    optional: Mapping[str, Any]
+    numbers: Mapping[str, Any]
+
+    def joined(
+        self,
+        own: Mapping[str, Expected],
+        required: Mapping[str, Any],
+        optional: Mapping[str, Any] | None = None,
+        numbers: Mapping[str, Any] | None = None,
+    ) -> Arguments:
+        """These and a recurrence's own."""
+        optional, numbers = {**(optional or {}), **self.optional}, {**self.numbers, **(numbers or {})}
+        return Arguments(self.function, {**self.required, **required}, optional, numbers, own)
 
 
 @dataclass(frozen=True)
@@ -37,19 +41,30 @@ class TokenCall:
 
     arguments: Arguments
     rule: TokenRule
-    scale: float | None
-    rates: torch.Tensor | None = None
+    rates: str = ""
+    """The name of the tensor with one number a head."""
     constant: float = 0.0
 
     def tokens(self) -> tuple[torch.Tensor | None, ...]:
         return tuple(map(self.arguments.tensors.get, ("q", "k", "v", "g", "beta")))
 
     def parameters(self) -> tuple[torch.Tensor | None, ...]:
-        return self.rates, self.arguments.tensors.get("dt_bias")
+        return tuple(map(self.arguments.tensors.get, (self.rates, "dt_bias")))
 
     def numbers(self) -> tuple[float, float]:
-        default = self.arguments.tensors["q"].shape[3] ** -0.5
-        return default if self.scale is None else float(self.scale), float(self.constant)
+        scale: Any = self.arguments.numbers["scale"]
+        return self.arguments.tensors["q"].shape[3] ** -0.5 if scale is None else float(scale), float(
+            self.constant
+        )
+
+    def null_slot(self) -> int | None:
+        slot: Any = self.arguments.numbers.get("null_slot")
+        return None if slot is None else int(slot)
+
+    def bounds(self) -> torch.Tensor | None:
+        """`cu_seqlens`, with as much of its running maximum taken as a kernel cannot take."""
+        bounds = self.arguments.tensors.get("cu_seqlens")
+        return bounds if bounds is None or len(bounds) <= LOOK_BACK + 1 else bounds.cummax(0).values
 
     def output(self) -> torch.Tensor:
         tensors = self.arguments.tensors
@@ -71,92 +86,35 @@ class TokenCall:
             key_size,
             value_size,
             dtype=NUMERIC[tensors["q"].dtype],
-            g_dtype=_dtype(g),
-            beta_dtype=_dtype(beta),
-            rates_dtype=_dtype(self.rates),
-            dt_bias_dtype=_dtype(tensors.get("dt_bias")),
-            index_dtype=_dtype(tensors.get("indices", tensors.get("cu_seqlens"))),
+            g_dtype=numeric_of(g),
+            beta_dtype=numeric_of(beta),
+            rates_dtype=numeric_of(tensors.get(self.rates)),
+            dt_bias_dtype=numeric_of(tensors.get("dt_bias")),
+            index_dtype=numeric_of(tensors.get("indices", tensors.get("cu_seqlens"))),
             g_per_channel=_has_channels(g),
             beta_per_row=_has_channels(beta),
-            aligned=(pool is None or is_packed(pool))
-            and all(is_aligned(tensors[name]) for name in self.in_quads()),
+            aligned=all(is_aligned(tensors[name]) for name in self.in_quads()),
+            pool=PoolForm() if pool is None else pool_form(pool, self.null_slot()),
         )
 
 
-def run_decode(
-    describe: Callable[..., TokenCall],
-    flags: Hashable,
-    q: Any,
-    k: Any,
-    v: Any,
-    g: Any,
-    beta: Any,
-    state: Any,
-    indices: Any,
-    rates: Any,
-    dt_bias: Any,
-    out: Any,
-    scale: Any,
-    constant: Any,
-) -> torch.Tensor:
-    """Launch the decode kernel, in as little host time as can be. What a recurrence lacks is None.
-
-    `describe` takes the arguments after it and gives the call. `flags` is whatever else decides its rule.
-
-    A call like an earlier one takes a shortcut to that kernel, whose TVM-FFI entry checks every shape, dtype, stride,
-    alignment and device in C before it launches. A call that fails there, or has no shortcut, is checked in Python.
-    That names the fault, or finds that the call needs another kernel, or meets the same error again and raises it.
-    """
-    like = None
-    try:
-        if (index := state.get_device()) >= 0:
-            batch, _, heads, key_size = q.shape
-            _, value_heads, value_size, _ = state.shape
-            code = fingerprint(card_at(index).arch)
-            like = (
-                describe,
-                flags,
-                code,
-                heads,
-                value_heads,
-                key_size,
-                value_size,
-                q.dtype,
-                rates is None,
-                dt_bias is None,
-            )
-            if (shortcut := shortcuts.get(like)) is not None and 0 < batch <= shortcut[1]:
-                o = new_output(v) if out is None else out
-                factor = shortcut[2] if scale is None else scale
-                number = 0.0 if constant is None else constant
-                shortcut[0](q, k, v, g, beta, state, indices, rates, dt_bias, o, factor, number)
-                return o
-    except _MISMATCHES:
-        pass  # Nothing was launched.
-    return _decode_checked(
-        describe(flags, q, k, v, g, beta, state, indices, rates, dt_bias, out, scale, constant), like
-    )
+Describe = Callable[..., TokenCall]
+"""A recurrence's `(given, flags, g, beta, rates, dt_bias, constant) -> call`. `flags` is whatever decides its rule."""
 
 
-def _decode_checked(call: TokenCall, like: Hashable | None) -> torch.Tensor:
-    call.arguments.check_pooled(1)
-    pool, indices = call.arguments.tensors["state"], call.arguments.tensors["indices"]
-    o, variant = call.output(), call.variant()
-    if len(o) > 0:
-        launch = card_of(pool).launcher(DecodeKernel, variant)
-        if variant.aligned and like is not None:
-            most = MAX_STATES // variant.value_heads
-            shortcuts[like] = _without_keywords(launch), most, variant.key_size**-0.5
-        launch(*call.tokens(), pool, indices, *call.parameters(), o, *call.numbers())
-    return o
+def given_to_sequences(
+    function: str, qkv: tuple[Any, ...], initial_state: Any, cu_seqlens: Any, scale: Any
+) -> Given:
+    optional = {"initial_state": initial_state, "cu_seqlens": cu_seqlens}
+    return Given(function, dict(zip("qkv", qkv, strict=True)), optional, {"scale": scale})
 
 
 def run_sequences(
     call: TokenCall, *, output_final_state: bool, v_first: bool, reverse: bool = False
 ) -> OutputAndState:
-    """The call has passed `check_sequences`."""
+    call.arguments.check_sequences(v_first, ALL_HEAD_SIZES)
     tensors = call.arguments.tensors
-    o, bounds, initial = call.output(), tensors.get("cu_seqlens"), tensors.get("initial_state")
+    o, bounds, initial = call.output(), call.bounds(), tensors.get("initial_state")
     final = new_states(tensors["q"], o, bounds, v_first) if output_final_state else None
     if o.numel() == 0 or (bounds is not None and len(bounds) == 1):
         if final is not None:
@@ -172,31 +130,31 @@ def run_sequences(
     states = (each if v_first or each is None else each.mT for each in (initial, final))
     launch = card_of(o).launcher(SequenceKernel, call.variant(), ends)
     launch(*call.tokens(), *call.parameters(), bounds, *states, o, *call.numbers())
+    mark_written(tensors.get("out"))
     return o, final
 
 
-def is_aligned(tensor: torch.Tensor) -> bool:
-    """Whether each quad of the last axis is one aligned access."""
+def is_aligned(tensor: torch.Tensor, multiple: int = QUAD) -> bool:
+    """Whether each `multiple` elements of the last axis are one aligned access."""
     *outer, inner = tensor.stride()
     return (
         inner == 1
-        and tensor.data_ptr() % (QUAD * tensor.element_size()) == 0
-        and all(size == 1 or step % QUAD == 0 for size, step in zip(tensor.shape, outer, strict=False))
+        and tensor.data_ptr() % (multiple * tensor.element_size()) == 0
+        and all(size == 1 or step % multiple == 0 for size, step in zip(tensor.shape, outer, strict=False))
     )
 
 
 def is_packed(states: torch.Tensor) -> bool:
-    """Whether each head's state is contiguous and aligned."""
-    return bool(states.stride(2) == states.shape[3]) and is_aligned(states)
+    """Whether each head's state is contiguous and 16-byte aligned."""
+    return bool(states.stride(2) == states.shape[3]) and is_aligned(states, 16 // states.element_size())
 
 
-def _without_keywords(launch: Launch) -> Launch:
-    """The TVM-FFI function itself, where CuTeDSL has put Python around it to take keywords."""
-    unwrap = getattr(launch, "__tvm_ffi_object__", None)
-    return launch if unwrap is None else unwrap()
+def pool_form(pool: torch.Tensor, null_slot: int | None) -> PoolForm:
+    layout: Any = "rows" if is_packed(pool) else "channels" if is_packed(pool.mT) else "strided"
+    return PoolForm(NUMERIC[pool.dtype], layout, null_slot is not None)
 
 
-def _dtype(tensor: torch.Tensor | None) -> Dtype:
+def numeric_of(tensor: torch.Tensor | None) -> Dtype:
     return None if tensor is None else NUMERIC[tensor.dtype]
 
 

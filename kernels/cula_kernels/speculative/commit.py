@@ -1,23 +1,28 @@
 """The commit kernel: replay each sequence's accepted drafts on its state, which is read and written once."""
 
-from typing import Any, Final, NamedTuple
+from typing import Any, Final, Literal, NamedTuple
 
 import cutlass
 from cuda.bindings.driver import CUstream
 from cutlass import Float32, Int32, Int64, Numeric, cute
 
 from cula_core import ops
-from cula_kernels.device.flow import fold, when
-from cula_kernels.device.jit import JitFunction
+from cula_kernels.device.flow import fold, pick, when
+from cula_kernels.device.jit import Bundle, JitFunction
+from cula_kernels.device.math import mod
 from cula_kernels.device.ptxas import issue_loads
-from cula_kernels.recurrent.share import Rows, Share, Sharing
+from cula_kernels.recurrent.bounds import clamped
+from cula_kernels.recurrent.pool import is_live
+from cula_kernels.recurrent.share import WARP, Rows, Share
 from cula_kernels.recurrent.step import decayed, written
-from cula_kernels.recurrent.variant import Size, aligned, fake_pool, strided
+from cula_kernels.recurrent.variant import PoolForm, Size, aligned, strided
 
-MAX_DRAFTS: Final = 8
+MAX_DRAFTS: Final = 16
 
-_LINE = 32
+_LINE: Final = 32
 """The fp32 in a line of the cache."""
+_MOST_LINES: Final = 16
+"""Those of a draft with the largest heads."""
 
 
 class Draft(NamedTuple):
@@ -40,20 +45,34 @@ def fake_drafts(batch: Size, length: Size, state_shape: tuple[int, int, int]) ->
     return aligned(Float32, batch, length, heads, value_size + 2 * key_size)
 
 
+class Choice(NamedTuple):
+    """A tensor that says which of a tree's tokens are accepted."""
+
+    kind: Literal["path", "parents"]
+    """A path lists them, and its first `count` entries hold. With parents they are the lineage of token `count - 1`."""
+    dtype: type[Numeric]
+
+
 class CommitKernel(JitFunction):
     def __init__(
-        self, state_shape: tuple[int, int, int], packed: bool, integers: tuple[type[Numeric], ...]
+        self,
+        state_shape: tuple[int, int, int],
+        form: PoolForm,
+        integers: tuple[type[Numeric], ...],
+        choice: Choice | None = None,
     ) -> None:
-        """A `packed` pool has each head contiguous and aligned. `integers` are the dtypes of indices and counts."""
-        self.state_shape, self.packed, self.integers = state_shape, packed, integers
-        self.sharing = Sharing.streaming(state_shape[2])
+        """`integers` are the dtypes of the indices and the counts."""
+        self.state_shape, self.form, self.integers, self.choice = state_shape, form, integers, choice
+        self.sharing = form.sharing(state_shape[2])
 
     def fake_arguments(self) -> tuple[object, ...]:
         batch = cute.sym_int()
         return (
             fake_drafts(batch, cute.sym_int(), self.state_shape),
-            fake_pool(self.state_shape, self.packed),
+            self.form.fake(self.state_shape),
             *(strided(dtype, batch) for dtype in self.integers),
+            self.choice and strided(self.choice.dtype, batch, cute.sym_int()),
+            self.form.fake_null_slot(),
         )
 
     @cute.jit
@@ -63,49 +82,103 @@ class CommitKernel(JitFunction):
         pool: cute.Tensor,
         indices: cute.Tensor,
         counts: cute.Tensor,
+        tree: cute.Tensor | None,
+        null_slot: Int64 | None,
         stream: CUstream,
     ) -> None:
         blocks = drafts.shape[0] * self.sharing.blocks_per_state(self.state_shape)
-        self.commit(drafts, pool, indices, counts).launch(**self.sharing.launch_shape(blocks), stream=stream)
+        self.commit((drafts, pool, indices, counts, tree, null_slot)).launch(
+            **self.sharing.launch_shape(blocks, resident=self._resident()), stream=stream
+        )
+
+    def _resident(self) -> int:
+        """Small blocks hold many rows a thread, and two drafts beside them."""
+        return 384 if self.sharing.threads < 256 else 512
 
     @cute.kernel
-    def commit(
-        self, drafts: cute.Tensor, pool: cute.Tensor, indices: cute.Tensor, counts: cute.Tensor
+    def commit(self, tensors: Bundle) -> None:
+        self._run(*tensors)
+
+    def _run(
+        self,
+        drafts: cute.Tensor,
+        pool: cute.Tensor,
+        indices: cute.Tensor,
+        counts: cute.Tensor,
+        tree: cute.Tensor | None,
+        null_slot: Int64 | None,
     ) -> None:
-        self._run(drafts, pool, indices, counts)
-
-    def _run(self, drafts: cute.Tensor, pool: cute.Tensor, indices: cute.Tensor, counts: cute.Tensor) -> None:
         n, head, first_row = self.sharing.locate(cute.arch.block_idx()[0], self.state_shape)
-        of_pool, of_drafts = (Share(self.sharing, first_row, aligned=each) for each in (self.packed, True))
-        slot, count = Int64(indices[n]), cutlass.min(Int64(counts[n]), Int64(drafts.shape[1]))
+        share, slot = Share(self.sharing, first_row, aligned=True), Int64(indices[n])
+        count, accepted = clamped(Int64(counts[n]), 0, drafts.shape[1]), None
+        if self.choice is not None and tree is not None:
+            follow = _on_path if self.choice.kind == "path" else _lineage
+            accepted = follow(tree[n, None], count, drafts.shape[1])
+            count = ops.popc(accepted)
 
-        def load(t: Any) -> tuple[Any, ...]:
+        def load(i: Any) -> tuple[Any, ...]:
+            """The i-th accepted draft. A parent comes before its children, so they go in the order of the tokens."""
+            t = i if accepted is None else _nth_token(accepted, i)
             u, k, decay = Draft.of(drafts, n, t, head, self.state_shape[2])
-            return of_drafts.load_row_quads(u), of_drafts.load_channels(k), of_drafts.load_channels(decay)
+            return share.load_per_row(u), share.load_channels(k), share.load_channels(decay)
 
         def replay(state: Rows, draft: Any) -> Rows:
             u, k, decay = draft
             return written(decayed(state, decay), k, u)
 
-        def load_and_replay(t: Int32, carried: Any) -> Any:
-            following = load(t)
+        def load_and_replay(i: Int32, carried: Any) -> Any:
+            following = load(i)
             issue_loads()
             return replay(*carried), following
 
         def update() -> None:
             stored = pool[slot, head, None, None]
-            carried = fold(1, Int32(count), 1, load_and_replay, (of_pool.load_state(stored), first))
-            of_pool.store_state(stored, replay(*carried))
+            carried = fold(1, count, 1, load_and_replay, (share.fetch_state(stored)(), first))
+            share.store_state(stored, replay(*carried))
 
         first = load(0)
-        _prefetch_drafts(drafts, n, head)
+        _prefetch_drafts(drafts, n, head, self.sharing.threads)
         issue_loads()
-        when((count > 0) & (slot >= 0) & (slot < pool.shape[0]), update)
+        when((count > 0) & is_live(slot, pool, null_slot), update)
 
 
-def _prefetch_drafts(drafts: cute.Tensor, n: Int64, head: Int32) -> None:
-    """Warp t asks for draft t, a line a lane, so that the loop over the drafts never waits for DRAM."""
-    thread, _, _ = cute.arch.thread_idx()
-    t, offset = thread >> 5, (thread & 31) * _LINE
-    wanted = (t < drafts.shape[1]) & (offset < drafts.shape[3])
-    when(wanted, lambda: ops.prefetch(drafts[n, t, head, None].iterator + offset))
+def _own_entry(tokens: cute.Tensor) -> tuple[Int32, Int32]:
+    """This lane, and its entry of `tokens`. One that can name no token is negative or `MAX_DRAFTS`."""
+    lane = mod(cute.arch.thread_idx()[0], WARP)
+    entry = clamped(Int64(tokens[cutlass.min(lane, tokens.shape[0] - 1)]), -1, MAX_DRAFTS)
+    return lane, pick(lane < tokens.shape[0], entry, -1)
+
+
+def _on_path(path: cute.Tensor, count: Int32, length: Int32) -> Int32:
+    lane, t = _own_entry(path)
+    return ops.redux(pick((lane < count) & (t >= 0) & (t < length), Int32(1) << (t & 31), 0), op="or")
+
+
+def _lineage(parents: cute.Tensor, count: Int32, _length: Int32) -> Int32:
+    _, parent = _own_entry(parents)
+    tokens, cursor = Int32(0), count - 1
+    for t in reversed(range(MAX_DRAFTS)):
+        is_reached = cursor == t
+        tokens, cursor = (
+            pick(is_reached, tokens | 1 << t, tokens),
+            pick(is_reached, ops.shfl(parent, t), cursor),
+        )
+    return tokens
+
+
+def _nth_token(tokens: Int32, i: Any) -> Int32:
+    """The i-th of a set of tokens, or 0 if it has no such. Lane t counts the members up to token t."""
+    lane = mod(cute.arch.thread_idx()[0], WARP)
+    return ops.popc(ops.vote(ops.popc(tokens << (31 - lane)) <= i, mode="ballot")) & 31
+
+
+def _prefetch_drafts(drafts: cute.Tensor, n: Int64, head: Int32, threads: int) -> None:
+    """Ask for a line a thread, so that the loop over the drafts never waits for DRAM."""
+
+    def prefetch(line: Int32) -> None:
+        t, offset = line // _MOST_LINES, mod(line, _MOST_LINES) * _LINE
+        wanted = (t < drafts.shape[1]) & (offset < drafts.shape[3])
+        when(wanted, lambda: ops.prefetch(drafts[n, t, head, None].iterator + offset))
+
+    for first in range(0, MAX_DRAFTS * _MOST_LINES, threads):
+        prefetch(first + cute.arch.thread_idx()[0])

@@ -1,33 +1,37 @@
-"""The verify kernel: the outputs of up to 8 draft tokens a sequence, from a state that is read once.
+"""The verify kernel: the outputs of up to 16 draft tokens a sequence, from a state that is read once.
 
-In the notation of `chunked`, with S the state before the first token:
+In the notation of `chunked`, with S the state before the first token, and j running over the tokens that t follows:
 
     u_t = beta_t (v_t - S G(-1, t) k_t - sum_{j<t} (k_t . G(j, t) k_j) u_j)       or just v_t, with no beta
     o_t = scale * (S G(-1, t) q_t + sum_{j<=t} (q_t . G(j, t) k_j) u_j)
 
-A block takes one head. While its state is on the way to registers, groups of K / 4 lanes prepare a token each and
-put it on the `Board`. The products with S are then one matrix product, and the sums a small triangular system.
+A block takes one head. While its state is on the way, groups of lanes prepare a token each and put it on the `Board`.
+The products with S are then one matrix product, and the sums a small triangular system.
 
 For that product a warp holds 16 rows of the state as the A operand of `mma.sync`: four lanes share two rows, in
 quads. A product sums over channels in any order, so each quad serves as it was loaded. A result has four tokens, and
 lane c of the four gets both answers to the c-th.
 """
 
-from functools import partial
-from typing import Any, Final
+from functools import partial, reduce
+from operator import add
+from typing import Any, Final, NamedTuple
 
 import cutlass
 from cuda.bindings.driver import CUstream
 from cutlass import Float32, Int32, Int64, cute
 
 from cula_core import ops
-from cula_kernels.device.flow import branch, pick, when
+from cula_kernels.device.flow import branch, pick, repeat, when
 from cula_kernels.device.jit import Bundle, JitFunction
-from cula_kernels.device.math import Channels, mod, times
+from cula_kernels.device.math import Floats, mod
 from cula_kernels.device.ptxas import issue_loads
-from cula_kernels.recurrent.share import QUAD, PerRow, Rows, Share, Sharing
+from cula_kernels.recurrent.bounds import clamped, for_unclaimed, packed_span
+from cula_kernels.recurrent.pool import can_prefetch, is_live, prefetch_rows
+from cula_kernels.recurrent.share import QUAD, WARP, PerRow, Rows, Share, Sharing, fewest_lanes, most_lanes
 from cula_kernels.recurrent.step import Prepared, TokenTensors
-from cula_kernels.recurrent.variant import Variant, fake_pool, strided
+from cula_kernels.recurrent.variant import Dtype, Variant, strided
+from cula_kernels.speculative.board import Board
 from cula_kernels.speculative.commit import MAX_DRAFTS, Draft, fake_drafts
 
 _LANES: Final = 4
@@ -37,24 +41,44 @@ Answers = list[list[Float32]]
 """For each of this lane's tokens, one number a row."""
 
 
-class VerifyKernel(JitFunction):
-    """The jit function for one variant. It holds a kernel for up to four tokens, and one for more."""
+class _Tensors(NamedTuple):
+    """What a launch has besides its `TokenTensors`."""
 
-    def __init__(self, variant: Variant) -> None:
-        self.variant = variant
-        self.sharing = Sharing(_LANES, _ROWS, variant.value_size // _ROWS * _LANES)
+    pool: cute.Tensor
+    indices: cute.Tensor
+    out: cute.Tensor
+    drafts: cute.Tensor
+    bounds: cute.Tensor | None
+    parents: cute.Tensor | None
+    null_slot: Int64 | None
+    scale: Float32
+
+
+class VerifyKernel(JitFunction):
+    """The jit function for one variant. It holds kernels for up to 4, 8 and 16 tokens.
+
+    With a `bounds_dtype` the tokens are packed, and with a `parents_dtype` they form trees.
+    """
+
+    def __init__(self, variant: Variant, bounds_dtype: Dtype = None, parents_dtype: Dtype = None) -> None:
+        self.variant, self.bounds_dtype, self.parents_dtype = variant, bounds_dtype, parents_dtype
+        self.sharing = Sharing(_LANES, _ROWS, variant.value_size)
 
     def fake_arguments(self) -> tuple[object, ...]:
         variant, batch, length = self.variant, cute.sym_int(), cute.sym_int()
+        axes = (batch, length) if self.bounds_dtype is None else (1, cute.sym_int())
         return (
-            *variant.fake_tokens(batch, length),
+            *variant.fake_tokens(*axes),
             *variant.fake_parameters(),
-            fake_pool(variant.state_shape, variant.aligned),
+            variant.pool.fake(variant.state_shape),
             strided(variant.index_dtype, batch),
-            variant.fake_output(batch, length),
+            variant.fake_output(*axes),
             fake_drafts(batch, length, variant.state_shape),
             Float32(1),
             Float32(0),
+            strided(self.bounds_dtype, cute.sym_int()),
+            strided(self.parents_dtype, batch, length),
+            variant.pool.fake_null_slot(),
         )
 
     @cute.jit
@@ -73,88 +97,117 @@ class VerifyKernel(JitFunction):
         drafts: cute.Tensor,
         scale: Float32,
         constant: Float32,
+        bounds: cute.Tensor | None,
+        parents: cute.Tensor | None,
+        null_slot: Int64 | None,
         stream: CUstream,
     ) -> None:
-        self._launch(
-            (q, k, v, g, beta, rates, dt_bias, constant), (pool, indices, out, drafts), scale, stream
-        )
+        others = (pool, indices, out, drafts, bounds, parents, null_slot, scale)
+        self._launch((q, k, v, g, beta, rates, dt_bias, constant), others, stream)
 
-    def _launch(self, inputs: Bundle, others: Bundle, scale: Float32, stream: CUstream) -> None:
-        batch, length, _, _ = inputs[0].shape
+    def _launch(self, inputs: Bundle, others: Bundle, stream: CUstream) -> None:
+        batch, length, _, _ = _Tensors(*others).drafts.shape
 
         def launch(kernel: Any) -> None:
             shape = self.sharing.launch_shape(batch * self.variant.value_heads)
-            kernel(inputs, others, scale).launch(**shape, stream=stream)
+            kernel(inputs, others).launch(**shape, stream=stream)
 
-        branch(length <= _LANES, lambda: launch(self.verify_few), lambda: launch(self.verify_many))
+        def launch_larger() -> None:
+            branch(length <= 8, partial(launch, self.verify_8), partial(launch, self.verify_16))
+
+        branch(length <= 4, partial(launch, self.verify_4), launch_larger)
 
     @cute.kernel
-    def verify_few(self, inputs: Bundle, others: Bundle, scale: Float32) -> None:
-        _Verifier(self.variant, self.sharing, _LANES, TokenTensors(*inputs), *others).run(scale)
+    def verify_4(self, inputs: Bundle, others: Bundle) -> None:
+        _Verifier(self.variant, self.sharing, 4, TokenTensors(*inputs), _Tensors(*others)).run()
 
     @cute.kernel
-    def verify_many(self, inputs: Bundle, others: Bundle, scale: Float32) -> None:
-        _Verifier(self.variant, self.sharing, MAX_DRAFTS, TokenTensors(*inputs), *others).run(scale)
+    def verify_8(self, inputs: Bundle, others: Bundle) -> None:
+        _Verifier(self.variant, self.sharing, 8, TokenTensors(*inputs), _Tensors(*others)).run()
+
+    @cute.kernel
+    def verify_16(self, inputs: Bundle, others: Bundle) -> None:
+        _Verifier(self.variant, self.sharing, MAX_DRAFTS, TokenTensors(*inputs), _Tensors(*others)).run()
 
 
 class _Verifier:
-    """One thread's view of its block. Tokens from T up to `capacity` repeat the last one, and are not stored."""
+    """One thread's view of its block.
+
+    Tokens from the sequence's `count` up to `capacity` repeat its last one. They have no output, and where `drafts` has
+    room for one, its draft changes nothing.
+    """
 
     def __init__(
-        self,
-        variant: Variant,
-        sharing: Sharing,
-        capacity: int,
-        inputs: TokenTensors,
-        pool: cute.Tensor,
-        indices: cute.Tensor,
-        out: cute.Tensor,
-        drafts: cute.Tensor,
+        self, variant: Variant, sharing: Sharing, capacity: int, inputs: TokenTensors, tensors: _Tensors
     ) -> None:
-        self.variant, self.capacity, self.inputs = variant, capacity, inputs
-        self.pool, self.out, self.drafts, self.length = pool, out, drafts, out.shape[1]
+        self.variant, self.inputs, self.tensors = variant, inputs, tensors
         self.n, self.head, _ = sharing.locate(cute.arch.block_idx()[0], variant.state_shape)
-        self.slot = Int64(indices[self.n])
-        self.board = Board(capacity, variant.key_size)
+        self.slot, self.room = Int64(tensors.indices[self.n]), tensors.drafts.shape[1]
+        self.batch, self.start, self.count = self.n, 0, self.room
+        if tensors.bounds is not None:
+            self.batch, (self.start, self.stop) = 0, packed_span(tensors.bounds, self.n, tensors.out.shape[1])
+            self.count = cutlass.min(self.stop - self.start, self.room)
+        self.board = Board(capacity, variant.key_size, is_tree=tensors.parents is not None)
         self.thread = cute.arch.thread_idx()[0]
-        self.rows = Share(sharing, Int32(0), aligned=variant.aligned)
+        self.rows = Share(sharing, Int32(0), aligned=True)
         self.answered = [first + self.rows.lane for first in range(0, capacity, _LANES)]
-        lanes = variant.key_size // QUAD
-        self.channels, self.draft_channels = (
-            Share(Sharing(lanes, 1, sharing.threads), Int32(0), aligned=each)
-            for each in (variant.aligned, True)
-        )
-        self.prepared = [
-            first + self.thread // lanes for first in range(0, capacity, sharing.threads // lanes)
-        ]
+        lanes = most_lanes(variant.key_size)
+        lanes = lanes if lanes * capacity <= sharing.threads else fewest_lanes(variant.key_size)
+        groups = sharing.threads // lanes
+        self.channels = Share(Sharing(lanes, 1, groups), Int32(0), aligned=variant.aligned)
+        self.prepared = [first + self.thread // lanes for first in range(0, capacity, groups)]
+        self.loads_early = len(self.prepared) * variant.key_size <= QUAD * lanes and capacity < MAX_DRAFTS
+        """Whether the registers can hold the state beside the tokens. If not, it waits for them in L2."""
 
-    def run(self, scale: Float32) -> None:
-        inputs, n, head = self.inputs, self.n, self.head
-        tokens = [inputs.token(self.channels, n, self._within(t), head) for t in self.prepared]
-        values = [self.rows.load_per_row(inputs.v[n, self._within(t), head, None]) for t in self.answered]
+    def run(self) -> None:
+        inputs, tensors, head = self.inputs, self.tensors, self.head
+        tokens = [inputs.token(self.channels, self.batch, self._within(t), head) for t in self.prepared]
+        parents = [self._parent(t) for t in self.prepared]
+        early_values = self._values() if self.loads_early else None
         transform = self.variant.rule.transform(self.channels, inputs, head)
         issue_loads()
 
         def verify() -> None:
-            state = self.rows.load_state(self.pool[self.slot, head, None, None])
+            stored = tensors.pool[self.slot, head, None, None]
+            fetched = self.rows.fetch_state(stored) if self.loads_early else None
+            if fetched is None and can_prefetch(self.variant.pool):
+                prefetch_rows(tensors.pool, self.slot, head, 0, self.variant.value_size)
             issue_loads()
-            self._prepare([transform(token) for token in tokens])
-            recalled, outputs = _answers(self.board, state, mod(self.thread, 32), len(values))
+            self._prepare([transform(token) for token in tokens], parents)
+            state, values = (fetched or self.rows.fetch_state(stored))(), early_values or self._values()
+            is_exact = self.variant.pool.dtype is not Float32
+            recalled, outputs = _answers(self.board, state, mod(self.thread, WARP), is_exact=is_exact)
             corrects = inputs.beta is not None
             u, o = _substitute(self.board, self.rows.lane, values, recalled if corrects else None, outputs)
-            self._store_rows(u, [[scale * x for x in each] for each in o])
+            self._store_rows(u, [[tensors.scale * x for x in each] for each in o])
 
-        branch((self.slot >= 0) & (self.slot < self.pool.shape[0]), verify, self._pad)
+        branch(is_live(self.slot, tensors.pool, tensors.null_slot), verify, self._pad)
+        if tensors.bounds is not None:
+            zeros = partial(self._store_output, values=[Float32(0)] * _ROWS)
+            repeat(self.start + self.count + self.rows.lane, self.stop, _LANES, zeros)
+            for_unclaimed(tensors.bounds, self.n, (self.start, self.stop), tensors.out.shape[1], zeros)
 
-    def _prepare(self, tokens: list[Prepared]) -> None:
+    def _values(self) -> list[PerRow]:
+        vectors = [self.inputs.v[self.batch, self._within(t), self.head, None] for t in self.answered]
+        return [tuple(vector[row].to(Float32) for row in self.rows.rows()) for vector in vectors]
+
+    def _parent(self, t: Int32) -> Int32 | None:
+        if (parents := self.tensors.parents) is None:
+            return None
+        return clamped(Int64(parents[self.n, cutlass.min(t, self.room - 1)]), -1, MAX_DRAFTS)
+
+    def _prepare(self, tokens: list[Prepared], parents: list[Int32 | None]) -> None:
+        board = self.board
         self._store_channels(tokens)
-        for action in (_publish, partial(_relate, capacity=self.capacity)):
-            for t, token in zip(self.prepared, tokens, strict=True):
-                when(t < self.capacity, partial(action, self.board, self.channels, t, token))
-            ops.barrier_sync(0)
+        for t, token, parent in zip(self.prepared, tokens, parents, strict=True):
+            when(t < board.capacity, partial(board.publish, self.channels, t, token, parent))
+        ops.barrier_sync(0)
+        for t, token in zip(self.prepared, tokens, strict=True):
+            when(t < board.capacity, partial(board.relate, self.channels, t, token))
+        ops.barrier_sync(0)
 
     def _pad(self) -> None:
-        zeros = (Float32(0),) * QUAD
+        zeros = (Float32(0),) * (self.variant.key_size // self.channels.sharing.lanes)
         self._store_channels([Prepared(zeros, zeros, zeros, ())] * len(self.prepared))
         rows = [list(zeros[:_ROWS])] * len(self.answered)
         self._store_rows(rows, rows)
@@ -162,107 +215,61 @@ class _Verifier:
     def _store_channels(self, tokens: list[Prepared]) -> None:
         def store(t: Int32, token: Prepared) -> None:
             draft = self._draft(t)
-            self.draft_channels.store_channels(draft.k, token.k)
-            self.draft_channels.store_channels(draft.decay, token.decay)
+            self.channels.store_channels(draft.k, self._if_token(t, token.k, 0.0))
+            self.channels.store_channels(draft.decay, self._if_token(t, token.decay, 1.0))
 
         for t, token in zip(self.prepared, tokens, strict=True):
-            when(t < self.length, partial(store, t, token))
+            when(t < self.room, partial(store, t, token))
 
     def _store_rows(self, writes: Answers, outputs: Answers) -> None:
-        def store(t: Int32, u: list[Float32], o: list[Float32]) -> None:
-            rows = self.rows.rows()
-            ops.st_global(self._draft(t).u.iterator + rows[0], u)
-            for row, x in zip(rows, o, strict=True):
-                self.out[self.n, t, self.head, row] = x.to(self.out.element_type)
+        def store(t: Int32, u: Floats, o: list[Float32]) -> None:
+            ops.st_global(self._draft(t).u.iterator + self.rows.rows()[0], self._if_token(t, u, 0.0))
+            when(t < self.count, partial(self._store_output, self.start + t, o))
 
         for t, u, o in zip(self.answered, writes, outputs, strict=True):
-            when(t < self.length, partial(store, t, u, o))
+            when(t < self.room, partial(store, t, tuple(u), o))
+
+    def _store_output(self, token: Int32, values: list[Float32]) -> None:
+        o = self.tensors.out[self.batch, token, self.head, None]
+        for row, x in zip(self.rows.rows(), values, strict=True):
+            o[row] = x.to(o.element_type)
+
+    def _if_token(self, t: Int32, values: Floats, otherwise: float) -> Floats:
+        if self.tensors.bounds is None:
+            return values
+        return tuple(pick(t < self.count, x, otherwise) for x in values)
 
     def _draft(self, t: Int32) -> Draft:
-        return Draft.of(self.drafts, self.n, t, self.head, self.variant.key_size)
+        return Draft.of(self.tensors.drafts, self.n, t, self.head, self.variant.key_size)
 
     def _within(self, t: Int32) -> Int32:
-        return cutlass.min(t, self.length - 1)
+        """Where token t is read. An empty sequence reads a neighbour's."""
+        token = self.start + cutlass.min(t, self.count - 1)
+        return token if self.tensors.bounds is None else cutlass.max(token, Int32(0))
 
 
-class Board:
-    """The shared memory through which a block's warps pass tokens to each other.
+def _answers(board: Board, state: Rows, thread_lane: Int32, *, is_exact: bool) -> tuple[Answers, Answers]:
+    """The state times the key probes and times the query probes. An exact state is one that tf32 holds.
 
-    For each of `capacity` tokens it has the key, decay and beta, the products with the others, and the probes.
+    Each factor is the sum of two tf32, and three of their four products count. The two small ones share an accumulator
+    where there are many tokens, to spare registers.
     """
-
-    def __init__(self, capacity: int, key_size: int) -> None:
-        # With this pitch, the two probes that a quarter of a warp reads lie in different banks.
-        self._pitch = key_size + 4 * QUAD
-        self._capacity = capacity
-        self._vectors, self._pairs, self._betas = (
-            cute.arch.alloc_smem(Float32, size, alignment=16)
-            for size in (4 * capacity * self._pitch, 2 * capacity * capacity, capacity)
-        )
-
-    def probe(self, index: Any) -> cute.Pointer:
-        """Probe 2 t is token t's key, and 2 t + 1 its query, times all of the decay up to that token."""
-        return self._vectors + index * self._pitch
-
-    def key(self, t: Any) -> cute.Pointer:
-        return self.probe(2 * self._capacity + t)
-
-    def decay(self, t: Any) -> cute.Pointer:
-        return self.probe(3 * self._capacity + t)
-
-    def pair(self, t: Any, j: int) -> cute.Pointer:
-        """Two numbers: the products of token t's key and of its query with token j's decayed key."""
-        return self._pairs + 2 * (j * self._capacity + t)
-
-    def beta(self, t: Any) -> cute.Pointer:
-        return self._betas + t
-
-
-def _read_quad(vector: cute.Pointer, quad: Int32) -> Channels:
-    return tuple(ops.ld_shared(vector + QUAD * quad, num=QUAD, dtype=Float32))
-
-
-def _write_quad(vector: cute.Pointer, quad: Int32, values: Channels) -> None:
-    ops.st_shared(vector + QUAD * quad, values)
-
-
-def _publish(board: Board, share: Share, t: Int32, token: Prepared) -> None:
-    _write_quad(board.key(t), share.lane, token.k)
-    _write_quad(board.decay(t), share.lane, token.decay)
-    if token.beta:
-        when(share.lane == 0, lambda: ops.st_shared(board.beta(t), token.beta))
-
-
-def _relate(board: Board, share: Share, t: Int32, token: Prepared, capacity: int) -> None:
-    """Carry token t's key and query back to the start, past each earlier token, and publish them as probes.
-
-    They only ever shrink on the way, so any gate is safe. The pairs with later tokens are never used.
-    """
-    k, q = token.k, token.q
-    for j in reversed(range(capacity)):
-        key = _read_quad(board.key(j), share.lane)
-        pair = (share.dot(k, key) if token.beta else Float32(0), share.dot(q, key))
-        when(share.lane == 0, partial(ops.st_shared, board.pair(t, j), pair))
-        decay = tuple(pick(j <= t, x, 1.0) for x in _read_quad(board.decay(j), share.lane))
-        k, q = times(k, decay), times(q, decay)
-    _write_quad(board.probe(2 * t), share.lane, k)
-    _write_quad(board.probe(2 * t + 1), share.lane, q)
-
-
-def _answers(board: Board, state: Rows, thread_lane: Int32, groups: int) -> tuple[Answers, Answers]:
-    """The state times the key probes and times the query probes, for `groups` groups of four tokens."""
-    zero = (Float32(0),) * 4
-    sums: list[list[Any]] = [[zero, zero, zero] for _ in range(groups)]
+    groups, zero = board.capacity // _LANES, (Float32(0),) * 4
+    sums: list[dict[int, Any]] = [{} for _ in range(groups)]
     for start in range(0, len(state[0]), QUAD):
-        quad = start // QUAD * _LANES + (thread_lane & 3)
-        probes = [_read_quad(board.probe(8 * group + (thread_lane >> 2)), quad) for group in range(groups)]
-        for i in (0, 2):
-            a_high, a_low = _split([row[start + i + half] for half in (0, 1) for row in state])
-            for terms, channels in zip(sums, probes, strict=True):
+        quad = _LANES * start + QUAD * (thread_lane & 3)
+        halves = [[row[start + i + half] for half in (0, 1) for row in state] for i in (0, 2)]
+        of_state = [(ops.bitcast(each, Int32), None) if is_exact else _split(each) for each in halves]
+        for group, terms in enumerate(sums):
+            channels = ops.ld_shared(
+                board.probe(8 * group + (thread_lane >> 2)) + quad, num=QUAD, dtype=Float32
+            )
+            for i, (a_high, a_low) in zip((0, 2), of_state, strict=True):
                 b_high, b_low = _split(channels[i : i + 2])
-                for term, (a, b) in enumerate(((a_low, b_high), (a_high, b_low), (a_high, b_high))):
-                    terms[term] = ops.mma_sync(a, b, terms[term], shape="m16n8k8", atype="tf32")
-    totals = [[x + y + z for x, y, z in zip(*terms, strict=True)] for terms in sums]
+                for term, a, b in ((0, a_low, b_high), (int(groups < 4), a_high, b_low), (2, a_high, b_high)):
+                    if a is not None:
+                        terms[term] = ops.mma_sync(a, b, terms.get(term, zero), shape="m16n8k8", atype="tf32")
+    totals = [[reduce(add, each) for each in zip(*terms.values(), strict=True)] for terms in sums]
     return [each[0::2] for each in totals], [each[1::2] for each in totals]
 
 
@@ -278,9 +285,10 @@ def _substitute(
 ) -> tuple[Answers, Answers]:
     """Forward substitution among the four lanes. Gives what each token writes, and its unscaled output.
 
-    With nothing `recalled`, a token writes its value. No token's numbers, finite or not, reach an earlier one.
+    With nothing `recalled`, a token writes its value. A token's numbers, finite or not, reach only its followers.
     """
     tokens = [_LANES * group + lane for group in range(len(values))]
+    lineages = list(map(board.lineage, tokens))
     errors, outputs = [list(each) for each in values], [list(each) for each in outputs]
     betas = []
     if recalled is not None:
@@ -295,9 +303,11 @@ def _substitute(
         for group in range(j // _LANES, len(values)):
             t = tokens[group]
             of_key, of_query = ops.ld_shared(board.pair(t, j), num=2, dtype=Float32)
+            sees = (lineages[group] & 1 << j) != 0
+            follows = sees & (t != j) if group == j // _LANES else sees
             for row, x in enumerate(u):
                 output, error = outputs[group][row], errors[group][row]
-                outputs[group][row] = pick(j <= t, output + of_query * x, output)
+                outputs[group][row] = pick(sees, output + of_query * x, output)
                 if betas:
-                    errors[group][row] = pick(j < t, error - of_key * x, error)
+                    errors[group][row] = pick(follows, error - of_key * x, error)
     return [writes(group) for group in range(len(values))], outputs

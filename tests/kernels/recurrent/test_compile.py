@@ -6,18 +6,21 @@ import subprocess
 import sys
 
 import pytest
-from cutlass import Float16, Float32, Int64
+from cutlass import BFloat16, Float16, Float32, Int64
 
 import cula_core
+from cula_kernels.gdn import decode as gdn
 from cula_kernels.kda import decode as kda
 from cula_kernels.kda.decode import KdaTokenRule, example
 from cula_kernels.lightning import decode as lightning
 from cula_kernels.recurrent.decode import DecodeKernel
+from cula_kernels.recurrent.variant import PoolForm
 
 ARCHS = ["sm_80", "sm_90a", "sm_100a", "sm_120a"]
 VARIANTS = {
     "example": {},
-    "unaligned": {"aligned": False, "g_dtype": Float32},
+    "unaligned": {"aligned": False, "g_dtype": Float32, "pool": PoolForm(layout="strided")},
+    "narrow pool": {"pool": PoolForm(BFloat16, "channels", has_null=True)},
     "small heads": {
         "key_size": 64,
         "value_size": 64,
@@ -25,6 +28,7 @@ VARIANTS = {
         "value_heads": 6,
         "rule": KdaTokenRule("bounded", True, 1),
     },
+    "wide values": vars(gdn.EXAMPLE) | {"key_size": 96, "value_size": 192},
     "lightning": vars(lightning.EXAMPLE),
     "plain fp16": {
         "dtype": Float16,
@@ -79,7 +83,7 @@ def test_only_the_guess_is_read_before_the_previous_kernel_ends(name):
 
 @pytest.mark.parametrize(
     "target",
-    [kda.recurrent, kda.verify, kda.commit, lightning.recurrent, lightning.verify],
+    [kda.recurrent, kda.verify, kda.commit, kda.fused, gdn.fused, gdn.verify, lightning.recurrent],
     ids=lambda target: f"{target.__module__}:{target.__name__}",
 )
 def test_the_other_kernels_neither_spill_nor_warn(target, capfd):

@@ -1,4 +1,4 @@
-"""``kda_decode`` and ``lightning_decode`` against the float64 recurrence."""
+"""The decode functions against the float64 recurrence."""
 
 # ruff: noqa: E402
 
@@ -11,9 +11,12 @@ import cula_core
 torch = pytest.importorskip("torch", exc_type=ImportError)
 
 from tests.kernels.pool_cases import (
+    FAMILIES,
     OUTPUT_ERROR,
     STATE_ERROR,
+    TOKENS,
     assert_matches,
+    cloned,
     decode,
     make_call,
     reference,
@@ -22,6 +25,7 @@ from tests.kernels.pool_cases import (
 
 pytestmark = pytest.mark.gpu
 
+SIZES = list(itertools.product([64, 96, 128], [64, 128, 192, 256]))
 GATES = ["ready", "softplus", "bounded"]
 
 
@@ -40,10 +44,34 @@ def test_each_backend(backend, dtype, gate, compiles):
     assert served >= {"ld_global", "st_global", "shfl"}
 
 
-@pytest.mark.parametrize(("key_size", "value_size"), list(itertools.product([64, 128], repeat=2)))
 @pytest.mark.parametrize(("heads", "value_heads"), [(1, 1), (3, 9), (64, 64)])
-def test_shapes(heads, value_heads, key_size, value_size):
-    check(make_call(7, heads, value_heads, key_size, value_size))
+def test_head_counts(heads, value_heads):
+    check(make_call(7, heads, value_heads))
+
+
+@pytest.mark.parametrize("by_channel", [False, True])
+@pytest.mark.parametrize("pool_dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("sizes", SIZES, ids=str)
+def test_head_sizes_and_pools(sizes, pool_dtype, by_channel):
+    family = FAMILIES[SIZES.index(sizes) % 3]
+    check(make_call(3, 1, 3, *sizes, family=family, pool_dtype=pool_dtype, by_channel=by_channel))
+
+
+@pytest.mark.parametrize("gate", GATES)
+def test_gdn_with_any_gate_and_a_doubled_beta(gate):
+    call = make_call(family="gdn", gate=gate) | {"allow_neg_eigval": True}
+    call["g"][0], call["g"][1] = (-100, 0) if gate == "ready" else (100, -100)
+    check(call)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_tokens_on_the_second_axis_share_the_kernel_and_the_bits(family, compiles):
+    for batch in (1, 5, 3):
+        call = make_call(batch, family=family)
+        across = cloned(call) | {name: call[name].transpose(0, 1) for name in call.keys() & TOKENS}
+        assert torch.equal(decode(**across), decode(**call).transpose(0, 1))
+        assert torch.equal(across["state"], call["state"])
+    assert len(compiles) == 1
 
 
 @pytest.mark.parametrize("gate", GATES)

@@ -18,7 +18,7 @@ pytestmark = pytest.mark.gpu
 TENSORS = ["q", "k", "v", "g", "beta", "state", "indices", "A_log", "dt_bias", "g_gamma", "counts", "out"]
 
 
-@pytest.fixture(params=[(family, length) for family in ("kda", "lightning") for length in (1, 3)], ids=str)
+@pytest.fixture(params=[(family, length) for family in pool_cases.FAMILIES for length in (1, 3)], ids=str)
 def make_call(request):
     family, length = request.param
     return partial(pool_cases.make_call, family=family, length=length)
@@ -65,6 +65,40 @@ def test_any_view_gives_the_same_bits(make_call, view):
         call = with_counts(make_call())
         call["out"] = torch.full_like(call["v"], torch.nan)
         assert_same_bits(call, cloned(call) | {name: view(call[name].clone())})
+
+
+@pytest.mark.parametrize("pool_dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_every_layout_of_a_pool_gives_the_same_bits(make_call, pool_dtype):
+    for view in (lambda pool: pool.mT.contiguous().mT, shifted):
+        call = with_counts(make_call(pool_dtype=pool_dtype))
+        assert_same_bits(call, call | {"state": view(call["state"])})
+
+
+def test_the_null_slot_is_padding_however_often_it_comes(make_call, compiles):
+    for null_slot, indices in ((0, [0, 2, 0, -1, 1]), (7, [0, 7, 3, 7, 9])):
+        call = make_call() | {"null_slot": null_slot, "indices": torch.tensor(indices, device="cuda")}
+        expected = reference(call)
+        o = run(**call)
+        assert_matches(call, o, expected)
+        assert not o[call["indices"] == null_slot].any()
+    assert len(compiles) == kernels_in(call)
+
+
+def test_what_is_written_in_place_gets_a_new_version(make_call):
+    call = make_call()
+    call["out"] = torch.empty_like(call["v"])
+    for _ in ("checked in Python", "by the shortcut"):
+        before = {name: call[name]._version for name in ("state", "out", "v")}
+        run(**call)
+        assert [name for name, version in before.items() if call[name]._version > version] == ["state", "out"]
+
+
+def test_parameters_in_any_shape_of_their_size(make_call):
+    call = make_call()
+    shapes = {"A_log": (1, 1, 4, 1), "dt_bias": (4, -1), "g_gamma": (4, 1, 1)}
+    assert_same_bits(
+        call, cloned(call) | {name: call[name].view(shapes[name]) for name in shapes.keys() & call}
+    )
 
 
 @pytest.mark.parametrize("batch", [1, 5])

@@ -1,4 +1,4 @@
-"""`fused_recurrent_kda` and `fused_recurrent_lightning_attn` against the float64 recurrence."""
+"""The `fused_recurrent_` functions against the float64 recurrence."""
 
 # ruff: noqa: E402
 
@@ -10,8 +10,8 @@ from cula_core.errors import ArgumentError
 
 torch = pytest.importorskip("torch", exc_type=ImportError)
 
-from cula_kernels import fused_recurrent_kda, fused_recurrent_lightning_attn
-from tests.kernels.pool_cases import OUTPUT_ERROR, STATE_ERROR
+from cula_kernels import fused_recurrent_gated_delta_rule, fused_recurrent_kda, fused_recurrent_lightning_attn
+from tests.kernels.pool_cases import OUTPUT_ERROR, STATE_ERROR, as_kda
 from tests.kernels.prefill_cases import TOKENS, make_call, reference, relative_rms
 
 gpu = pytest.mark.gpu
@@ -45,7 +45,7 @@ def test_every_length_batch_and_scale_from_one_compile(family, compiles):
 @gpu
 @families
 @pytest.mark.parametrize("v_first", [False, True])
-@pytest.mark.parametrize("sizes", [(64, 64), (64, 128), (128, 64)], ids=str)
+@pytest.mark.parametrize("sizes", [(64, 64), (64, 256), (96, 192), (128, 64)], ids=str)
 def test_head_sizes_and_state_layouts(family, sizes, v_first):
     call = make_call(family, lengths=[3, 0, 9], sizes=sizes, dtype=torch.float16)
     if v_first:
@@ -102,6 +102,46 @@ def test_tokens_outside_the_bounds_give_zeros_and_bounds_are_clamped(family):
     assert_right(bounded(2, 5, 9), result)
     assert not result[0][:, [0, 1, 9, 10, 11]].any()
     assert same(run(bounded(-3, 6, 1 << 40)), run(call))
+
+
+@gpu
+@pytest.mark.parametrize("empty", [2, 254, 300])
+def test_bounds_are_read_as_their_running_maximum(empty):
+    call = make_call("lightning", lengths=[6, 4], heads=1, sizes=(64, 64)) | {"initial_state": None}
+    o, states = run(call | {"cu_seqlens": torch.tensor([0, 6, *[0] * empty, 10], device="cuda")})
+    assert_right(call, (o, states[[0, -1]]))
+    assert not states[1:-1].any()
+
+
+def gdn_call(**options):
+    call = make_call("kda", lengths=[5, 0, 4], value_heads=4, **options)
+    biases = {"dt_bias": call["dt_bias"][:4]} if "dt_bias" in call else {}
+    return {name: x for name, x in call.items() if name != "lower_bound"} | biases | {"g": call["g"][..., 0]}
+
+
+@gpu
+@pytest.mark.parametrize(("gate", "sizes"), [("ready", (128, 128)), ("softplus", (96, 192))], ids=str)
+def test_gated_delta_rule(gate, sizes):
+    call = gdn_call(gate=gate, sizes=sizes)
+    assert_right(as_kda(call), fused_recurrent_gated_delta_rule(**call))
+
+
+@gpu
+def test_gated_delta_rule_with_no_gate_with_no_beta_and_with_a_gate_for_each_channel():
+    call = gdn_call(gate="ready")
+    gk = -torch.rand_like(as_kda(call)["g"])
+    for given, meant in (
+        ({"g": None, "beta": None}, {"g": 0 * gk, "beta": torch.ones_like(call["beta"])}),
+        ({"g": None, "gk": gk}, {"g": gk}),
+    ):
+        assert_right(call | meant, fused_recurrent_gated_delta_rule(**call | given))
+
+
+@pytest.mark.parametrize("name", ["gk", "gv"])
+def test_gated_delta_rule_refuses_a_second_gate(name):
+    call = gdn_call(device="cpu")
+    with pytest.raises(ArgumentError, match="gv, and gk beside g, have no kernel"):
+        fused_recurrent_gated_delta_rule(**call, **{name: call["v"]})
 
 
 @gpu

@@ -1,4 +1,4 @@
-"""A recurrence that the package does not have, with one gate a head, runs on the shared kernels as they are."""
+"""A recurrence that the package does not have runs on the shared kernels as they are."""
 
 # ruff: noqa: E402
 
@@ -12,9 +12,10 @@ from cula_core.errors import ArgumentError
 from cula_kernels import commit_drafts
 from cula_kernels.device.math import exp
 from cula_kernels.recurrent.step import Prepared
-from cula_kernels.runtime.arguments import Arguments, Expected
-from cula_kernels.runtime.recurrent import TokenCall, run_decode
-from cula_kernels.runtime.speculative import run_verify
+from cula_kernels.runtime.arguments import Expected
+from cula_kernels.runtime.decode import NO_LAYER, run_decode
+from cula_kernels.runtime.recurrent import TokenCall
+from cula_kernels.runtime.speculative import given_to_verify, run_verify
 from tests.kernels.pool_cases import assert_matches, make_call, reference
 
 NAMES = ("q", "k", "v", "g", "beta", "state", "indices")
@@ -28,9 +29,13 @@ class HeadGateRule:
         return lambda token: Prepared(token.q, token.k, (exp(token.g[0] + bias),) * len(token.k), token.beta)
 
 
-def describe(_, *values):
-    tensors = dict(zip(NAMES, values, strict=False)) | {"dt_bias": values[8]}
-    return TokenCall(Arguments("head_gate", tensors, {}, {}, OWN), HeadGateRule(), None)
+def describe(given, _flags, g, beta, _rates, dt_bias, _constant):
+    return TokenCall(given.joined(OWN, {"g": g, "beta": beta, "dt_bias": dt_bias}), HeadGateRule())
+
+
+def decode(call, bias):
+    tensors = (*map(call.get, NAMES), None, bias, None)
+    return run_decode("head_gate", describe, None, tensors, None, None, None, NO_LAYER)
 
 
 @pytest.mark.gpu
@@ -39,11 +44,12 @@ def test_it_equals_kda_with_that_gate_in_every_channel(length):
     call = make_call(2, 1, 2, length=length, gate="ready", transforms=False)
     g, bias = call["g"][..., 0], -torch.rand(2, device="cuda")
     expected = reference(call | {"g": (g + bias)[..., None].expand_as(call["g"])})
-    values = (*map((call | {"g": g}).get, NAMES), None, bias, None, None, None)
     if length == 1:
-        o = run_decode(describe, None, *values)
+        o = decode(call | {"g": g}, bias)
     else:
-        o, drafts = run_verify(describe(None, *values))
+        required = tuple(map(call.get, ("q", "k", "v", "state", "indices")))
+        given = given_to_verify("head_gate", required, (None,) * 4, (None,) * 3)
+        o, drafts = run_verify(describe(given, None, g, call["beta"], None, bias, None))
         commit_drafts(drafts, call["state"], call["indices"], torch.full_like(call["indices"], length))
     assert_matches(call, o, expected)
 
@@ -51,4 +57,4 @@ def test_it_equals_kda_with_that_gate_in_every_channel(length):
 def test_a_gate_for_each_channel_is_refused_in_its_terms():
     call = make_call(device="cpu")
     with pytest.raises(ArgumentError, match=r"head_gate: g has shape .* pass \[N, 1, HV\] = \[5, 1, 4\]"):
-        run_decode(describe, None, *map(call.get, NAMES), None, torch.zeros(4), None, None, None)
+        decode(call, torch.zeros(4))

@@ -16,7 +16,12 @@ pytestmark = [pytest.mark.gpu, pytest.mark.filterwarnings("default")]
 
 CALLS = {
     "kda_decode": lambda n: pool_cases.make_call(n),
+    "gdn_decode": lambda n: pool_cases.with_layer(pool_cases.make_call(n, family="gdn")) | {"null_slot": 0},
     "lightning_decode": lambda n: pool_cases.make_call(n, family="lightning"),
+    "gdn_verify": lambda n: pool_cases.packed(pool_cases.make_call(n, length=n, family="gdn"), range(n)),
+    "fused_recurrent_gated_delta_rule": lambda n: (
+        (call := prefill_cases.make_call("kda", n, gate="ready")) | {"g": call["g"][..., 0]}
+    ),
     "kda_verify": lambda n: pool_cases.make_call(n, length=n),
     "lightning_verify": lambda n: pool_cases.make_call(n, length=n, family="lightning"),
     "fused_recurrent_kda": lambda n: prefill_cases.make_call("kda", lengths=range(n), sizes=(64, 128)),
@@ -97,3 +102,14 @@ def test_a_wrong_call_still_names_its_cause():
         torch.compile(cula_kernels.kda_decode, fullgraph=True, backend="aot_eager")(
             **call | {"indices": call["indices"][1:]}
         )
+
+
+def test_an_operator_takes_a_call_that_leaves_out_its_last_arguments():
+    call = pool_cases.make_call(family="lightning")
+    eager = cloned(call)
+    expected = cula_kernels.lightning_decode(**eager)
+    o = torch.ops.cula.lightning_decode(
+        *map(call.get, ("q", "k", "v", "g_gamma", "state", "indices")), None, None
+    )
+    assert torch.equal(o, expected)
+    assert torch.equal(call["state"], eager["state"])

@@ -19,13 +19,13 @@ MISTAKES = [
     ("v", lambda x: x.float(), "v is torch.float32"),
     ("g", lambda x: x.half(), "g is torch.float16"),
     ("beta", lambda x: x.double(), "beta is torch.float64"),
-    ("state", lambda x: x.bfloat16(), "state is torch.bfloat16"),
+    ("state", lambda x: x.half(), "state is torch.float16"),
     ("indices", lambda x: x.short(), "indices is torch.int16"),
     ("A_log", lambda x: x.double(), "A_log is torch.float64"),
     ("out", lambda x: x.float(), "out is torch.float32"),
     ("q", lambda x: x[:, 0], "q has shape [5, 2, 128], but decode takes one token"),
     ("q", lambda x: x.expand(-1, 2, -1, -1), "q has shape [5, 2, 2, 128]"),
-    ("q", lambda x: x[..., :96], "q has head size 96, which has no kernel; use 64 or 128"),
+    ("q", lambda x: x[..., :80], "q has head size 80, which has no kernel; use 64, 96 or 128"),
     ("v", lambda x: x[..., :32], "v has head size 32"),
     ("v", lambda x: x[:, :, :3], "HV must be a positive multiple of H"),
     ("q", lambda x: x[:, :, :0], "HV must be a positive multiple of H"),
@@ -44,6 +44,9 @@ MISTAKES = [
     ("k", lambda x: None, "k is a NoneType"),
     ("v", lambda x: x.to_sparse(), "v is a torch.sparse_coo"),
     ("scale", torch.tensor, "scale is a Tensor; pass a Python float"),
+    ("null_slot", float, "null_slot is a float; pass a Python int"),
+    ("null_slot", lambda x: 1 << 70, "does not fit 64 bits"),
+    ("v", lambda x: x.transpose(0, 1), "pass [N, 1, HV, V] = [5, 1, 4, 128]"),
     ("lower_bound", str, "lower_bound is a str"),
     ("g_gamma", lambda x: x.bfloat16(), "g_gamma is torch.bfloat16"),
     ("g_gamma", lambda x: x[:2], "pass [HV] = [4]"),
@@ -59,7 +62,7 @@ MISPLACED = [
 
 def good_call(family, device):
     call = make_call(family=family, gate="bounded", device=device)
-    return call | {"out": torch.zeros_like(call["v"]), "scale": 0.1}
+    return call | {"out": torch.zeros_like(call["v"]), "scale": 0.1, "null_slot": 0}
 
 
 def assert_refused(call, name, spoil, message):

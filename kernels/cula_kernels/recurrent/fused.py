@@ -1,0 +1,331 @@
+"""The fused decode kernel: a layer's causal convolution, its decode step and its gated RMSNorm in one launch.
+
+With x a channel of q, k or v, and the W - 1 inputs before it in the convolution's own pool:
+
+    x <- silu(bias + sum_i weight_i x_{t-W+1+i})
+    o <- o / sqrt(mean(o^2) + eps) * weight * activation(gate)          the mean is over a head
+
+A block takes a whole head, since the norm needs all its rows. While the state is on its way to registers, each thread
+convolves a channel or two into shared memory.
+
+Value heads that share q and k all read those channels' history, which one of them then overwrites. They form a cluster,
+whose barrier parts the reads from the write. Where there can be no such cluster, one block takes those heads in turn.
+"""
+
+from dataclasses import dataclass
+from functools import partial, reduce
+from operator import add
+from typing import Any, Final, Literal, NamedTuple
+
+import cutlass
+from cuda.bindings.driver import CUstream
+from cutlass import Boolean, Float32, Int32, Int64, Numeric, cute
+
+import cula_core
+from cula_core import ops
+from cula_kernels.device.flow import branch, pick, repeat, when
+from cula_kernels.device.jit import Bundle, JitFunction
+from cula_kernels.device.math import Floats, mod, sigmoid, times
+from cula_kernels.device.ptxas import issue_loads
+from cula_kernels.recurrent.decode import down_first_axis, fake_decode_arguments
+from cula_kernels.recurrent.pool import Overlap, is_live
+from cula_kernels.recurrent.share import WARP, Share, Sharing
+from cula_kernels.recurrent.step import Token, TokenTensors, read_out, take_token
+from cula_kernels.recurrent.variant import Dtype, Variant, strided
+
+_LARGEST_CLUSTER: Final = 8
+
+Activation = Literal["sigmoid", "silu"]
+
+
+@dataclass(frozen=True)
+class ConvolutionForm:
+    width: int
+    history: int
+    """The inputs that a slot keeps of each channel, oldest first: `width` or one fewer."""
+    state_dtype: type[Numeric]
+    weight_dtype: type[Numeric]
+    bias_dtype: Dtype = None
+
+
+@dataclass(frozen=True)
+class NormForm:
+    activation: Activation
+    gate_dtype: Dtype
+    weight_dtype: Dtype
+    weight_size: int
+    """V, or HV * V for a weight that differs between heads."""
+
+
+class _Tensors(NamedTuple):
+    """What a launch has besides its `TokenTensors`."""
+
+    pool: cute.Tensor
+    indices: cute.Tensor
+    null_slot: Int64 | None
+    out: cute.Tensor
+    gate: cute.Tensor | None
+    conv_state: Any
+    conv_weight: Any
+    conv_bias: cute.Tensor | None
+    norm_weight: cute.Tensor | None
+    eps: Float32
+    scale: Float32
+
+
+class FusedDecodeKernel(JitFunction):
+    """The jit function for one variant. It takes tokens on either axis, as `DecodeKernel` does."""
+
+    def __init__(self, variant: Variant, convolution: ConvolutionForm | None, norm: NormForm | None) -> None:
+        self.variant, self.convolution, self.norm = variant, convolution, norm
+        self.sharing = Sharing.dense(variant.key_size, variant.value_size, variant.pool.run)
+        self.group = variant.value_heads // variant.heads if convolution else 1
+        """How many heads read one history."""
+        wave = 128 * (512 // self.sharing.threads)
+        self.overlap = Overlap(variant.pool, self.sharing, wave, wave // 2)
+
+    def fake_arguments(self) -> tuple[object, ...]:
+        variant, convolution, norm = self.variant, self.convolution, self.norm
+        axes = (cute.sym_int(), cute.sym_int())
+        tokens = fake_decode_arguments(variant, cute.sym_int(), axes)
+        channels = 2 * variant.heads * variant.key_size + variant.value_heads * variant.value_size
+        slots = tokens[5].shape[0]  # type: ignore[attr-defined]
+        return (
+            *tokens,
+            convolution and strided(convolution.state_dtype, slots, channels, convolution.history),
+            convolution and strided(convolution.weight_dtype, channels, convolution.width),
+            convolution and strided(convolution.bias_dtype, channels),
+            norm and strided(norm.gate_dtype, *axes, variant.value_heads, variant.value_size),
+            norm and strided(norm.weight_dtype, norm.weight_size),
+            Float32(0),
+        )
+
+    @cute.jit
+    def __call__(
+        self,
+        q: cute.Tensor,
+        k: cute.Tensor,
+        v: cute.Tensor,
+        g: cute.Tensor | None,
+        beta: cute.Tensor | None,
+        pool: cute.Tensor,
+        indices: cute.Tensor,
+        rates: cute.Tensor | None,
+        dt_bias: cute.Tensor | None,
+        out: cute.Tensor,
+        scale: Float32,
+        constant: Float32,
+        null_slot: Int64 | None,
+        conv_state: cute.Tensor | None,
+        conv_weight: cute.Tensor | None,
+        conv_bias: cute.Tensor | None,
+        gate: cute.Tensor | None,
+        norm_weight: cute.Tensor | None,
+        eps: Float32,
+        stream: CUstream,
+    ) -> None:
+        inputs = (*down_first_axis(q, k, v, g, beta), rates, dt_bias, constant)
+        layer = (conv_state, conv_weight, conv_bias, norm_weight, eps, scale)
+        self.fused_decode(inputs, (pool, indices, null_slot, *down_first_axis(out, gate), *layer)).launch(
+            **self._launch_options(indices.shape[0]), stream=stream
+        )
+
+    def cluster(self) -> int:
+        fits = self.group <= _LARGEST_CLUSTER and cula_core.supports("barrier_cluster_arrive")
+        return self.group if fits else 1
+
+    def turns(self) -> int:
+        """The heads that one block takes."""
+        return self.group // self.cluster()
+
+    def _overlaps(self) -> bool:
+        return self.turns() == 1 and Overlap.is_possible()
+
+    def _launch_options(self, batch: Int32) -> dict[str, object]:
+        options = self.sharing.launch_shape(batch * (self.variant.value_heads // self.turns()))
+        cluster = {"cluster": (self.cluster(), 1, 1)} if self.cluster() > 1 else {}
+        return options | cluster | {"use_pdl": self._overlaps()}
+
+    @cute.kernel
+    def fused_decode(self, inputs: Bundle, others: Bundle) -> None:
+        self._run(TokenTensors(*inputs), _Tensors(*others))
+
+    def _run(self, inputs: TokenTensors, tensors: _Tensors) -> None:
+        variant, turns = self.variant, self.turns()
+        n, head, _ = self.sharing.locate(cute.arch.block_idx()[0] * turns, variant.state_shape)
+        sizes = (2 * variant.key_size + variant.value_size, variant.value_size)
+        convolved, outputs = (cute.arch.alloc_smem(Float32, size, alignment=16) for size in sizes)
+        if self._overlaps():
+            self.overlap.await_previous_kernel(tensors.pool, tensors.indices)
+        slot = Int64(tensors.indices[n])
+
+        def take_turn(turn: Int32) -> None:
+            self._step(inputs, tensors, (n, head + turn, slot), convolved, outputs)
+            if turns > 1:
+                ops.barrier_sync(0)
+
+        if turns > 1:
+            repeat(0, turns, 1, take_turn)
+        else:
+            take_turn(Int32(0))
+
+    def _step(
+        self,
+        inputs: TokenTensors,
+        tensors: _Tensors,
+        at: tuple[Int64, Int32, Int64],
+        convolved: cute.Pointer,
+        outputs: cute.Pointer,
+    ) -> None:
+        variant, (n, head, slot) = self.variant, at
+        share, o = Share(self.sharing, Int32(0), aligned=variant.aligned), tensors.out[n, 0, head, None]
+        convolution = self.convolution and _Convolution(self, inputs, tensors, n, head)
+        loaded = inputs.gates(share, n, 0, head) if convolution else inputs.token(share, n, 0, head)
+        norm = self.norm and _Norm(self.norm, tensors, n, head)
+        transform = variant.rule.transform(share, inputs, head)
+        issue_loads()
+
+        def advance() -> None:
+            stored = tensors.pool[slot, head, None, None]
+            history = convolution.load_history(slot) if convolution else []
+            fetched = share.fetch_state(stored)
+            issue_loads()
+            token = (
+                Token(*convolution.run(share, slot, history, convolved), *loaded) if convolution else loaded
+            )
+            prepared = transform(token)
+            state = take_token(share, fetched(), prepared, token.v)
+            share.store_state(stored, state)
+            result = read_out(share, state, prepared.q, tensors.scale)
+            if norm:
+                share.store_own(cute.make_tensor(outputs, cute.make_layout(variant.value_size)), result)
+                ops.barrier_sync(0)
+                norm.store(outputs, o)
+            else:
+                share.store_own(o, result)
+
+        live = is_live(slot, tensors.pool, tensors.null_slot)
+        branch(live, advance, lambda: share.store_own(o, Float32(0)))
+
+
+class _Channel(NamedTuple):
+    """One channel that a thread convolves."""
+
+    place: Int32
+    """Among the head's q, k and v, end to end."""
+    index: Int32
+    """Among all the layer's channels: every head of q, then of k, then of v."""
+    x: Float32
+    weights: Floats
+    bias: Float32 | float
+    is_written: Boolean
+    """Whether this thread is the one that updates its history."""
+
+
+class _Convolution:
+    """Making it starts the loads that do not depend on the slot."""
+
+    def __init__(
+        self, kernel: FusedDecodeKernel, inputs: TokenTensors, tensors: _Tensors, n: Int64, head: Int32
+    ):
+        self._kernel, self._tensors = kernel, tensors
+        self._size = 2 * kernel.variant.key_size + kernel.variant.value_size
+        places = (cute.arch.thread_idx()[0] + first for first in range(0, self._size, kernel.sharing.threads))
+        self._channels = [self._load(inputs, n, head, place) for place in places]
+
+    def _load(self, inputs: TokenTensors, n: Int64, head: Int32, wanted: Int32) -> _Channel:
+        """A thread that has no channel left loads the last one again."""
+        variant, group, tensors = self._kernel.variant, self._kernel.group, self._tensors
+        key_size, key_head, place = (
+            variant.key_size,
+            head // group,
+            cutlass.min(wanted, Int32(self._size - 1)),
+        )
+        in_q, in_v = place < key_size, place >= 2 * key_size
+
+        def choose(of_q: Any, of_k: Any, of_v: Any) -> Any:
+            return pick(in_q, of_q, pick(in_v, of_v, of_k))
+
+        channel = place - choose(Int32(0), Int32(key_size), Int32(2 * key_size))
+        vectors = (inputs.q[n, 0, key_head, None], inputs.k[n, 0, key_head, None], inputs.v[n, 0, head, None])
+        address = choose(*(Int64((each.iterator + channel * each.stride[0]).toint()) for each in vectors))
+        pointer = cute.make_ptr(variant.dtype, address, inputs.q.memspace, assumed_align=2)
+        keys = variant.heads * key_size
+        index = channel + choose(
+            key_head * key_size, keys + key_head * key_size, 2 * keys + head * variant.value_size
+        )
+        return _Channel(
+            wanted,
+            index,
+            cute.make_tensor(pointer, cute.make_layout(1))[0].to(Float32),
+            _load_vector(tensors.conv_weight[index, None]),
+            0.0 if tensors.conv_bias is None else tensors.conv_bias[index].to(Float32),
+            (wanted < self._size) & (in_v | (mod(head, group) == group - 1)),
+        )
+
+    def load_history(self, slot: Int64) -> list[Floats]:
+        """For each channel, the inputs that the convolution reads."""
+        return [
+            _load_vector(self._tensors.conv_state[slot, each.index, None], len(each.weights) - 1)
+            for each in self._channels
+        ]
+
+    def run(
+        self, share: Share, slot: Int64, history: list[Floats], convolved: cute.Pointer
+    ) -> tuple[Any, ...]:
+        """The token's q, k and v, as `share` deals them out. The history moves on by one input."""
+        windows = [(*before, each.x) for before, each in zip(history, self._channels, strict=True)]
+        for window, each in zip(windows, self._channels, strict=True):
+            y = reduce(add, times(window, each.weights), each.bias)
+            when(each.place < self._size, partial(ops.st_shared, convolved + each.place, (y * sigmoid(y),)))
+        if self._kernel.cluster() > 1:
+            ops.barrier_cluster_arrive()
+            ops.barrier_cluster_wait()
+        else:
+            ops.barrier_sync(0)
+        for window, each in zip(windows, self._channels, strict=True):
+            when(
+                each.is_written,
+                partial(_store_latest, self._tensors.conv_state[slot, each.index, None], window),
+            )
+        key_size = self._kernel.variant.key_size
+        q, k = (share.read_channels(convolved + start, key_size) for start in (0, key_size))
+        return q, k, *ops.ld_shared(convolved + 2 * key_size + share.own_row, dtype=Float32)
+
+
+def _load_vector(vector: cute.Tensor, last: int | None = None) -> Floats:
+    size = cute.size(vector)
+    return tuple(vector[i].to(Float32) for i in range(0 if last is None else size - last, size))
+
+
+def _store_latest(kept: cute.Tensor, window: Floats) -> None:
+    for i, x in enumerate(window[-cute.size(kept) :]):
+        kept[i] = x.to(kept.element_type)
+
+
+class _Norm:
+    """Thread i finishes row i. Making it starts the loads of that row's gate and weight."""
+
+    def __init__(self, form: NormForm, tensors: _Tensors, n: Int64, head: Int32) -> None:
+        self._form, self._eps, self._size = form, tensors.eps, tensors.out.shape[3]
+        self._thread = cute.arch.thread_idx()[0]
+        row = mod(self._thread, self._size)
+        self._gate = None if tensors.gate is None else tensors.gate[n, 0, head, row].to(Float32)
+        self._weight = 1.0
+        if tensors.norm_weight is not None:
+            self._weight = tensors.norm_weight[mod(head * self._size + row, form.weight_size)].to(Float32)
+
+    def store(self, outputs: cute.Pointer, o: cute.Tensor) -> None:
+        def finish() -> None:
+            lane = mod(self._thread, WARP)
+            mine = [ops.ld_shared(outputs + lane + i, dtype=Float32)[0] for i in range(0, self._size, WARP)]
+            total = reduce(add, (x * x for x in mine))
+            for distance in (16, 8, 4, 2, 1):
+                total += ops.shfl(total, distance, mode="bfly")
+            factor = ops.rsqrt(total * (1 / self._size) + self._eps, ftz=True) * self._weight
+            if self._gate is not None:
+                factor *= sigmoid(self._gate) * (self._gate if self._form.activation == "silu" else 1.0)
+            (x,) = ops.ld_shared(outputs + self._thread, dtype=Float32)
+            o[self._thread] = (x * factor).to(o.element_type)
+
+        when(self._thread < self._size, finish)

@@ -1,0 +1,79 @@
+"""Reaching a pool of states: which slots are real, and asking L2 for a state before it is needed."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from cutlass import Boolean, Int32, Int64, cute
+
+import cula_core
+from cula_core import ops
+from cula_kernels.device.flow import when
+from cula_kernels.recurrent.share import Sharing
+from cula_kernels.recurrent.variant import PoolForm
+
+
+def is_live(slot: Int64, pool: cute.Tensor, null_slot: Int64 | None) -> Boolean:
+    """Whether `slot` holds a state. Any other index is padding."""
+    inside = (slot >= 0) & (slot < pool.shape[0])
+    return inside if null_slot is None else inside & (slot != null_slot)
+
+
+def can_prefetch(form: PoolForm) -> bool:
+    return form.layout != "strided" and cula_core.supports("cp_async_bulk_prefetch")
+
+
+def prefetch_rows(pool: cute.Tensor, slot: Int64, head: Int32, first_row: Any, rows: int) -> None:
+    """One thread asks L2 for the part of a head's memory that these rows take when it is stored as `[V, K]`.
+
+    Stored as `[K, V]` that is other elements, but the head's blocks run together, and between them ask for all.
+    """
+    key_size = pool.shape[3]
+    start = pool[slot, head, None, None].iterator + first_row * key_size
+    size = rows * key_size * pool.element_type.width // 8
+    wanted = (cute.arch.thread_idx()[0] == 0) & is_live(slot, pool, None)
+    when(wanted, lambda: ops.cp_async_bulk_prefetch(start, size))
+
+
+@dataclass(frozen=True)
+class Overlap:
+    """Lets a kernel's blocks start while the stream's previous kernel drains, on cards with dependent launch.
+
+    Until that kernel has finished they only prefetch, which keeps DRAM busy between the two.
+    """
+
+    form: PoolForm
+    sharing: Sharing
+    wave: int
+    """About how many blocks an H100 holds at once."""
+    leaders: int
+    """How many of the first blocks also prefetch for the block one wave later."""
+
+    @staticmethod
+    def is_possible() -> bool:
+        return cula_core.supports("griddepcontrol")
+
+    def await_previous_kernel(self, pool: cute.Tensor, indices: cute.Tensor) -> None:
+        """Wait until the previous kernel's writes are visible, then let the next kernel's blocks start.
+
+        In that order no kernel overlaps any but its neighbour.
+        """
+        block, thread = cute.arch.block_idx()[0], cute.arch.thread_idx()[0]
+        if can_prefetch(self.form):
+            self._prefetch(pool, indices, block)
+        ops.griddepcontrol("wait")
+        ops.griddepcontrol("launch_dependents")
+        if can_prefetch(self.form):
+            # The first wave finds its rows in L2 already, so DRAM would idle until the second wave starts.
+            leads = (thread == 0) & (block < self.leaders) & (block + self.wave < cute.arch.grid_dim()[0])
+            when(leads, lambda: self._prefetch(pool, indices, block + self.wave))
+
+    def _prefetch(self, pool: cute.Tensor, indices: cute.Tensor, block: Int32) -> None:
+        """Ask L2 for the state rows of `block`, in the slot that its index holds at the moment.
+
+        The previous kernel may yet write the index or the state. Neither does harm: the slot is only a
+        guess, read past L1 and never used again, and L2 stays coherent with every later write. For an
+        int64 index the low half is guess enough.
+        """
+        n, head, first_row = self.sharing.locate(block, pool.shape[1:])
+        guess = Int64(ops.ld_global(indices.iterator + n * indices.stride[0], sem="relaxed")[0])
+        prefetch_rows(pool, guess, head, first_row, self.sharing.block_rows)
