@@ -49,8 +49,9 @@ def pytest_runtest_protocol(item):
         return (yield)
     from cula_core.simulator.session import simulate
 
-    option = item.config.option
-    with simulate(option.simulate, reverse=option.simulate_reverse, ignore=option.simulate_ignore):
+    option, marker = item.config.option, item.get_closest_marker("cula_simulate")
+    settings = {"reverse": option.simulate_reverse, "ignore": option.simulate_ignore}
+    with simulate(option.simulate, **settings | (marker.kwargs if marker else {})):
         return (yield)
 
 

@@ -1,5 +1,6 @@
 """Tensors as the simulator's global memory: which storages a kernel may touch, and what new ones hold."""
 
+import ctypes
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import wraps
@@ -10,7 +11,8 @@ import torch
 
 from cula_core import posing
 from cula_core.card import Card
-from cula_core.simulator.device import storages
+from cula_core.simulator import native
+from cula_core.simulator.device import active, storages
 
 
 @contextmanager
@@ -27,6 +29,10 @@ def as_global_memory(card: Card) -> Iterator[None]:
         for owner, names in ((torch, posing.FACTORIES), (torch.Tensor, posing.METHODS)):
             for name in (each for each in names if "empty" in each):
                 wrap(owner, name, _poisoning)
+        if not active:
+            library = ctypes.c_void_p(ctypes.CDLL("libc10.so")._handle)
+            native.runtime().sim_align_allocations(library, True)
+            stack.callback(native.runtime().sim_align_allocations, library, False)
         yield
 
 

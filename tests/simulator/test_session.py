@@ -50,6 +50,15 @@ def test_every_way_to_launch(way, tmp_path):
     assert [each.block for each in launches] == [(64, 1, 1)]
 
 
+def test_tensors_are_aligned_as_on_a_gpu():
+    def offsets():
+        return {each.data_ptr() % 512 for each in [torch.ones(size) + 1 for size in range(1, 200)]}
+
+    with cula_core.simulate():
+        assert offsets() == {0}
+    assert offsets() != {0}
+
+
 def test_what_is_patched_is_restored():
     def state():
         owners = (torch, torch.Tensor, torch.cuda, torch.device, BaseDSL, cute.runtime)

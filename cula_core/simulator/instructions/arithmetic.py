@@ -42,7 +42,11 @@ def arithmetic(i: Instruction) -> str:
     element, lanes = kind.removesuffix("x2"), 2 if kind.endswith("x2") else 1
     rounding = i.take("rn", "rz", "rm", "rp", "approx", "full")
     flags = {each for each in ("ftz", "sat", "relu", "NaN", "xorsign", "abs") if i.take(each)}
-    if lanes == 1:
+    if narrow := i.take("f16", "bf16"):
+        # Mixed precision: all operands but the last are halves.
+        halves = [f"(f32)decode({i.get(each, narrow)}, {narrow.upper()})" for each in i.operands[1:-1]]
+        code = i.set(0, kind, _float(i, element, [*halves, i.get(-1, kind)], flags))
+    elif lanes == 1:
         code = i.set(0, kind, _float(i, element, i.sources(kind), flags))
     else:
         sources, field = i.sources(kind), storage(element)

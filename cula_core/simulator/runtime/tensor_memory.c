@@ -73,7 +73,9 @@ static inline void locate(Shape shape, u32 lane, u32 index, u32 *row, u32 *colum
 /* A warp's loads and stores follow its earlier loads, and its stores follow each other. */
 static void warp_transfer(u32 **lanes, u32 members) {
   const Transfer *first = (const Transfer *)lanes[0];
-  u32 rows = first->shape == SHAPE_32X32B ? 32 : 16, halves = first->shape == SHAPE_16X32BX2, top = first->address >> 16;
+  u32 rows = first->shape == SHAPE_32X32B ? 32 : 16, halves = first->shape == SHAPE_16X32BX2;
+  /* A warp reaches its own quarter of the lanes, whichever the address names. cuLA relies on that. */
+  u32 address = (first->address & ~(96 << 16)) | sim_thread->warp % 4 * 32 << 16, top = address >> 16;
   u32 columns = first->count * (rows == 32 || halves ? 1 : 2) << first->packed;
   if (top - sim_thread->warp % 4 * 32 > 32 - rows)
     fail(OUT_OF_BOUNDS, "warp %u cannot reach lanes %u-%u of tensor memory.", sim_thread->warp, top, top + rows - 1);
@@ -81,7 +83,7 @@ static void warp_transfer(u32 **lanes, u32 members) {
   actor.follows = actor.lanes | 1u << queue_of(SELF, TMEM_LOADS) % 32;
   u32 *starts[2];
   for (u32 half = 0; half <= halves; half++)
-    starts[half] = tmem_cells(&actor, sim_thread->rank, first->address + half * first->split, rows, columns, first->mode);
+    starts[half] = tmem_cells(&actor, sim_thread->rank, address + half * first->split, rows, columns, first->mode);
   drop(&actor.clock);
   for (u32 lane = 0; lane < 32; lane++) {
     const Transfer *own = (const Transfer *)lanes[lane];

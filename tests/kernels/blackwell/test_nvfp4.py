@@ -52,7 +52,7 @@ def decisions():
 def gemm(decisions, monkeypatch, request):
     if not cula_core.supports("tma_load"):
         pytest.skip("needs TMA")
-    emulated = request.config.getoption("--simulate") or not cula_core.supports("mma_sync_block_scale")
+    emulated = not cula_core.supports("mma_sync_block_scale")
     if emulated:
         monkeypatch.setenv("CULA_BACKEND", "emulate")
     request.node.user_properties.append(("emulated", bool(emulated)))

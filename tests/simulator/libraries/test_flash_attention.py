@@ -1,0 +1,35 @@
+"""FlashAttention-4, unchanged."""
+
+import pytest
+
+from tests.simulator.libraries.support import assert_near, random, torch
+
+
+def attention(*inputs, causal=False):
+    return pytest.importorskip("flash_attn.cute").flash_attn_func(*inputs, causal=causal)[0]
+
+
+def reference(*inputs, causal=False):
+    heads_first = (each.double().transpose(1, 2) for each in inputs)
+    return torch.nn.functional.scaled_dot_product_attention(*heads_first, is_causal=causal).transpose(1, 2)
+
+
+@pytest.mark.parametrize(
+    ("tokens", "size", "causal"), [(256, 128, False), (700, 128, False), (333, 64, True)]
+)
+def test_forward(tokens, size, causal):
+    """The keys grow, so that the running maximum moves and the output is rescaled."""
+    q, k, v = (random(1, tokens, 2, size) for _ in "qkv")
+    k *= torch.linspace(0.5, 4, tokens, device="cuda")[:, None, None]
+    assert_near(attention(q, k, v, causal=causal), reference(q, k, v, causal=causal))
+
+
+@pytest.mark.cula_simulate(ignore="early-exit")
+def test_backward():
+    """On sm_100 its blocks exit with no wait for their last TMA store of dK and dV."""
+    inputs = [random(1, 200, 1, 64).requires_grad_() for _ in "qkv"]
+    exact, gradient = [each.detach().double().requires_grad_() for each in inputs], random(1, 200, 1, 64)
+    attention(*inputs).backward(gradient)
+    reference(*exact).backward(gradient.double())
+    for ours, theirs in zip(inputs, exact, strict=True):
+        assert_near(ours.grad, theirs.grad)
