@@ -3,6 +3,7 @@
 import os
 import shutil
 from codecs import BOM_UTF8
+from contextlib import suppress
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -27,13 +28,20 @@ def replace_text(path: Path, text: str) -> None:
     encoding = "utf-8-sig" if old.startswith(BOM_UTF8) else "utf-8"
     newline = "\r\n" if 2 * old.count(b"\r\n") > old.count(b"\n") else "\n"
     path.parent.mkdir(parents=True, exist_ok=True)
+    replace_bytes(path, text.replace("\n", newline).encode(encoding))
+
+
+def replace_bytes(path: Path, data: bytes) -> None:
+    """Write a file that a reader sees whole or not at all. It keeps its mode and, where we may set it, its owner."""
     with TemporaryDirectory(prefix=".cula-", dir=path.parent) as directory:
         draft = Path(directory, path.name)
-        with draft.open("w", encoding=encoding, newline=newline) as file:
-            file.write(text)
+        with draft.open("wb") as file:
+            file.write(data)
             file.flush()
             os.fsync(file.fileno())
         if path.exists():
+            with suppress(OSError):
+                os.chown(draft, path.stat().st_uid, path.stat().st_gid)
             shutil.copymode(path, draft)
         draft.replace(path)
 

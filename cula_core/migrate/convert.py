@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from cula_core.lint.finding import Finding
+from cula_core.lint.private import private
 from cula_core.lint.source import find
 from cula_core.migrate.code import Loose, tight, visible
 from cula_core.migrate.flow import is_annotation
@@ -17,6 +18,7 @@ from cula_core.migrate.source import Edit, Source, comments_in
 
 _Position = tuple[int, int]
 
+_WORD = re.compile(r"\w+")
 _UNFOLLOWED = "it is reached through an alias, a string or a name that is bound in more than one way"
 
 
@@ -80,11 +82,30 @@ class _Plan:
         self.reasons = {_position(node): rewriter.reasons.get(node, default) for node in kept}
         idle = set(self._idle_imports(kept, borrowed))
         self.gone |= set(map(_position, idle))
+        replacements = [edit for node, code in pieces.items() for edit in self._replacement(node, code)]
+        idle |= set(self._orphaned_imports([*replacements, *self._deletions(assignments)], borrowed))
         self.edits, emptied = rewriter.imports.edits(facts, idle)
         deletions = list(self._deletions([*assignments, *emptied]))
-        self.edits += [*deletions, *self.source.closed_up(deletions)]
-        for node, code in pieces.items():
-            self.edits += self._replacement(node, code)
+        self.edits += [*deletions, *self.source.closed_up(deletions), *replacements]
+
+    def _orphaned_imports(self, edits: list[Edit], borrowed: Collection[str]) -> Iterator[ast.alias]:
+        """The public names from CuTeDSL that the file mentions only in what `edits` take away."""
+        lost = Counter(word for edit in edits for word in _WORD.findall(self.source.between(*edit[:2])))
+        new = {word for edit in edits for word in _WORD.findall(visible(edit.code))}
+        for statement, alias, name, path in self.flow.imports:
+            is_public = (
+                isinstance(statement, ast.ImportFrom) and path.startswith("cutlass.") and not private(path)
+            )
+            if is_public and lost[name] and name not in new and name not in borrowed and not alias.asname:
+                if self.source.data.count(name.encode()) == lost[name] + 1 and not self._is_marked(
+                    statement, alias
+                ):
+                    yield alias
+
+    def _is_marked(self, statement: ast.stmt, alias: ast.alias) -> bool:
+        """Whether an import says that it is there for other files."""
+        line = self.source.lines[alias.lineno - 1] + self.source.lines[statement.lineno - 1]
+        return alias.asname == alias.name or bool(re.search(rb"noqa:.*F401", line))
 
     def _idle_imports(self, kept: set[ast.expr], borrowed: Collection[str]) -> Iterator[ast.alias]:
         def variable(name: ast.Name) -> Any:
@@ -94,8 +115,7 @@ class _Plan:
         needed = {variable(root_of(node)): node for node in sorted(kept, key=_position, reverse=True)}
         for statement, alias, name in self.rewriter.imports.private_ones():
             scope, _, parent = self.flow.places[statement]
-            line = self.source.lines[alias.lineno - 1] + self.source.lines[statement.lineno - 1]
-            is_offered = name in borrowed or alias.asname == alias.name or re.search(rb"noqa:.*F401", line)
+            is_offered = name in borrowed or self._is_marked(statement, alias)
             if (scope, name) in needed:
                 reason = f"`{ast.unparse(needed[scope, name])}` still needs it"
             elif len({each.origin for each in scope.bindings[name]}) > 1:

@@ -52,7 +52,11 @@ class Imports:
                 first, paths = needs.get(key := id(self.flow.places[anchor].block), (anchor, set()))
                 needs[key] = (min(first, anchor, key=self.source.start), paths | {path})
         # `import cutlass._mlir.ir` also binds `cutlass`.
-        dotted = {alias for alias in idle if "." in alias.name and not alias.asname}
+        dotted = {
+            alias
+            for statement, alias, _, _ in self.flow.imports
+            if alias in idle and "." in alias.name and not alias.asname and not self._has_cutlass(statement)
+        }
         edits = [Edit(self.source.start(alias), self.source.end(alias), "cutlass") for alias in dotted]
         idle = set(idle) - dotted
         emptied: list[ast.stmt] = []
@@ -71,6 +75,15 @@ class Imports:
         for statement, alias, name, path in self.flow.imports:
             if (private(path) or private(alias.name)) and alias.name != "*":
                 yield statement, alias, name
+
+    def _has_cutlass(self, statement: ast.stmt) -> bool:
+        """Whether a plain `import cutlass` comes earlier in the same block."""
+        block = self.flow.places[statement].block
+        return any(
+            alias.name == name == "cutlass" and self.flow.places[other].block is block
+            for other, alias, name, _ in self.flow.imports
+            if isinstance(other, ast.Import) and other.lineno < statement.lineno
+        )
 
     def _has_run(self, statement: Any, anchors: tuple[ast.stmt, ...], use: ast.expr) -> bool:
         scope, block, parent = self.flow.places[statement]

@@ -1,10 +1,9 @@
 """One run of the migration: paths in, files replaced, and out what was converted and what stays."""
 
 import difflib
+import errno
 import os
 import re
-import shutil
-import tempfile
 import tokenize
 from collections import defaultdict
 from dataclasses import dataclass, field
@@ -12,7 +11,9 @@ from functools import partial
 from io import BytesIO
 from pathlib import Path
 
+from cula_core.directories import replace_bytes
 from cula_core.errors import ArgumentError
+from cula_core.lint import notebook
 from cula_core.lint.files import python_files
 from cula_core.lint.finding import Finding
 from cula_core.lint.scan import Unreadable, scan
@@ -20,6 +21,8 @@ from cula_core.lint.settings import Settings, nearest
 from cula_core.migrate.convert import Left, convert
 
 _FROM_IMPORT = re.compile(rb"from[ \t]+([\w.]+)[ \t]+import\b[ \t]*(\([^()]*\)|(?:\\\r?\n|[^\n])*)")
+# What `import *` could have brought of the names that a migration drops: a module, or a class.
+_MAY_BE_IMPORTED = re.compile(rb"\b(?:\w+(?=\.)|[A-Z]\w+)")
 _THROUGH_MODULE = re.compile(rb"\.(_?(?:llvm|nvvm|arith|vector|ir|T))\.")
 
 
@@ -44,7 +47,8 @@ class Report:
 
 def migrate(paths: list[Path], *, ops: bool = False, write: bool = True) -> Report:
     """Convert the files under `paths`, or without `write` only work out the diffs."""
-    files = list({os.path.realpath(file): file for path in paths for file in python_files(path)}.values())
+    found = (file for path in paths for file in python_files(path, notebooks=True))
+    files = list({os.path.realpath(file): file for file in found}.values())
     if not files:
         raise ArgumentError(
             f"No Python file is in {', '.join(map(str, paths))}. Name a file or a folder itself to migrate it "
@@ -58,7 +62,8 @@ def migrate(paths: list[Path], *, ops: bool = False, write: bool = True) -> Repo
             borrowed[module].add(name)
     report = Report(allowed=len(files) - len(chosen))
     # The work is pickled for each batch of files, so the names travel as one string for each module.
-    work = partial(_migrate_file, {module: " ".join(names) for module, names in borrowed.items()}, ops, write)
+    offered = {module: " ".join(names) for module, names in borrowed.items()}
+    work = partial(_migrate_file, offered, [Path(os.path.realpath(path)) for path in paths], ops, write)
     for file, outcome in zip(chosen, scan(chosen, work), strict=True):
         if isinstance(outcome, Unreadable):
             report.failed[file] = outcome
@@ -72,7 +77,7 @@ def _borrowings(file: Path) -> set[tuple[str, str]]:
     data, pairs = file.read_bytes(), set()
     for module, names in _FROM_IMPORT.findall(data):
         if not module.startswith(b"cutlass"):
-            words = re.findall(rb"(\w+)\.", data) if names.startswith(b"*") else re.findall(rb"\w+", names)
+            words = _MAY_BE_IMPORTED.findall(data) if names.startswith(b"*") else re.findall(rb"\w+", names)
             stem = (
                 module.rpartition(b".")[2].decode()
                 or file.parents[min(len(module), len(file.parents)) - 1].name
@@ -84,8 +89,11 @@ def _borrowings(file: Path) -> set[tuple[str, str]]:
     return pairs
 
 
-def _migrate_file(borrowed: dict[str, str], ops: bool, write: bool, file: Path) -> Outcome:
+def _migrate_file(borrowed: dict[str, str], roots: list[Path], ops: bool, write: bool, file: Path) -> Outcome:
     data = file.read_bytes()
+    if file.suffix == notebook.SUFFIX:
+        reason = "it is in cell {} of a notebook, and those are not rewritten"
+        return Outcome(left=[Left(use, use.line, reason.format(use.cell)) for use in notebook.find(data)])
     encoding = tokenize.detect_encoding(BytesIO(data).readline)[0]
     source = data.decode(encoding)
     module = file.parent.name if file.stem == "__init__" else file.stem
@@ -95,20 +103,22 @@ def _migrate_file(borrowed: dict[str, str], ops: bool, write: bool, file: Path) 
         if source.encode(encoding) != data:
             raise ValueError(f"its bytes would not survive being decoded from {encoding} and written back")
         if write:
-            _replace(file.resolve(), conversion.source.encode(encoding))
+            replace_bytes(_writable(file, roots), conversion.source.encode(encoding))
         else:
             outcome.diff = _diff(file, data, conversion.source.encode(encoding))
     return outcome
 
 
-def _replace(file: Path, data: bytes) -> None:
-    """A reader sees the old file or the new one, whatever happens."""
-    file.open("ab").close()  # renaming would get past a file that is write-protected
-    with tempfile.TemporaryDirectory(dir=file.parent, prefix=".cula-") as folder:
-        draft = Path(folder, file.name)
-        draft.write_bytes(data)
-        shutil.copymode(file, draft)
-        draft.replace(file)
+def _writable(file: Path, roots: list[Path]) -> Path:
+    """The file behind any links, if it is ours to replace. Renaming would get past write protection."""
+    real = file.resolve()
+    if not any(map(real.is_relative_to, roots)):
+        raise OSError(
+            errno.EXDEV, f"it is a link to {real}, outside the given paths; name it to rewrite that"
+        )
+    if not (os.access(real, os.W_OK) and real.stat().st_mode & 0o222):
+        raise OSError(errno.EACCES, "it is read-only")
+    return real
 
 
 def _diff(file: Path, old: bytes, new: bytes) -> bytes:

@@ -127,11 +127,10 @@ def test_a_file_that_does_not_parse_is_reported_and_the_rest_go_on():
 def test_a_failed_write_leaves_the_old_file_whole(monkeypatch):
     file = write("a.py")
 
-    def half(path, data):
-        path.write_text("from")
+    def full(descriptor):
         raise OSError(28, "No space left on device")
 
-    monkeypatch.setattr(Path, "write_bytes", half)
+    monkeypatch.setattr(os, "fsync", full)
     assert "a.py:1: not migrated: No space left on device" in migrate(".", status=1).stdout
     assert (file.read_text(), list(Path().iterdir())) == (BEFORE, [file])
 
@@ -141,6 +140,38 @@ def test_a_link_stays_a_link():
     Path("b.py").symlink_to(file)
     migrate(".")
     assert (Path("b.py").is_symlink(), file.read_text()) == (True, AFTER)
+
+
+def test_a_link_that_leads_outside_is_followed_only_if_it_is_named():
+    file = write("a.py")
+    Path("src").mkdir()
+    Path("src/b.py").symlink_to("../a.py")
+    assert "src/b.py:1: not migrated: it is a link to" in migrate("src", status=1).stdout
+    assert file.read_text() == BEFORE
+    migrate("src/b.py")
+    assert file.read_text() == AFTER
+
+
+def test_a_read_only_file_stays_even_for_root():
+    file = write("a.py")
+    file.chmod(0o444)
+    assert "a.py:1: not migrated: it is read-only" in migrate(".", status=1).stdout
+    assert file.read_text() == BEFORE
+
+
+@pytest.mark.skipif(os.geteuid() != 0, reason="only root can give a file away")
+def test_a_file_keeps_its_owner():
+    os.chown(file := write("a.py"), 1234, 5678)
+    migrate(".")
+    assert (file.read_text(), file.stat().st_uid, file.stat().st_gid) == (AFTER, 1234, 5678)
+
+
+@pytest.mark.parametrize("path", [".", "a.ipynb"])
+def test_a_notebooks_uses_are_listed_and_stay(path):
+    content = json.dumps({"cells": [{"cell_type": "code", "source": BEFORE}]})
+    file = write("a.ipynb", content)
+    assert migrate(path, status=1).stdout.count("it is in cell 1 of a notebook") == 2
+    assert file.read_text() == content
 
 
 @pytest.mark.parametrize(

@@ -174,6 +174,21 @@ def test_a_name_that_is_taken_is_imported_under_another(clash):
             'import cutlass\nfrom cula_core import inline_ptx\ninline_ptx("trap;")\n',
         ),
         (
+            f"import cutlass\nimport cutlass._mlir.dialects.llvm\ncutlass._mlir.dialects.{ASM}\n",
+            'import cutlass\nfrom cula_core import inline_ptx\ninline_ptx("trap;")\n',
+        ),
+        (
+            f"from cutlass import AddressSpace, Int8\n{IMPORT}"
+            "p = llvm.inttoptr(llvm.PointerType.get(AddressSpace.smem), i)\n",
+            'from cutlass import Int8\nfrom cula_core import compat\np = compat.llvm_pointer(i, "shared")\n',
+        ),
+        (
+            f"from cutlass import AddressSpace\n{IMPORT}"
+            "p = llvm.inttoptr(llvm.PointerType.get(AddressSpace.smem), i), AddressSpace\n",
+            "from cutlass import AddressSpace\nfrom cula_core import compat\n"
+            'p = compat.llvm_pointer(i, "shared"), AddressSpace\n',
+        ),
+        (
             "from cutlass._mlir import ir\ndef f(a: list[ir.Value]): ...\n@cute.jit\ndef g(a: ir.Value): ...\n",
             "from typing import Any\ndef f(a: list[Any]): ...\n@cute.jit\ndef g(a: object): ...\n",
         ),
