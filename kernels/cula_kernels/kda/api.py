@@ -4,25 +4,16 @@ from typing import Any
 
 import torch
 
-from cula_kernels.chunked.checkpoints import count_checkpoints
-from cula_kernels.chunked.problem import CHUNK, flatten
-from cula_kernels.kda.backward.gradients import count_spans
+from cula_kernels.chunked.problem import CHUNK
 from cula_kernels.kda.backward.kernel import GradientKernel, SweepKernel
-from cula_kernels.kda.backward.memory import STATE_CHUNKS, BackwardProblem
+from cula_kernels.kda.backward.memory import STATE_CHUNKS
 from cula_kernels.kda.gate import gate_kind
 from cula_kernels.kda.prefill import KdaChunkRule
 from cula_kernels.kda.token_api import KDA_TENSORS, beta_ceiling_of
 from cula_kernels.runtime.arguments import NUMERIC, Arguments
 from cula_kernels.runtime.autograd import differentiable
-from cula_kernels.runtime.chunked import (
-    ChunkedCall,
-    Gradients,
-    address_of,
-    checked_shape,
-    reachable,
-    states_of,
-    tokens_of,
-)
+from cula_kernels.runtime.backward import Spans, run_backward, spans_of
+from cula_kernels.runtime.chunked import ChunkedCall, Gradients, checked_shape
 from cula_kernels.runtime.launch import card_of, new_output
 from cula_kernels.runtime.pool_prefill import PoolCall, pool_function
 
@@ -131,63 +122,25 @@ def _chunked_call(
 def _gradients(call: ChunkedCall[KdaChunkRule], do: torch.Tensor, d_final: torch.Tensor | None) -> Gradients:
     """The gradients of the arguments, from those of the results. `kda.backward` has the mathematics."""
     q, v, g = (call.inputs[name] for name in "qvg")
-    (batch, length, heads, values), keys = v.shape, q.shape[3]
+    (batch, length, heads, _), keys = v.shape, q.shape[3]
     dq, dk, dv, dg = q.new_empty(g.shape), q.new_empty(g.shape), new_output(v), new_output(g)
     dbeta = v.new_zeros(v.shape[:3], dtype=torch.float32)
-    d_initial = None if call.initial_state is None else call.new_states()
 
     span = (
         _INVARIANT_SPAN
         if call.batch_invariant
         else _span_chunks(batch * length * heads, card_of(v).processors)
     )
-    spans = count_spans(call.sequences, batch * length, length, span, packed=call.cu_seqlens is not None)
+    spans = spans_of(call, span)
     span_blocks = min(
         spans, 2 * (batch * length // (span * CHUNK)) + -(-_WAVES * card_of(v).processors // heads)
     )
     has_gate = call.rule.gate != "ready"
     gate_sums = v.new_zeros((span_blocks, heads, 2, keys), dtype=torch.float32) if has_gate else None
 
-    def checkpoints(chunks: int, edges: torch.Tensor | None) -> int:
-        count = count_checkpoints(batch * length, chunks, 0 if edges is None else call.sequences)
-        return address_of(v.new_empty((count, heads, keys, values), dtype=torch.bfloat16))
-
-    def launch() -> None:
-        room = call.room(directions=2)
-        scratch = v.new_empty(room.tables + 2 * room.workspace, dtype=torch.uint8)
-        factors = v.new_empty((batch, length, heads, 4), dtype=torch.float32)
-        tokens = {
-            "do": reachable(do),
-            "dq": dq,
-            "dk": dk,
-            "dv": dv,
-            "dg": dg,
-            "dbeta": dbeta,
-            "factors": factors,
-        }
-        backward = BackwardProblem(
-            call.problem(room, scratch, new_output(v))._replace(
-                initial=states_of(call.initial_state, call.state_v_first)
-            ),
-            **{name: tokens_of(each) for name, each in tokens.items()},
-            d_final=states_of(d_final, call.state_v_first),
-            d_initial=states_of(d_initial, call.state_v_first),
-            workspace=address_of(scratch, room.tables + room.workspace),
-            states=checkpoints(STATE_CHUNKS, call.initial_state),
-            d_states=checkpoints(span, d_final),
-            span_chunks=span,
-            spans=spans,
-            span_blocks=span_blocks,
-            gate_sums=address_of(gate_sums),
-        )
-        integers = list(map(int, flatten(backward)))
-        for kernel in (SweepKernel, GradientKernel):
-            call.launcher(kernel)(scratch, integers, call.output_scale, float(call.constant))
-
-    if call.sequences:
-        launch()
-    else:
-        dq, dk, dv, dg = (each.zero_() for each in (dq, dk, dv, dg))
+    results = {"dq": dq, "dk": dk, "dv": dv, "dg": dg, "dbeta": dbeta}
+    kernels, division = (SweepKernel, GradientKernel), Spans(STATE_CHUNKS, span, span_blocks)
+    d_initial = run_backward(call, kernels, (do, d_final), results, division, gate_sums)
     if heads != q.shape[2]:
         dq, dk = (each.unflatten(2, (q.shape[2], -1)).sum(3) for each in (dq, dk))
     found: Gradients = {"q": dq, "k": dk, "v": dv, "g": dg, "beta": dbeta, "initial_state": d_initial}

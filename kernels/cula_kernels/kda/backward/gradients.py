@@ -18,11 +18,11 @@ import cutlass
 from cutlass import BFloat16, Float32, Int32, Int64, Numeric, cute
 
 from cula_core import ops
+from cula_kernels.chunked.backward import BackwardProblem, find_span
 from cula_kernels.chunked.checkpoints import Checkpoints, Strip
-from cula_kernels.chunked.plan import Plan, last_where
 from cula_kernels.chunked.problem import CHUNK, Tokens, Work, load_parameters
-from cula_kernels.device.flow import either, fold, pick, repeat, when
-from cula_kernels.device.math import LOG2_E, ceil_div, exp, mod, narrow, plus, sum_over_lanes, times, widen
+from cula_kernels.device.flow import fold, pick, repeat, when
+from cula_kernels.device.math import LOG2_E, exp, mod, narrow, plus, sum_over_lanes, times, widen
 from cula_kernels.device.ptxas import finished, forget_loads
 from cula_kernels.device.tiles import (
     Fragment,
@@ -39,7 +39,6 @@ from cula_kernels.device.tiles import (
 from cula_kernels.kda.backward.memory import (
     RUNS,
     STATE_CHUNKS,
-    BackwardProblem,
     ChunkInputs,
     Copier,
     PairProducts,
@@ -82,28 +81,11 @@ class _ChunkDecay:
         return _apply(vectors, self.after, run)
 
 
-def count_spans(sequences: int, tokens: int, length: int, chunks: int, *, packed: bool) -> int:
-    """Enough numbers for the spans of `chunks` chunks, wherever packed sequences end."""
-    size = chunks * CHUNK
-    return tokens // size + sequences if packed else sequences * -(-length // size)
-
-
 def run_spans(memory: SpanMemory, backward: BackwardProblem, lower_bound: Float32) -> None:
-    problem, block, chunks = backward.problem, cute.arch.block_idx()[0], Int32(backward.span_chunks)
-    plan, size = Plan(problem), chunks * CHUNK
-
-    def first_span(sequence: Int32) -> Int32:
-        return plan.segment(sequence).start // size + sequence
+    problem, block = backward.problem, cute.arch.block_idx()[0]
 
     def one(span: Int32) -> None:
-        def search() -> tuple[Int32, Int32]:
-            sequence = last_where(Int32(problem.sequences), lambda each: first_span(each) <= span)
-            return sequence, span - first_span(sequence)
-
-        each = ceil_div(Int32(problem.length), size)
-        evenly = span // each, mod(span, each)
-        sequence, index = either(problem.bounds.address != 0, search, lambda: evenly, evenly)
-        work = plan.segment(sequence).work(problem, mod(block, problem.heads)).part(index * chunks, chunks)
+        index, work = find_span(backward, span, mod(block, problem.heads))
         when((index >= 0) & (work.count > 0), lambda: _Span(memory, backward, work, lower_bound).run(index))
 
     repeat(block // Int32(problem.heads), Int32(backward.spans), Int32(backward.span_blocks), one)

@@ -1,39 +1,21 @@
 """The launches of KDA's backward pass."""
 
 from cuda.bindings.driver import CUstream
-from cutlass import Float32, Int32, Int64, cute
+from cutlass import Float32, Int32, cute
 
-from cula_kernels.chunked.kernel import ChunkedFunction, PrefillKernel, launch_blocks, without_pool
-from cula_kernels.chunked.problem import NO_PROBLEM, Problem, flatten, unflatten
-from cula_kernels.device.flow import pick, when
+from cula_kernels.chunked.backward import BackwardProblem, BothWaysKernel
+from cula_kernels.chunked.kernel import ChunkedFunction, launch_blocks
+from cula_kernels.chunked.problem import unflatten
+from cula_kernels.device.flow import when
 from cula_kernels.device.jit import Bundle
 from cula_kernels.kda.backward.gradients import run_spans
-from cula_kernels.kda.backward.memory import BackwardProblem, SpanMemory
+from cula_kernels.kda.backward.memory import SpanMemory
 from cula_kernels.kda.backward.sweeps import EitherSummary, EitherWay
 from cula_kernels.kda.prefill import EXAMPLE, KdaChunkRule
 
 
-class SweepKernel(PrefillKernel):
-    """Both directions follow one plan, each on half of the card."""
-
-    directions = 2
+class SweepKernel(BothWaysKernel):
     rule: KdaChunkRule
-
-    def __init__(self, rule: KdaChunkRule) -> None:
-        super().__init__(rule, BackwardProblem())
-
-    def problem(self, integers: Bundle) -> Problem:
-        return without_pool(unflatten(BackwardProblem(), integers).problem)
-
-    def own_problem(self, integers: Bundle) -> tuple[Problem, Int32]:
-        """The second half of the grid goes in reverse. Taking the directions in turn measured 15% slower on an H100."""
-        backward = unflatten(BackwardProblem(), integers)
-        block, half = cute.arch.block_idx()[0], cute.arch.grid_dim()[0] >> 1
-        # The state needs no queries, so reading the keys twice saves their traffic.
-        forward = backward.problem._replace(q=backward.problem.k, reverse=0)
-        pairs = zip(flatten(forward), flatten(backward.reversed()), strict=True)
-        own = [a if a is b else pick(block < half, Int64(a), b) for a, b in pairs]
-        return without_pool(unflatten(NO_PROBLEM, own)), pick(block < half, block, block - half)
 
     def retracer(self) -> EitherSummary:
         return EitherSummary(self.rule)

@@ -3,12 +3,13 @@
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any, ClassVar, Final, NamedTuple
+from typing import Any, ClassVar, Final
 
 from cutlass import BFloat16, Float32, Int32, Int64, Uint32, cute
 
 from cula_core import ops
-from cula_kernels.chunked.problem import CHUNK, NO_PROBLEM, Cursor, Integer, Problem, States, Tokens, Work
+from cula_kernels.chunked.backward import BackwardProblem
+from cula_kernels.chunked.problem import CHUNK, Cursor, Work
 from cula_kernels.device.flow import pick, when
 from cula_kernels.device.math import Floats, mod, narrow, remainder, widen
 from cula_kernels.device.shared import Array, Struct, dynamic_shared, shared_capacity
@@ -20,50 +21,6 @@ STATE_CHUNKS: Final = 2
 
 RUNS: Final = (1, 2, 4, 8)
 """A pair of tokens lies in two neighbouring runs of one of these lengths."""
-
-
-class BackwardProblem(NamedTuple):
-    """What one backward launch works on. All that is written is contiguous, and has one head for each value head."""
-
-    problem: Problem = NO_PROBLEM
-    """The forward's, with r in bf16 as its output and no final state."""
-    do: Tokens = Tokens()
-    dq: Tokens = Tokens()
-    dk: Tokens = Tokens()
-    dv: Tokens = Tokens()
-    """Holds x in bf16, from the sweeps until dv replaces it."""
-    dg: Tokens = Tokens()
-    dbeta: Tokens = Tokens()
-    """fp32."""
-    factors: Tokens = Tokens()
-    """Four fp32 a token: n, beta, m and the scale."""
-    d_final: States = States()
-    d_initial: States = States()
-    workspace: Integer = 0
-    """The gradient's own."""
-    states: Integer = 0
-    """The checkpoints of S."""
-    d_states: Integer = 0
-    """The checkpoints of dS, one after each span."""
-    span_chunks: Integer = 0
-    """The chunks of a span, which one block of `gradients` covers. A power of two, and no less than `STATE_CHUNKS`."""
-    spans: Integer = 0
-    """How many spans are numbered. Packed sequences leave some empty."""
-    span_blocks: Integer = 0
-    """How many blocks take a head's spans in turn."""
-    gate_sums: Integer = 0
-    """fp32 `[span_blocks, HV, 2, K]`, to which each block adds its share of the gradients of `dt_bias` and `A_log`."""
-
-    def reversed(self) -> Problem:
-        """The recurrence of dS."""
-        return self.problem._replace(
-            v=self.do,
-            o=self.dv,
-            initial=self.d_final,
-            final=self.d_initial,
-            workspace=self.workspace,
-            reverse=1,
-        )
 
 
 @dataclass(frozen=True)

@@ -3,91 +3,47 @@
 Both run on the stages that the forward prepares, with another weighting of the triangular system.
 """
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 
-from cutlass import BFloat16, Float32, Int32, Numeric, Uint32
+from cutlass import Float32, Int32
 
 from cula_core import ops
-from cula_kernels.chunked.checkpoints import Checkpoints, clear_edge
+from cula_kernels.chunked.backward import BothWays
 from cula_kernels.chunked.problem import CHUNK, Problem, Shape, Tokens, Work
 from cula_kernels.chunked.ring import Stage
 from cula_kernels.chunked.rule import Job
 from cula_kernels.chunked.solve import solve
 from cula_kernels.chunked.state import PerToken, Place, State, read_state, scaled, update_state
-from cula_kernels.chunked.sweep import Step, zero_padding
+from cula_kernels.chunked.sweep import zero_padding
 from cula_kernels.device.flow import either, pick, when
-from cula_kernels.device.math import Floats, ceil_div, mod, narrow
-from cula_kernels.device.ptxas import seldom
+from cula_kernels.device.math import Floats, mod, narrow
 from cula_kernels.device.tiles import Square, column, flipped, multiply, zeros
-from cula_kernels.kda.backward.memory import STATE_CHUNKS, BackwardProblem
+from cula_kernels.kda.backward.memory import STATE_CHUNKS
 from cula_kernels.kda.prefill import KdaChunkRule, KdaPreparer, advance
 
 
 @dataclass(frozen=True)
-class EitherWay:
-    """The task of a sweep, in the direction that its problem gives."""
+class EitherWay(BothWays):
+    """It leaves r, and x in the place of dv. The factors that it leaves are n, beta, m and the scale."""
 
     rule: KdaChunkRule
-    backward: BackwardProblem
+    state_chunks = STATE_CHUNKS
 
     def preparer(self, job: Job) -> KdaPreparer:
         return KdaPreparer(self.rule, job, _BackwardWeighting(job, self.backward.factors))
 
-    def carry(
-        self, each_chunk: Callable[[Step, type[Numeric]], State], work: Work, place: Place, state: State
-    ) -> State:
-        backward, shape, skipped = self.backward, self.rule.shape, work.skipped // CHUNK
-        has_edge = work.problem.initial.address != 0
+    def step(self, place: Place, stage: Stage, state: State) -> tuple[State, PerToken]:
+        return _step(place, stage, state)
 
-        def forward() -> State:
-            checkpoints = Checkpoints.of(shape, work, backward.states, STATE_CHUNKS, work.problem.initial)
+    def step_back(self, place: Place, stage: Stage, state: State) -> tuple[State, PerToken]:
+        return _step_back(place, stage, state)
 
-            def step(chunk: Int32, stage: Stage, state: State) -> tuple[State, PerToken]:
-                chunk += skipped
-                due = (mod(chunk, STATE_CHUNKS) == 0) & ((chunk > 0) | has_edge)
-                seldom(
-                    due,
-                    lambda: checkpoints.store(
-                        checkpoints.number(chunk // STATE_CHUNKS, chunk == 0), place, state
-                    ),
-                )
-                return _step(place, stage, state)
-
-            return each_chunk(step, BFloat16)
-
-        def reverse() -> State:
-            span, end = Int32(backward.span_chunks), ceil_div(work.length, CHUNK)
-            checkpoints = Checkpoints.of(shape, work, backward.d_states, span, work.problem.initial)
-
-            def step(chunk: Int32, stage: Stage, state: State) -> tuple[State, PerToken]:
-                after = skipped + chunk + 1
-
-                def store() -> None:
-                    checkpoints.store(
-                        checkpoints.number(Int32(Uint32(after) // Uint32(span)), after == end), place, state
-                    )
-
-                seldom(pick(after == end, has_edge, after & (span - 1) == 0), store)
-                return _step_back(place, stage, state)
-
-            return each_chunk(step, BFloat16)
-
-        after: State = either(work.problem.reverse == 0, forward, reverse, state)
-        return after
-
-    def clear(self, problem: Problem, thread: Int32, threads: Int32) -> None:
-        backward, shape = self.backward, self.rule.shape
-        keys, is_forward = shape.key_size, problem.reverse == 0
-
-        def each() -> None:
-            sizes = 2 * keys, 2 * keys, 2 * shape.value_size, keys * self.rule.g_dtype.width // 8
-            for tokens, size in zip((backward.dq, backward.dk, backward.dv, backward.dg), sizes, strict=True):
-                zero_padding(problem, tokens, size, thread, threads)
-
-        when(is_forward, each)
-        clear_edge(shape, problem, pick(is_forward, backward.states, backward.d_states), thread, threads)
+    def zero_gradients(self, problem: Problem, thread: Int32, threads: Int32) -> None:
+        backward, keys = self.backward, self.rule.shape.key_size
+        sizes = 2 * keys, 2 * keys, 2 * self.rule.shape.value_size, keys * self.rule.g_dtype.width // 8
+        for tokens, size in zip((backward.dq, backward.dk, backward.dv, backward.dg), sizes, strict=True):
+            zero_padding(problem, tokens, size, thread, threads)
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,202 @@
+"""The backward pass of a recurrence whose tokens read the state before they write to it. It has two kernels.
+
+The first takes S forward and dS in reverse, side by side. Each direction leaves one vector a token, and checkpoints.
+With those, no *span* of chunks depends on another, so the second, which is the recurrence's own, takes all at once.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import ClassVar, NamedTuple
+
+from cutlass import BFloat16, Int32, Int64, Numeric, Uint32, cute
+
+from cula_kernels.chunked.checkpoints import Checkpoints, clear_edge
+from cula_kernels.chunked.kernel import PrefillKernel, without_pool
+from cula_kernels.chunked.plan import Plan, last_where
+from cula_kernels.chunked.problem import (
+    CHUNK,
+    NO_PROBLEM,
+    Integer,
+    Problem,
+    States,
+    Tokens,
+    Work,
+    flatten,
+    unflatten,
+)
+from cula_kernels.chunked.ring import Stage
+from cula_kernels.chunked.rule import ChunkRule
+from cula_kernels.chunked.state import PerToken, Place, State
+from cula_kernels.chunked.sweep import Step
+from cula_kernels.device.flow import either, pick, when
+from cula_kernels.device.jit import Bundle
+from cula_kernels.device.math import ceil_div, mod
+from cula_kernels.device.ptxas import seldom
+
+
+class BackwardProblem(NamedTuple):
+    """What one backward launch works on. All that is written is contiguous."""
+
+    problem: Problem = NO_PROBLEM
+    """The forward's, with what its sweep leaves in bf16 as the output, and no final state."""
+    do: Tokens = Tokens()
+    dq: Tokens = Tokens()
+    dk: Tokens = Tokens()
+    dv: Tokens = Tokens()
+    """The output of the reverse sweep."""
+    dg: Tokens = Tokens()
+    dbeta: Tokens = Tokens()
+    """fp32."""
+    factors: Tokens = Tokens()
+    """Four fp32 a token, which the reverse sweep leaves for the second kernel."""
+    d_final: States = States()
+    d_initial: States = States()
+    workspace: Integer = 0
+    """The gradient's own."""
+    states: Integer = 0
+    """The checkpoints of S."""
+    d_states: Integer = 0
+    """The checkpoints of dS, one after each span."""
+    span_chunks: Integer = 0
+    """The chunks of a span, which is a power of two and a multiple of `BothWays.state_chunks`."""
+    spans: Integer = 0
+    """How many spans are numbered. Packed sequences leave some empty."""
+    span_blocks: Integer = 0
+    """How many blocks take a head's spans in turn."""
+    gate_sums: Integer = 0
+    """Where the second kernel leaves the terms of the gradients of `Problem.dt_bias` and `Problem.rates`."""
+
+    def reversed(self) -> Problem:
+        """The recurrence of dS."""
+        return self.problem._replace(
+            v=self.do,
+            o=self.dv,
+            initial=self.d_final,
+            final=self.d_initial,
+            workspace=self.workspace,
+            reverse=1,
+        )
+
+
+@dataclass(frozen=True)
+class BothWays(ABC):
+    """The task of a sweep, in the direction that its problem gives. A recurrence adds its preparer and its steps."""
+
+    rule: ChunkRule
+    backward: BackwardProblem
+    state_chunks: ClassVar[int]
+    """The chunks from one checkpoint of S to the next."""
+
+    @property
+    def back_dtype(self) -> type[Numeric]:
+        """That of the outputs of `step_back`."""
+        return BFloat16
+
+    @abstractmethod
+    def step(self, place: Place, stage: Stage, state: State) -> tuple[State, PerToken]:
+        """S after a chunk, and the vectors that its tokens leave."""
+
+    @abstractmethod
+    def step_back(self, place: Place, stage: Stage, state: State) -> tuple[State, PerToken]:
+        """dS before a chunk, and the vectors that its tokens leave."""
+
+    @abstractmethod
+    def zero_gradients(self, problem: Problem, thread: Int32, threads: Int32) -> None:
+        """Call `zero_padding` on each tensor of gradients."""
+
+    def carry(
+        self, each_chunk: Callable[[Step, type[Numeric]], State], work: Work, place: Place, state: State
+    ) -> State:
+        backward, shape, skipped = self.backward, self.rule.shape, work.skipped // CHUNK
+        has_edge = work.problem.initial.address != 0
+
+        def forward() -> State:
+            checkpoints = Checkpoints.of(
+                shape, work, backward.states, self.state_chunks, work.problem.initial
+            )
+
+            def step(chunk: Int32, stage: Stage, state: State) -> tuple[State, PerToken]:
+                chunk += skipped
+                due = (mod(chunk, self.state_chunks) == 0) & ((chunk > 0) | has_edge)
+                seldom(
+                    due,
+                    lambda: checkpoints.store(
+                        checkpoints.number(chunk // self.state_chunks, chunk == 0), place, state
+                    ),
+                )
+                return self.step(place, stage, state)
+
+            return each_chunk(step, BFloat16)
+
+        def reverse() -> State:
+            span, end = Int32(backward.span_chunks), ceil_div(work.length, CHUNK)
+            checkpoints = Checkpoints.of(shape, work, backward.d_states, span, work.problem.initial)
+
+            def step(chunk: Int32, stage: Stage, state: State) -> tuple[State, PerToken]:
+                after = skipped + chunk + 1
+
+                def store() -> None:
+                    checkpoints.store(
+                        checkpoints.number(Int32(Uint32(after) // Uint32(span)), after == end), place, state
+                    )
+
+                seldom(pick(after == end, has_edge, after & (span - 1) == 0), store)
+                return self.step_back(place, stage, state)
+
+            return each_chunk(step, self.back_dtype)
+
+        after: State = either(work.problem.reverse == 0, forward, reverse, state)
+        return after
+
+    def clear(self, problem: Problem, thread: Int32, threads: Int32) -> None:
+        backward, is_forward = self.backward, problem.reverse == 0
+        when(is_forward, lambda: self.zero_gradients(problem, thread, threads))
+        edge = pick(is_forward, backward.states, backward.d_states)
+        clear_edge(self.rule.shape, problem, edge, thread, threads)
+
+
+class BothWaysKernel(PrefillKernel):
+    """Both directions follow one plan, each on half of the card."""
+
+    directions = 2
+
+    def __init__(self, rule: ChunkRule) -> None:
+        super().__init__(rule, BackwardProblem())
+
+    def problem(self, integers: Bundle) -> Problem:
+        return without_pool(unflatten(BackwardProblem(), integers).problem)
+
+    def own_problem(self, integers: Bundle) -> tuple[Problem, Int32]:
+        """The second half of the grid goes in reverse. Taking the directions in turn measured 15% slower on an H100."""
+        backward = unflatten(BackwardProblem(), integers)
+        block, half = cute.arch.block_idx()[0], cute.arch.grid_dim()[0] >> 1
+        # The state needs no queries, so reading the keys twice saves their traffic.
+        forward = backward.problem._replace(q=backward.problem.k, reverse=0)
+        pairs = zip(flatten(forward), flatten(backward.reversed()), strict=True)
+        own = [a if a is b else pick(block < half, Int64(a), b) for a, b in pairs]
+        return without_pool(unflatten(NO_PROBLEM, own)), pick(block < half, block, block - half)
+
+
+def count_spans(sequences: int, tokens: int, length: int, chunks: int, *, packed: bool) -> int:
+    """Enough numbers for the spans of `chunks` chunks, wherever packed sequences end."""
+    size = chunks * CHUNK
+    return tokens // size + sequences if packed else sequences * -(-length // size)
+
+
+def find_span(backward: BackwardProblem, span: Int32, head: Int32) -> tuple[Int32, Work]:
+    """A span's index in its sequence, and its tokens. An unused number gives a negative index, or no tokens."""
+    problem, chunks = backward.problem, Int32(backward.span_chunks)
+    plan, size = Plan(problem), chunks * CHUNK
+
+    def first_span(sequence: Int32) -> Int32:
+        return plan.segment(sequence).start // size + sequence
+
+    def search() -> tuple[Int32, Int32]:
+        sequence = last_where(Int32(problem.sequences), lambda each: first_span(each) <= span)
+        return sequence, span - first_span(sequence)
+
+    each = ceil_div(Int32(problem.length), size)
+    evenly = span // each, mod(span, each)
+    sequence, index = either(problem.bounds.address != 0, search, lambda: evenly, evenly)
+    return index, plan.segment(sequence).work(problem, head).part(index * chunks, chunks)
