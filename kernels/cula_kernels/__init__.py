@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from cula_kernels import fla
     from cula_kernels.blackwell.api import nvfp4_gemm, nvfp4_quantize
+    from cula_kernels.gdn.api import chunk_gated_delta_rule, gdn_prefill
     from cula_kernels.gdn.token_api import fused_recurrent_gated_delta_rule, gdn_decode, gdn_verify
     from cula_kernels.kda.api import chunk_kda, kda_prefill
     from cula_kernels.kda.token_api import fused_recurrent_kda, kda_decode, kda_verify
@@ -23,6 +24,7 @@ if TYPE_CHECKING:
     from cula_kernels.runtime.speculative import commit_drafts
 
 __all__ = [
+    "chunk_gated_delta_rule",
     "chunk_kda",
     "chunk_lightning_attn",
     "commit_drafts",
@@ -31,6 +33,7 @@ __all__ = [
     "fused_recurrent_kda",
     "fused_recurrent_lightning_attn",
     "gdn_decode",
+    "gdn_prefill",
     "gdn_verify",
     "kda_decode",
     "kda_prefill",
@@ -44,6 +47,7 @@ __all__ = [
 ]
 
 _HOMES = {
+    "chunk_gated_delta_rule": "gdn.api",
     "chunk_kda": "kda.api",
     "chunk_lightning_attn": "lightning.api",
     "commit_drafts": "runtime.speculative",
@@ -52,6 +56,7 @@ _HOMES = {
     "fused_recurrent_kda": "kda.token_api",
     "fused_recurrent_lightning_attn": "lightning.token_api",
     "gdn_decode": "gdn.token_api",
+    "gdn_prefill": "gdn.api",
     "gdn_verify": "gdn.token_api",
     "kda_decode": "kda.token_api",
     "kda_prefill": "kda.api",

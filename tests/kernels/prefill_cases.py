@@ -12,15 +12,15 @@ TOKENS = ("q", "k", "v", "g", "beta")
 form = pytest.mark.xdist_group
 
 
-def families(group=""):
-    return [pytest.param(family, marks=form(family + group)) for family in ("kda", "lightning")]
+def families(group="", names=("kda", "lightning")):
+    return [pytest.param(family, marks=form(family + group)) for family in names]
 
 
 def make_call(
     family, length=100, *, batch=1, lengths=None, heads=2, value_heads=None, sizes=(128, 128),
     dtype=torch.bfloat16, gate="bounded", shift=0.0, device="cuda",
 ):  # fmt: skip
-    """Keyword arguments for `chunk_kda` or `chunk_lightning_attn`. A negative `shift` weakens KDA's gates."""
+    """Keyword arguments for the family's chunked function. A negative `shift` weakens a delta rule's gates."""
 
     def randn(*shape):
         return torch.randn(*shape, device=device)
@@ -41,7 +41,8 @@ def make_call(
         call["cu_seqlens"] = torch.tensor([0, *lengths], device=device).cumsum(0)
     if family == "lightning":
         return call | {"layer_idx": 23, "num_layers": 24}
-    g, beta = randn(batch, length, value_heads, key_size), randn(batch, length, value_heads)
+    channels = (key_size,) if family == "kda" else ()
+    g, beta = randn(batch, length, value_heads, *channels), randn(batch, length, value_heads)
     if gate == "ready":
         q, k = (F.normalize(x.float(), dim=-1).to(dtype) for x in (q, k))
         return call | {"q": q, "k": k, "g": F.logsigmoid(g - shift), "beta": beta.sigmoid()}
@@ -49,8 +50,8 @@ def make_call(
         "g": g.to(dtype),
         "beta": beta.to(dtype),
         "A_log": 0.1 * randn(value_heads),
-        "dt_bias": randn(value_heads * key_size) + shift,
-        "lower_bound": -5.0 if gate == "bounded" else None,
+        "dt_bias": randn(value_heads, *channels).flatten() + shift,
+        **({"lower_bound": -5.0 if gate == "bounded" else None} if family == "kda" else {}),
         **dict.fromkeys(
             ("use_qk_l2norm_in_kernel", "use_gate_in_kernel", "use_beta_sigmoid_in_kernel"), True
         ),
@@ -66,10 +67,15 @@ def same(a, b):
     return all(map(torch.equal, a, b))
 
 
+def family_of(call):
+    return "lightning" if "g" not in call else "kda" if call["g"].ndim == 4 else "gdn"
+
+
 def run(call):
     import cula_kernels
 
-    return (cula_kernels.chunk_kda if "g" in call else cula_kernels.chunk_lightning_attn)(**call)
+    name = {"kda": "chunk_kda", "gdn": "chunk_gated_delta_rule", "lightning": "chunk_lightning_attn"}
+    return getattr(cula_kernels, name[family_of(call)])(**call)
 
 
 def reference(call):
@@ -111,7 +117,7 @@ def _log_decay(call, k):
     if "g" not in call:
         slope = -8 / heads * (1 - call["layer_idx"] / call["num_layers"])
         return (slope * torch.arange(heads, device=k.device).double())[:, None].expand(k.shape)
-    g = call["g"].double()
+    g = call["g"].double().reshape(*k.shape[:3], -1) if k.numel() else k
     if not call.get("use_gate_in_kernel"):
         return g
     a = call["A_log"].double().exp()[:, None] if "A_log" in call else 1.0

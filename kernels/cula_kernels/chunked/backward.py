@@ -7,16 +7,18 @@ With those, no *span* of chunks depends on another, so the second, which is the 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
-from cutlass import BFloat16, Int32, Int64, Numeric, Uint32, cute
+from cutlass import BFloat16, Float32, Int32, Int64, Numeric, Uint32, cute
 
+from cula_core import ops
 from cula_kernels.chunked.checkpoints import Checkpoints, clear_edge
 from cula_kernels.chunked.kernel import PrefillKernel, without_pool
 from cula_kernels.chunked.plan import Plan, last_where
 from cula_kernels.chunked.problem import (
     CHUNK,
     NO_PROBLEM,
+    Cursor,
     Integer,
     Problem,
     States,
@@ -31,8 +33,9 @@ from cula_kernels.chunked.state import PerToken, Place, State
 from cula_kernels.chunked.sweep import Step
 from cula_kernels.device.flow import either, pick, when
 from cula_kernels.device.jit import Bundle
-from cula_kernels.device.math import ceil_div, mod
+from cula_kernels.device.math import ceil_div, mod, narrow
 from cula_kernels.device.ptxas import seldom
+from cula_kernels.device.tiles import Square, position
 
 
 class BackwardProblem(NamedTuple):
@@ -200,3 +203,21 @@ def find_span(backward: BackwardProblem, span: Int32, head: Int32) -> tuple[Int3
     evenly = span // each, mod(span, each)
     sequence, index = either(problem.bounds.address != 0, search, lambda: evenly, evenly)
     return index, plan.segment(sequence).work(problem, head).part(index * chunks, chunks)
+
+
+def store_channels(
+    cursor: Callable[[Any], Cursor], chunk: Any, strip: Int32, square: Square, dtype: type[Numeric]
+) -> None:
+    """Write the `strip`th 16 channels of a chunk, from a square with a row a channel. `cursor` takes an offset."""
+    lane = cute.arch.lane_idx()
+    if dtype is Float32:
+        for e, value in enumerate(square):
+            own = cursor(4 * (16 * strip + lane // 4) + 32 * (e // 2 % 2))
+            own.store(chunk * CHUNK + position(lane, e)[1], (value,))
+        return
+    # Transposed, a lane has two channels of each 8. It trades with its neighbour to have four in a row.
+    words, odd = [ops.movmatrix(word) for word in narrow(square, dtype)], (lane & 1) != 0
+    own = cursor(32 * strip + (lane & 1) * 16 + (lane & 2) * 4)
+    for first, (low, high) in ((0, words[:2]), (8, words[2:])):
+        traded = ops.shfl(pick(odd, low, high), 1, mode="bfly")
+        own.store(chunk * CHUNK + first + lane // 4, (pick(odd, traded, low), pick(odd, high, traded)))

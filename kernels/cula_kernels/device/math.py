@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 from operator import add, mul, sub
-from typing import Any, Final
+from typing import Any, Final, Literal
 
 from cutlass import BFloat16, Float16, Float32, Int32, Numeric, Uint32, select_
 
@@ -98,6 +98,13 @@ def narrow(values: Sequence[Float32], dtype: type[Numeric] = BFloat16) -> Words:
 def remainder(values: Sequence[Float32]) -> Floats:
     """What rounding to bf16 takes from `values`."""
     return tuple(x - rounded for x, rounded in zip(values, widen(narrow(values), BFloat16), strict=True))
+
+
+def running_sum(value: Float32, lane: Int32, width: Literal[16, 32]) -> Float32:
+    """The sum over this lane and those before it, in groups of `width` lanes."""
+    for distance in (1, 2, 4, 8, 16)[: width.bit_length() - 1]:
+        value += pick(mod(lane, width) >= distance, ops.shfl(value, distance, mode="up", width=width), 0)
+    return value
 
 
 def sum_over_lanes(values: list[Float32], lane: Int32, step: int = 1) -> Float32:

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from cutlass import Float16, Float32, Int32, Numeric, cute
+from cutlass import BFloat16, Float16, Float32, Int32, Numeric, cute
 
 import cula_core
 from cula_core import ops
@@ -100,6 +100,13 @@ class Tile:
     def store_row(self, row: int, values: Any) -> None:
         """Write a row, of which each lane holds the same number of neighbouring columns."""
         ops.st_shared(self.at(row, len(values) * self.lane), narrow(values))
+
+    def to_bf16(self, dtype: type[Numeric]) -> None:
+        """Convert the tile in place, from `dtype`."""
+        if dtype is not BFloat16:
+            for row in range(16):
+                self.store_row(row, self.load_row(row, self.columns // 32, dtype))
+            cute.arch.sync_warp()
 
     def left(self, block: int) -> Fragment:
         """The `block`th 16 columns, as a left fragment."""

@@ -1,19 +1,21 @@
 """KDA's torch functions that go in chunks. `token_api` has those that go token by token."""
 
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
 
 from cula_kernels.chunked.problem import CHUNK
+from cula_kernels.chunked.rule import ChunkRule
 from cula_kernels.kda.backward.kernel import GradientKernel, SweepKernel
 from cula_kernels.kda.backward.memory import STATE_CHUNKS
 from cula_kernels.kda.gate import gate_kind
 from cula_kernels.kda.prefill import KdaChunkRule
 from cula_kernels.kda.token_api import KDA_TENSORS, beta_ceiling_of
-from cula_kernels.runtime.arguments import NUMERIC, Arguments
+from cula_kernels.runtime.arguments import NUMERIC, Arguments, Expected
 from cula_kernels.runtime.autograd import differentiable
 from cula_kernels.runtime.backward import Spans, run_backward, spans_of
-from cula_kernels.runtime.chunked import ChunkedCall, Gradients, checked_shape
+from cula_kernels.runtime.chunked import ChunkedCall, Gradients, R, checked_shape
 from cula_kernels.runtime.launch import card_of, new_output
 from cula_kernels.runtime.pool_prefill import PoolCall, pool_function
 
@@ -71,7 +73,8 @@ def plan_chunk_kda(
         arguments.refuse("cp_context has no kernel here; use fla's chunk_kda")
     if use_gate_in_kernel and safe_gate and lower_bound is None:
         arguments.refuse("lower_bound is None, but the bounded gate and safe_gate need a negative one")
-    call = _chunked_call(
+    call = delta_chunks(
+        KdaChunkRule,
         arguments,
         scale=scale,
         lower_bound=lower_bound,
@@ -85,7 +88,8 @@ def plan_chunk_kda(
     return call.keeping(arguments, chunk_size, cu_seqlens_cpu) if return_intermediate_states else call
 
 
-def _chunked_call(
+def delta_chunks(
+    rule: Callable[..., R],
     arguments: Arguments,
     *,
     scale: float | None,
@@ -96,16 +100,15 @@ def _chunked_call(
     batch_invariant: bool,
     v_first: bool = True,
     output_final_state: bool = False,
-) -> ChunkedCall[KdaChunkRule]:
+) -> ChunkedCall[R]:
+    """The call of a delta rule with KDA's gate, whose `rule` has the fields of KDA's."""
     if lower_bound is not None and not lower_bound < 0:
         arguments.refuse(
             f"lower_bound is {lower_bound}, but the bounded gate and safe_gate need a negative one"
         )
     shape, tensors = checked_shape(arguments, v_first), arguments.tensors
     return ChunkedCall(
-        KdaChunkRule(
-            shape, gate_kind(gate, lower_bound), *(NUMERIC[tensors[each].dtype] for each in ("g", "beta"))
-        ),
+        rule(shape, gate_kind(gate, lower_bound), *(NUMERIC[tensors[each].dtype] for each in ("g", "beta"))),
         {name: tensors[name] for name in ("q", "k", "v", "g", "beta")},
         initial_state=tensors.get("initial_state"),
         output_final_state=output_final_state,
@@ -157,39 +160,71 @@ def _span_chunks(tokens: int, processors: int) -> int:
     )
 
 
-def _differentiated(arguments: dict[str, Any]) -> list[str]:
+def delta_differentiated(arguments: dict[str, Any]) -> list[str]:
     gate = ["A_log", "dt_bias"] if arguments["use_gate_in_kernel"] else []
     return ["q", "k", "v", "g", "beta", "initial_state", *gate]
 
 
-chunk_kda = differentiable("chunk_kda", plan_chunk_kda, _gradients, _differentiated)
+chunk_kda = differentiable("chunk_kda", plan_chunk_kda, _gradients, delta_differentiated)
 
 
-def _plan_prefill(
-    q: torch.Tensor,
-    k: torch.Tensor,
-    v: torch.Tensor,
-    g: torch.Tensor,
-    beta: torch.Tensor,
-    state: torch.Tensor,
-    indices: torch.Tensor,
-    cu_seqlens: torch.Tensor,
-    *,
-    has_state: torch.Tensor | None = None,
-    checkpoint_offsets: torch.Tensor | None = None,
-    checkpoint_indices: torch.Tensor | None = None,
-    A_log: torch.Tensor | None = None,
-    dt_bias: torch.Tensor | None = None,
-    scale: float | None = None,
-    lower_bound: float | None = None,
-    use_qk_l2norm_in_kernel: bool = False,
-    use_gate_in_kernel: bool = False,
-    use_beta_sigmoid_in_kernel: bool = False,
-    allow_neg_eigval: bool = False,
-    null_slot: int | None = None,
-    batch_invariant: bool = False,
-    out: torch.Tensor | None = None,
-) -> PoolCall:
+def delta_prefill(
+    name: str, rule: Callable[..., ChunkRule], own: Mapping[str, Expected], doc: str
+) -> Callable[..., torch.Tensor]:
+    """The prefill on a pool of a delta rule with KDA's gate. `own` describes its tensors."""
+
+    def plan(
+        q: torch.Tensor,
+        k: torch.Tensor,
+        v: torch.Tensor,
+        g: torch.Tensor,
+        beta: torch.Tensor,
+        state: torch.Tensor,
+        indices: torch.Tensor,
+        cu_seqlens: torch.Tensor,
+        *,
+        has_state: torch.Tensor | None = None,
+        checkpoint_offsets: torch.Tensor | None = None,
+        checkpoint_indices: torch.Tensor | None = None,
+        A_log: torch.Tensor | None = None,
+        dt_bias: torch.Tensor | None = None,
+        scale: float | None = None,
+        lower_bound: float | None = None,
+        use_qk_l2norm_in_kernel: bool = False,
+        use_gate_in_kernel: bool = False,
+        use_beta_sigmoid_in_kernel: bool = False,
+        allow_neg_eigval: bool = False,
+        null_slot: int | None = None,
+        batch_invariant: bool = False,
+        out: torch.Tensor | None = None,
+    ) -> PoolCall:
+        if not use_gate_in_kernel:
+            A_log = dt_bias = lower_bound = None
+        required = {"q": q, "k": k, "v": v, "g": g, "beta": beta, "cu_seqlens": cu_seqlens}
+        optional = {"A_log": A_log, "dt_bias": dt_bias, "out": out}
+        arguments = Arguments(name, required, optional, {"scale": scale, "lower_bound": lower_bound}, own)
+        call = delta_chunks(
+            rule,
+            arguments,
+            scale=scale,
+            lower_bound=lower_bound,
+            l2norm=use_qk_l2norm_in_kernel,
+            gate=use_gate_in_kernel,
+            ceiling=beta_ceiling_of(arguments, use_beta_sigmoid_in_kernel, allow_neg_eigval),
+            batch_invariant=batch_invariant,
+        )
+        return PoolCall.checked(
+            arguments, call, state, indices, has_state, checkpoint_offsets, checkpoint_indices, null_slot
+        )
+
+    plan.__doc__ = doc
+    return pool_function(name, plan)
+
+
+kda_prefill = delta_prefill(
+    "kda_prefill",
+    KdaChunkRule,
+    KDA_TENSORS,
     """Run packed sequences of any lengths through KDA, updating their states in place. Returns the output.
 
     The tokens are `[1, T, ...]`, and `cu_seqlens` has the N + 1 bounds of the sequences. The arguments that are not
@@ -201,26 +236,5 @@ def _plan_prefill(
             is not a multiple of 16, or lies outside the sequence, keeps nothing.
         checkpoint_indices: `[N, C]`: the slots for those states. A padding index keeps nothing.
         batch_invariant: Make each sequence's bits independent of the rest of the batch.
-    """
-    if not use_gate_in_kernel:
-        A_log = dt_bias = lower_bound = None
-    required = {"q": q, "k": k, "v": v, "g": g, "beta": beta, "cu_seqlens": cu_seqlens}
-    optional = {"A_log": A_log, "dt_bias": dt_bias, "out": out}
-    arguments = Arguments(
-        "kda_prefill", required, optional, {"scale": scale, "lower_bound": lower_bound}, KDA_TENSORS
-    )
-    call = _chunked_call(
-        arguments,
-        scale=scale,
-        lower_bound=lower_bound,
-        l2norm=use_qk_l2norm_in_kernel,
-        gate=use_gate_in_kernel,
-        ceiling=beta_ceiling_of(arguments, use_beta_sigmoid_in_kernel, allow_neg_eigval),
-        batch_invariant=batch_invariant,
-    )
-    return PoolCall.checked(
-        arguments, call, state, indices, has_state, checkpoint_offsets, checkpoint_indices, null_slot
-    )
-
-
-kda_prefill = pool_function("kda_prefill", _plan_prefill)
+    """,
+)

@@ -13,7 +13,6 @@ factors of the reads and of the writes change places, and each token sees the la
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from itertools import product
 
 import cutlass
 from cutlass import BFloat16, Float32, Int32, Int64, cute
@@ -84,9 +83,8 @@ class LightningPreparer:
         if job.queries or shape.dtype is not BFloat16:
             ops.cp_async_wait_group(0)
             cute.arch.sync_warp()
-        if shape.dtype is not BFloat16:
-            for tile, row in product(tiles, range(CHUNK)):
-                tile.store_row(row, tile.load_row(row, shape.key_size // 32, shape.dtype))
+        for tile in tiles:
+            tile.to_bf16(shape.dtype)
 
         count, token = cutlass.min(job.work.count - chunk * CHUNK, CHUNK), mod(job.lane, 16)
         forward = job.work.problem.reverse == 0
