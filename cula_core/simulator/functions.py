@@ -39,6 +39,8 @@ def simulating_functions() -> Iterator[None]:
         replace(BaseDSL, "_func", _keeping_ptx(BaseDSL._func, directory))
         replace(BaseDSL, "compile_and_cache", _remembering_ptx(BaseDSL.compile_and_cache))
         replace(mlir.llvm, "inline_asm", _located(mlir.llvm.inline_asm))
+        for name in ("load_ext", "store_ext"):
+            replace(mlir.nvvm, name, _marked(getattr(mlir.nvvm, name)))
         replace(CudaDialectJitCompiledFunction, "to", lambda function, device=None: _Executor(function))
         for module in (cute.runtime, getattr(cutlass, "runtime", None)):
             if hasattr(module, "load_module"):
@@ -77,7 +79,8 @@ def _remembering_ptx(original: Callable[..., Any]) -> Callable[..., Any]:
         function = original(dsl, *args[:_NO_CACHE], True, *args[_NO_CACHE + 1 :], **kwargs)
         for binary in gpu_binaries(function):
             # For sm_110a the file has another name than the one that CuTeDSL gives.
-            dumps = Path(dsl.compile_options.full_ptx_path).parent.glob("*.ptx")
+            named = Path(dsl.compile_options.full_ptx_path)
+            dumps = [named] if named.exists() else named.parent.glob("*.ptx")
             newest = max(dumps, key=lambda path: path.stat().st_mtime_ns)
             binaries.remember(binary, newest.read_text().replace("\0", ""))
         return function if no_cache else called.setdefault(key, function)
@@ -94,6 +97,18 @@ def _located(original: Callable[..., Any]) -> Callable[..., Any]:
         return original(*args, loc=loc or (None if ours else trace.caller_location()), **kwargs)
 
     return inline_asm
+
+
+def _marked(original: Callable[..., Any]) -> Callable[..., Any]:
+    """The compiler gives these accesses the location of whatever follows them, so a comment follows at their own."""
+
+    @wraps(original)
+    def access(*args: Any, loc: Any = None, ip: Any = None, **kwargs: Any) -> Any:
+        result = original(*args, loc=loc, ip=ip, **kwargs)
+        mlir.llvm.inline_asm(None, [], "// accessed", "", has_side_effects=True, loc=loc, ip=ip)
+        return result
+
+    return access
 
 
 class _Executor:

@@ -253,3 +253,25 @@ def test_a_form_of_a_newer_ptx_is_refused_where_the_build_lacks_it(fmt, to, isa)
 def test_bad_calls_are_explained(op, operands, modifiers, message):
     with pytest.raises(ArgumentError, match=message):
         cula_core.explain(op, *operands, arch="sm_100a", **modifiers)
+
+
+@pytest.mark.executes("pack")
+@pytest.mark.parametrize(("fmt", "lost"), [("bf16x2", 16), ("f16x2", 13)])
+def test_stochastic_rounding_adds_its_bits_to_those_that_are_lost(device, fmt, lost):
+    """Needs sm_100a: `--simulate=sm_100a` runs it."""
+
+    def body(x, noise, out):
+        lo, hi = ops.ld_global(x + 2 * index(), num=2, dtype=Float32)
+        ops.st_global(out + index(), ops.pack(lo, hi, fmt=fmt, rbits=ops.ld_global(noise + index())[0]))
+
+    generator = np.random.default_rng(0)
+    x = (generator.uniform(0.1, 99, (THREADS, 2)) * generator.choice([-1, 1], (THREADS, 2))).astype(
+        np.float32
+    )
+    noise = generator.integers(1 << lost, size=(THREADS, 2), dtype=np.uint16)
+    out = device.tensor(np.zeros(THREADS, np.int32))
+    device.launch(body, device.tensor(x), device.tensor(noise.view(np.int32)), out, threads=THREADS)
+
+    np.testing.assert_array_equal(
+        decode(out, fmt), (x.view(np.uint32) + noise >> lost << lost).view(np.float32)
+    )

@@ -2,7 +2,7 @@ import itertools
 
 import numpy as np
 import pytest
-from cutlass import Float32, Int32, cute
+from cutlass import Float32, Int32, Uint8, cute
 
 import cula_core
 from cula_core import ops
@@ -142,6 +142,54 @@ def test_ldmatrix(device, num, trans):
     device.launch(body, device.tensor(memory), device.tensor(rows), out)
 
     np.testing.assert_array_equal(out.cpu(), expected)
+
+
+@pytest.mark.executes("ldmatrix")
+@pytest.mark.parametrize(
+    ("shape", "src_format"), [("m16n16", None), ("m16n16", "b6x16_p32"), ("m8n16", "b4x16_p64")]
+)
+def test_ldmatrix_of_bytes(device, shape, src_format):
+    """Needs Blackwell: `--simulate=sm_100a` runs it."""
+    bits, square = int((src_format or "b8")[1]), shape == "m16n16"
+
+    def body(memory, out):
+        own = cute.arch.alloc_smem(Int32, 128, 16) + 4 * cute.arch.thread_idx()[0]
+        ops.st_shared(own, read(memory, 4))
+        cute.arch.sync_threads()
+        write(
+            out, ops.ldmatrix(own, num=2 if square else 4, trans=square, shape=shape, src_format=src_format)
+        )
+
+    memory = np.random.default_rng(0).integers(256, size=(32, 16), dtype=np.uint8)
+    stream = np.unpackbits(memory, axis=1, bitorder="little")[:, : 16 * bits].reshape(32, 16, bits)
+    elements = np.packbits(stream, axis=2, bitorder="little")[..., 0]
+    matrices = elements.reshape(2, 16, 16).swapaxes(1, 2) if square else elements
+    out = device.tensor(np.zeros((32, 4), np.int32))
+    device.launch(body, device.tensor(memory.view(np.int32)), out)
+
+    np.testing.assert_array_equal(out.cpu(), matrices.reshape(4, 32, 4).copy().view(np.int32)[..., 0].T)
+
+
+@pytest.mark.executes("stmatrix")
+def test_stmatrix_of_bytes_has_cutes_layout(device):
+    """Needs Blackwell: `--simulate=sm_100a` runs it."""
+    places = []
+
+    def body(values, out):
+        own = cute.arch.alloc_smem(Int32, 128, 16) + 4 * cute.arch.thread_idx()[0]
+        ops.stmatrix(own, read(values, 4), trans=True, shape="m16n8")
+        cute.arch.sync_threads()
+        write(out, ops.ld_shared(own, num=4))
+        atom = cute.make_copy_atom(cute.nvgpu.warp.StMatrix16x8x8bOp(transpose=True, num_matrices=4), Uint8)
+        for layout in (atom.layout_src_tv, atom.layout_dst_tv):
+            places.append([layout((lane, byte)) for lane in range(32) for byte in range(16)])
+
+    elements = np.random.default_rng(0).integers(256, size=512, dtype=np.uint8)
+    values, out = device.tensor(elements.view(np.int32)), device.tensor(np.zeros(128, np.int32))
+    device.launch(body, values, out)
+
+    stored = out.cpu().numpy().view(np.uint8)
+    np.testing.assert_array_equal(stored[np.argsort(places[1])], elements[np.argsort(places[0])])
 
 
 @pytest.mark.executes("stmatrix")

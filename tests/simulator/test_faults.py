@@ -63,6 +63,15 @@ def test_a_block_can_spin_on_an_earlier_blocks_flag(arch):
     assert run(body, arch, blocks=3) == [0] * 64 + [1] * 64 + [2] * 64
 
 
+def test_a_thread_that_spins_on_a_plain_load_lets_the_others_run():
+    def body(thread, _, data):
+        when(thread == 63, lambda: ops.st_global(data, Int32(9)))
+        spin = "{ .reg .pred p; again: ld.global.cg.b32 $0, [$1]; setp.eq.s32 p, $0, 0; @p bra again; }"
+        return inline_ptx(spin, data, outputs=(Int32,))[0]
+
+    assert run(body) == [9] * 64
+
+
 def test_a_launch_is_within_the_cards_limits():
     assert run(lambda thread, *_: thread, shared=100 << 10) == list(range(64))
     with pytest.raises(SimulationError, match="sm_120a has 101376"):

@@ -7,6 +7,7 @@ from cutlass import Int32
 
 import cula_core
 from cula_core import inline_ptx, ops
+from cula_core.dispatch.scope import current_registry
 from cula_core.simulator import HazardError
 from cula_kernels.device.flow import when
 from tests.simulator import protocols
@@ -89,7 +90,7 @@ def test_the_order_of_the_threads_does_not_matter():
         assert "race" in {each.kind for each in hazards(launch, exchange, missing, reverse=True)}
 
 
-@pytest.mark.parametrize("backend", ["asm"])
+@pytest.mark.parametrize("backend", current_registry().backends)
 def test_every_backends_ops_are_seen_at_the_users_line(backend):
     hazard = hazards(launch, exchange, "barrier after the read", backend=backend)[0]
     assert {line.rpartition(":")[0] for line in hazard.lines} == {protocols.__file__}

@@ -41,6 +41,9 @@ def convert(i: Instruction) -> str:
     if i.take("scaled::n2::ue8m0"):
         factors = _values(i, i.operands[-1], "ue8m0x2")
         values = [f"{value} * {factor}" for value, factor in zip(values, factors, strict=False)]
+    if i.take("rs"):
+        noise, form = i.get(-1, "b32"), target.removesuffix("x2").upper()
+        values = [f"round_by_noise({values[at]}, {noise} >> {16 - 16 * at}, {form})" for at in (0, 1)]
     if (ftz := i.take("ftz")) and source == "f32":
         values = [f"flush({each})" for each in values]
     if whole := i.take(*_TO_INTEGER):

@@ -43,14 +43,16 @@ def _padded(registers: list[str]) -> list[str]:
 
 @translates("ldmatrix.sync.aligned", "stmatrix.sync.aligned")
 def transfer(i: Instruction) -> str:
-    for choices in (("m8n8",), ("b16",), ("x1", "x2", "x4")):
+    for choices in (("m8n8", "m16n8", "m8n16", "m16n16"), ("x1", "x2", "x4")):
         i.need(*choices)
+    function = f"warp_{i.stem[:8]}" + ("" if i.need("b16", "b8", "b8x16") == "b16" else "_bytes")
+    bits = (i.take("b6x16_p32", "b4x16_p64") or "b8")[1]
     store = i.stem.startswith("st")
     registers, space = i.vector(int(store)), i.space()
     address = i.address(int(not store), space) + (" - (u64)sim_shared_window" if space == "generic" else "")
     inputs = [i.get(each, "b32") for each in _padded(registers if store else ["0"])]
-    inputs += [address, str(len(registers)), str(int(bool(i.take("trans"))))]
-    return collective(i, f"warp_{i.stem[:8]}", inputs, () if store else registers)
+    inputs += [address, str(len(registers)), str(int(bool(i.take("trans")))), bits]
+    return collective(i, function, inputs, () if store else registers)
 
 
 @translates("movmatrix.sync.aligned.m8n8.trans.b16")

@@ -56,6 +56,14 @@ u32 encode(f64 x, Format format, Rounding rounding, u32 flags) {
   return (code | negative << (f.exponent + f.mantissa)) << f.shift;
 }
 
+/* `x` among the values of a half format: further from zero if the bits that it loses and `noise` add up to a carry. */
+f64 round_by_noise(f64 x, u32 noise, Format format) {
+  if (!isfinite(x) || !x) return x;
+  int lost = 23 - formats[format].mantissa, least = least_exponent(format);
+  f64 step = power_of_two((ilogb(x) < least ? least : ilogb(x)) - formats[format].mantissa);
+  return copysign(floor(fabs(x) / step + (noise & ((1 << lost) - 1)) * power_of_two(-lost)) * step, x);
+}
+
 u32 round_to_bf16(f32 x) {
   u32 bits = (R32){.f32 = x}.u32;
   return x != x ? 0x7fff : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;

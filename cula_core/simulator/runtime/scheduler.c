@@ -18,7 +18,7 @@ Thread threads[MAX_BLOCKS * MAX_THREADS];
 static Warp warps[MAX_BLOCKS * MAX_THREADS / 32];
 static Clock *known_at_exit[MAX_BLOCKS];
 static u32 warp_count, running_blocks, idle_rounds, paused;
-static u64 stack_size;
+static u64 stack_size, waits, waits_at_refuel;
 static u8 *stacks;
 static void *launcher_stack;
 
@@ -88,7 +88,7 @@ void suspend(int state, const void *awaited) {
 
 void reschedule(void) {
   Thread *self = SELF, *next = next_thread(self->agent / 32);
-  sim_thread = &next->is;
+  sim_thread = &next->is, waits++;
   if (next != self) switch_stack(&self->stack, next->stack);
   sim_line = self->line;
 }
@@ -139,10 +139,12 @@ void sim_poll(const void *flag) {
   if (++self->polls % POLLS_A_TURN == 0) suspend(POLLING, 0), reschedule();
 }
 
-/* Lets the launcher look at the time, and at Ctrl-C. */
+/* Lets the launcher look at the time, and at Ctrl-C. A thread that had the whole turn may be spinning on a plain load. */
 void sim_refuel(void) {
   paused = 1;
   switch_stack(&SELF->stack, launcher_stack);
+  if (waits == waits_at_refuel) idle_rounds = 0, suspend(POLLING, 0), reschedule();
+  waits_at_refuel = waits;
 }
 
 static void run_thread(void) {
@@ -193,7 +195,7 @@ static void start_cluster(const u32 *first_block) {
   u32 count = volume(sim_launch.block);
   memset(warps, 0, warp_count * sizeof *warps);
   memset(known_at_exit, 0, sizeof known_at_exit);
-  running_blocks = sim_blocks, idle_rounds = 0;
+  running_blocks = sim_blocks, idle_rounds = waits = waits_at_refuel = 0;
   for (u32 agent = 0; agent < sim_blocks * block_size; agent++) {
     u32 rank = agent / block_size, index = agent % block_size;
     Thread *t = &threads[agent];

@@ -30,6 +30,7 @@ typedef struct { u32 operation; Format format; } Reduction;
 
 f64 decode(u32 bits, Format);
 u32 encode(f64, Format, Rounding, u32 flags);
+f64 round_by_noise(f64, u32 noise, Format);
 u32 round_to_bf16(f32);
 f64 sticky_double(s128);
 void set_rounding(Rounding);

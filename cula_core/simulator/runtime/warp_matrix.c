@@ -115,6 +115,30 @@ static inline void transfer(u32 **lanes, int store) {
 void warp_ldmatrix(u32 **lanes, u32 members) { transfer(lanes, 0); }
 void warp_stmatrix(u32 **lanes, u32 members) { transfer(lanes, 1); }
 
+/* The shapes of 8-bit elements. A lane's words end with the number of registers, whether they are transposed, and the
+ * bits that an element has in memory. */
+void warp_ldmatrix_bytes(u32 **lanes, u32 members) {
+  u32 count = lanes[0][5], transposed = lanes[0][6], bits = lanes[0][7];
+  u8 rows[32][16];
+  for (u32 row = 0; row < 8 * count; row++) {
+    u128 all;
+    memcpy(&all, sim_warp_access(sim_shared(lanes[row][4], 16, 16), 2 * bits, READ), 16);
+    for (int i = 0; i < 16; i++, all >>= bits) rows[row][i] = (u32)all & ((1 << bits) - 1);
+  }
+  for (u32 lane = 0; lane < 32; lane++)
+    for (u32 byte = 0; byte < 4 * count; byte++) {
+      u32 word = byte / 4, along = lane % 4 * 4 + byte % 4;
+      ((u8 *)lanes[lane])[byte] = transposed ? rows[word / 2 * 16 + along][word % 2 * 8 + lane / 4] : rows[8 * word + lane / 4][along];
+    }
+}
+
+void warp_stmatrix_bytes(u32 **lanes, u32 members) {
+  for (u32 row = 0; row < 8 * lanes[0][5]; row++) {
+    u8 *bytes = sim_warp_access(sim_shared(lanes[row][4], 16, 16), 16, WRITE);
+    for (u32 i = 0; i < 16; i++) bytes[i] = lanes[i % 8 * 4 + row % 8 / 2][row / 8] >> 8 * (i / 8 * 2 + row % 2);
+  }
+}
+
 void warp_movmatrix(u32 **lanes, u32 members) {
   u16 matrix[8][8];
   for (int lane = 0; lane < 32; lane++) memcpy(&matrix[lane / 4][lane % 4 * 2], lanes[lane], 4);

@@ -42,15 +42,15 @@ def test_gemm_in_fp8(name):
     assert_near(product(name, a, b), a.double() @ b.double().T)
 
 
-@pytest.mark.parametrize("form", ["mxfp8", "mxfp4", "nvfp4"])
-def test_block_scaled_gemm(form):
+@pytest.mark.parametrize("forms", ["mxfp8 mxfp8", "mxfp4 mxfp4", "nvfp4 nvfp4", "mxfp8 mxfp4"])
+def test_block_scaled_gemm(forms):
     need(10, 12)
     gemm = pytest.importorskip("quack.gemm_interface").gemm
     from quack.blockscaled.operand import BlockScaledOperand
 
     with torch.compiler.set_stance("force_eager"):
         spread = (random(rows, 512) * random(rows, 16).exp().repeat_interleave(32, 1) for rows in (512, 384))
-        a, b = (BlockScaledOperand.quantize(each, form) for each in spread)
+        a, b = map(BlockScaledOperand.quantize, spread, forms.split())
         expected = a.dequantize(torch.float32).double() @ b.dequantize(torch.float32).double().T
     assert_near(gemm(a, b.T, tuned=False), expected)
 
