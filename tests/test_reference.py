@@ -18,3 +18,8 @@ def test_every_op_that_hopper_has_was_executed():
     on_hopper -= {"trap", "multimem_ld_reduce", "multimem_red", "multimem_st"}
     on_hopper -= {"packed_ex2", "packed_tanh"} - executed.keys()  # not run under these names
     assert executed.keys() == on_hopper, "docs/development.md says how to run the value tests and record them"
+
+
+def test_no_op_is_compiled_only():
+    record = json.loads(reference.EXECUTED.read_text())
+    assert {op.name for op in ops.CATALOGUE} <= {*record["ops"], *record["simulated"]}

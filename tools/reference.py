@@ -1,13 +1,13 @@
 """Write docs/ops/ from the specs: one page a family, and an index.
 
 python tools/reference.py                 after a change to a spec
-python tools/reference.py REPORT.xml...   also record what these GPU runs of `pytest tests/ops --junitxml` executed
+python tools/reference.py REPORT.xml...   also record what these runs of `pytest tests/ops --junitxml` checked
 """
 
 import inspect
 import json
 import sys
-from collections import defaultdict
+from collections import Counter, defaultdict
 from pathlib import Path
 from xml.etree import ElementTree
 
@@ -21,65 +21,69 @@ FOLDER = Path(__file__).parent.parent / "docs" / "ops"
 EXECUTED = FOLDER / "executed.json"
 NOTICE = "<!-- Written by tools/reference.py from the specs. Do not edit. -->\n\n"
 
-# For each op, the builds that ran it on a GPU, and for each build the backends.
-Executed = dict[str, dict[str, list[str]]]
+# For each op, the builds that ran it, and for each build the backends.
+Runs = dict[str, dict[str, list[str]]]
+# The file's keys, for runs on an H100 and on the simulator, and the property by which a test reports each.
+PROPERTIES = {"ops": "executed", "simulated": "simulated"}
 
 
 def pages() -> dict[str, str]:
     """The text of each page, by file name."""
-    executed: Executed = json.loads(EXECUTED.read_text())["ops"]
+    record = json.loads(EXECUTED.read_text())
     families: dict[str, list[Op[...]]] = defaultdict(list)
     for op in sorted(ops.CATALOGUE, key=lambda op: (op.family, op.name)):
         families[op.family].append(op)
     written = {f"{family}.md": _family(family, members) for family, members in families.items()}
-    return {
-        name: NOTICE + text for name, text in {"README.md": _index(families, executed), **written}.items()
-    }
+    index = _index(families, record["ops"], record["simulated"])
+    return {name: NOTICE + text for name, text in {"README.md": index, **written}.items()}
 
 
 def record(reports: list[Path]) -> None:
-    """For the builds in these JUnit reports, replace the record of executed ops with the tests that passed."""
-    found: dict[str, dict[str, set[str]]] = defaultdict(lambda: defaultdict(set))
-    for report in reports:
-        for case in ElementTree.parse(report).iter("testcase"):
-            if not any(child.tag in ("failure", "error", "skipped") for child in case):
-                for entry in case.iterfind("properties/property[@name='executed']"):
-                    op, build, backend = entry.attrib["value"].split()
-                    found[op][build].add(backend)
-    reported = {build for builds in found.values() for build in builds}
-    for op, builds in json.loads(EXECUTED.read_text())["ops"].items():
-        for build in builds.keys() - reported:
-            found[op][build] = set(builds[build])
-    lines = [
-        f'    "{op}": ' + json.dumps({build: sorted(names) for build, names in sorted(builds.items())})
-        for op, builds in sorted(found.items())
-    ]
-    EXECUTED.write_text('{\n  "version": 1,\n  "ops": {\n' + ",\n".join(lines) + "\n  }\n}\n")
+    """For the builds in these JUnit reports, replace the record of each kind of run with the tests that passed."""
+    cases = [case for report in reports for case in ElementTree.parse(report).iter("testcase")]
+    passed = [case for case in cases if not any(each.tag in ("failure", "error", "skipped") for each in case)]
+    old, sections = json.loads(EXECUTED.read_text()), []
+    for key, name in PROPERTIES.items():
+        found: dict[str, dict[str, set[str]]] = defaultdict(lambda: defaultdict(set))
+        for case in passed:
+            for entry in case.iterfind(f"properties/property[@name='{name}']"):
+                op, build, backend = entry.attrib["value"].split()
+                found[op][build].add(backend)
+        reported = {build for builds in found.values() for build in builds}
+        for op, builds in old[key].items():
+            for build in builds.keys() - reported:
+                found[op][build] = set(builds[build])
+        lines = [
+            f'    "{op}": ' + json.dumps({build: sorted(names) for build, names in sorted(builds.items())})
+            for op, builds in sorted(found.items())
+        ]
+        sections.append(f'  "{key}": {{\n' + ",\n".join(lines) + "\n  }")
+    EXECUTED.write_text('{\n  "version": 1,\n' + ",\n".join(sections) + "\n}\n")
 
 
-def _index(families: dict[str, list[Op[...]]], executed: Executed) -> str:
+def _index(families: dict[str, list[Op[...]]], executed: Runs, simulated: Runs) -> str:
+    def checked(op: str) -> str:
+        where, runs = ("H100", executed) if op in executed else ("simulated", simulated)
+        builds = "; ".join(f"{build}: {', '.join(names)}" for build, names in runs.get(op, {}).items())
+        return f"{where} ({builds})" if builds else "compiled only"
+
     tables = [
         Table(
             f"[{_title(family)}]({family}.md)",
-            ["op", "summary", "executed on an H100"],
-            [
-                [f"[`{op.name}`]({family}.md#{op.name})", _summary(op), _runs(executed.get(op.name, {}))]
-                for op in members
-            ],
+            ["op", "summary", "values checked"],
+            [[f"[`{op.name}`]({family}.md#{op.name})", _summary(op), checked(op.name)] for op in members],
         ).markdown()
         for family, members in families.items()
     ]
-    count = sum(op.name in executed for op in ops.CATALOGUE)
+    counts = Counter(checked(op.name).split()[0] for op in ops.CATALOGUE)
     return (
-        f"# Op reference\n\nOf the {len(ops.CATALOGUE)} ops, {count} were executed on an H100 against independent "
-        "references (`pytest tests/ops`), under the builds and backends below. The others are compiled, not run. "
-        "So is every form that sm_90a lacks. [Writing kernels](../usage.md) has the rules that all ops share. "
+        f"# Op reference\n\n`pytest tests/ops` checks the ops' values against independent references, under the "
+        f"builds and backends below. Of the {len(ops.CATALOGUE)} ops, {counts['H100']} were executed on an H100, "
+        f"{counts['simulated']} that one H100 cannot run were [simulated](../simulator.md), and "
+        f"{counts['compiled'] or 'none'} were compiled only. No form that sm_90a lacks has run on a card. "
+        "[Writing kernels](../usage.md) has the rules that all ops share. "
         "Each op's table shows some of its forms; `cula explain` answers for any.\n\n"
     ) + "\n".join(tables)
-
-
-def _runs(builds: dict[str, list[str]]) -> str:
-    return "; ".join(f"{build}: {', '.join(names)}" for build, names in builds.items()) or "compiled, not run"
 
 
 def _family(family: str, members: list[Op[...]]) -> str:
