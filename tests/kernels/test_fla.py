@@ -3,13 +3,17 @@
 # ruff: noqa: E402
 
 import inspect
+import warnings
+from contextlib import contextmanager
+from types import SimpleNamespace
 
 import pytest
 
 torch = pytest.importorskip("torch", exc_type=ImportError)
 
 import cula_kernels
-from cula_kernels.kda.api import plan_chunk_kda
+from cula_core.errors import UnsupportedError
+from tests.kernels import pool_cases
 from tests.kernels.gradient_cases import assert_gradients_match
 from tests.kernels.prefill_cases import assert_matches, families, make_call
 
@@ -22,8 +26,36 @@ def fla():
     return pytest.importorskip("fla.ops", reason="needs fla-core and triton")
 
 
+@pytest.fixture
+def calls(fla, monkeypatch):
+    monkeypatch.setattr(cula_kernels.fla, "_warned", set())
+    cula_kernels.fla.enable()
+    cula_kernels.fla.calls(reset=True)
+    return cula_kernels.fla.calls
+
+
+@contextmanager
+def bf16_autocast():
+    """`torch.autocast` turns itself off where there is no real card."""
+    before = torch.get_autocast_dtype("cuda")
+    torch.set_autocast_dtype("cuda", torch.bfloat16)
+    torch.set_autocast_enabled("cuda", True)
+    try:
+        yield
+    finally:
+        torch.set_autocast_enabled("cuda", False)
+        torch.set_autocast_dtype("cuda", before)
+
+
+@pytest.fixture
+def their_chunk_kda(fla, monkeypatch):
+    """Stands in for fla's kernels, which need a real card."""
+    module = inspect.getmodule(inspect.unwrap(fla.chunk_kda))
+    monkeypatch.setattr(module, "ChunkKDAFunction", SimpleNamespace(apply=lambda *_: "fla's result"))
+
+
 @pytest.mark.parametrize(
-    "name", ["chunk_kda", "chunk_lightning_attn", "fused_recurrent_kda", "fused_recurrent_lightning_attn"]
+    "name", [name for name in cula_kernels.__all__ if name.startswith(("chunk_", "fused_recurrent_"))]
 )
 def test_the_arguments_are_those_of_fla(name, fla):
     def positional(each):
@@ -35,29 +67,119 @@ def test_the_arguments_are_those_of_fla(name, fla):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("family", families())
-def test_fla_dispatches_to_our_kernels(family, launches, fla):
-    call = make_call(family)
-    cula_kernels.fla.enable()
-    assert_matches(call, (fla.chunk_kda if family == "kda" else fla.chunk_lightning_attn)(**call))
-    assert [type(rule).__name__ for _, rule in launches] == [f"{family.title()}ChunkRule"]
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize("family", families())
-def test_fla_trains_with_our_kernels(family, launches, fla):
-    cula_kernels.fla.enable()
-    function = fla.chunk_kda if family == "kda" else fla.chunk_lightning_attn
-    assert_gradients_match(make_call(family, heads=8), function=lambda call: function(**call))
-    kernels = [kernel.__name__ for kernel, *_ in launches]
-    assert kernels == (
-        ["PrefillKernel", "SweepKernel", "GradientKernel"] if family == "kda" else ["PrefillKernel"] * 4
+def test_fla_runs_and_trains_on_our_kernels_and_ignores_strays(family, fla, calls):
+    function, name = (
+        (fla.chunk_kda, "chunk_kda") if family == "kda" else (fla.chunk_lightning_attn, "chunk_simple_gla")
     )
+    call = make_call(family, 40)
+    assert_matches(call, function(**call, use_cache=True))
+    assert_gradients_match(call, function=lambda call: function(**call))
+    assert calls() == {name: (2, 0)}
 
 
 @pytest.mark.gpu
-def test_the_verifier_leaves_other_calls_to_fla():
-    verify, call = cula_kernels.fla._verifier(plan_chunk_kda), make_call("kda")
-    assert verify(**call) == (True, None)
-    accepted, reason = verify(**make_call("kda", sizes=(256, 128)))
-    assert not accepted
-    assert "head size 256" in reason
+def test_parameters_in_a_models_shapes_get_gradients_in_those_shapes(fla, calls):
+    call = make_call("kda", 20)
+    found = []
+    for shapes in ((2, 256), ((1, 1, 2, 1), (2, 128))):
+        shaped = [
+            call[name].view(shape).requires_grad_()
+            for name, shape in zip(("A_log", "dt_bias"), shapes, strict=True)
+        ]
+        o, _ = fla.chunk_kda(**call | dict(zip(("A_log", "dt_bias"), shaped, strict=True)))
+        found.append(torch.autograd.grad(o.float().square().sum(), shaped))
+    assert [each.shape for each in found[1]] == [(1, 1, 2, 1), (2, 128)]
+    assert all(torch.equal(flat, each.flatten()) for flat, each in zip(*found, strict=True))
+    assert calls() == {"chunk_kda": (2, 0)}
+
+
+@pytest.mark.gpu
+def test_short_prompts_with_fp32_queries_and_keys_under_autocast(fla, calls):
+    call = make_call("kda", 5)
+    with bf16_autocast():
+        result = fla.fused_recurrent_kda(**call | {name: call[name].float() for name in "qk"}, use_cache=True)
+    assert_matches(call, result)
+    assert calls() == {"fused_recurrent_kda": (1, 0)}
+
+
+@pytest.mark.gpu
+def test_gated_delta_rule_token_by_token(fla, calls):
+    call = make_call("kda", 5, gate="softplus")
+    call |= {"g": call["g"][..., 0], "dt_bias": call["dt_bias"][:2]}
+    del call["lower_bound"]
+    assert_matches(pool_cases.as_kda(call), fla.fused_recurrent_gated_delta_rule(**call))
+    assert calls() == {"fused_recurrent_gated_delta_rule": (1, 0)}
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", ["chunk_simple_gla", "fused_recurrent_simple_gla"])
+def test_simple_gla_with_a_constant_gate_as_ling_gives_it(name, fla, calls):
+    call = make_call("lightning", 20, batch=2)
+    del call["layer_idx"], call["num_layers"]
+    slope = -torch.rand(2, device="cuda")
+    assert_matches(
+        call | {"g_gamma": slope}, getattr(fla, name)(**call, g=slope[None, None].expand(2, 20, 2))
+    )
+    assert calls() == {name: (1, 0)}
+
+
+@pytest.mark.gpu
+def test_flas_entry_for_a_pool(fla, calls):
+    call = pool_cases.make_call(by_channel=True)
+    expected, tokens = pool_cases.reference(call), dict(call)
+    pool, indices = tokens.pop("state").mT, tokens.pop("indices")
+    entry = inspect.getmodule(fla.fused_recurrent_kda).fused_recurrent_kda_fwd
+    o, state = entry(**tokens, initial_state=pool, ssm_state_indices=indices)
+    assert state is pool
+    pool_cases.assert_matches(call, o, expected)
+
+
+@pytest.mark.gpu
+def test_a_gate_that_varies_is_left_to_fla(fla, calls, monkeypatch):
+    module = inspect.getmodule(inspect.unwrap(fla.fused_recurrent_simple_gla))
+    monkeypatch.setattr(module, "fused_recurrent", lambda **_: ("fla's", "result"))
+    q, k, v = map(make_call("lightning", 5).get, "qkv")
+    with pytest.warns(cula_kernels.fla.FallbackWarning, match="may differ between tokens"):
+        assert fla.fused_recurrent_simple_gla(q, k, v, g=-torch.rand(1, 5, 2, device="cuda")) == (
+            "fla's",
+            "result",
+        )
+
+
+@pytest.mark.gpu
+def test_other_calls_go_to_fla_with_one_warning_a_reason(fla, calls, their_chunk_kda, monkeypatch):
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        for length in (3, 4):
+            assert fla.chunk_kda(**make_call("kda", length, sizes=(256, 128))) == "fla's result"
+        assert fla.chunk_kda(**make_call("kda", 3, dtype=torch.float32)) == "fla's result"
+    first, second = (str(each.message) for each in caught)
+    assert "chunk_kda runs on fla's kernels" in first
+    assert ("head size 256" in first, "q is torch.float32" in second) == (True, True)
+    monkeypatch.setenv("FLA_CULA", "0")
+    assert fla.chunk_kda(**make_call("kda", 3)) == "fla's result"
+    assert calls(reset=True) == {"chunk_kda": (0, 3)}
+    assert calls() == {}
+
+
+@pytest.mark.gpu
+def test_a_card_that_we_cannot_serve_is_left_to_fla(fla, calls, their_chunk_kda, monkeypatch):
+    monkeypatch.setattr(cula_kernels.fla, "card_of", lambda _: SimpleNamespace(arch="sm_75"))
+    with pytest.warns(cula_kernels.fla.FallbackWarning, match="There is no kernel for"):
+        assert fla.chunk_kda(**make_call("kda", 3)) == "fla's result"
+
+
+def test_the_version_of_fla_is_checked(fla, monkeypatch):
+    enable, patched = (
+        cula_kernels.fla.enable.__wrapped__,
+        inspect.getmodule(fla.fused_recurrent_gated_delta_rule),
+    )
+    before = dict(vars(patched))
+    monkeypatch.setattr("fla.__version__", "0.5.11")
+    with pytest.raises(UnsupportedError, match=r"fla-core is 0\.5\.11, .* Install fla-core 0\.6\.2"):
+        enable()
+    monkeypatch.setattr("fla.__version__", "0.10.0.dev3")
+    monkeypatch.setattr("fla.backends.register", lambda *_, **__: lambda route: route)
+    with pytest.warns(cula_kernels.fla.FallbackWarning, match="patches nothing"):
+        enable()
+    assert vars(patched) == before

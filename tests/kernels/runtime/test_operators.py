@@ -26,6 +26,13 @@ CALLS = {
     "lightning_verify": lambda n: pool_cases.make_call(n, length=n, family="lightning"),
     "fused_recurrent_kda": lambda n: prefill_cases.make_call("kda", lengths=range(n), sizes=(64, 128)),
     "fused_recurrent_lightning_attn": lambda n: prefill_cases.make_call("lightning", n),
+    **{
+        f"{family}_prefill": lambda n, family=family: pool_cases.packed(
+            pool_cases.make_call(n, 2, 2, length=n, family=family), range(n)
+        )
+        for family in pool_cases.FAMILIES
+    },
+    "chunk_gated_delta_rule": lambda n: prefill_cases.make_call("gdn", lengths=range(n)),
     "chunk_kda": lambda n: prefill_cases.make_call("kda", lengths=range(n)),
     "chunk_lightning_attn": lambda n: prefill_cases.make_call("lightning", n) | {"output_final_state": False},
 }
