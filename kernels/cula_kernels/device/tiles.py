@@ -11,7 +11,6 @@ from typing import Any
 
 from cutlass import BFloat16, Float16, Float32, Int32, Numeric, cute
 
-import cula_core
 from cula_core import ops
 from cula_kernels.device.flow import pick
 from cula_kernels.device.math import Floats, Words, mod, narrow, plus, widen
@@ -64,16 +63,6 @@ def transposed(square: Square) -> Fragment:
 def flipped(fragment: Fragment) -> Fragment:
     """The transpose of a right fragment."""
     return tuple(ops.movmatrix(fragment[i]) for i in (0, 2, 1, 3))
-
-
-def store_matrices(address: Int32, words: Words) -> None:
-    """`ops.stmatrix`, also before sm_90: lane `8 i + r` has the `address` of row r of the matrix in word i."""
-    if cula_core.supports("stmatrix", Int32, (Int32,) * len(words), arch=cula_core.current_arch()):
-        ops.stmatrix(address, words)
-        return
-    lane = cute.arch.lane_idx()
-    for i, word in enumerate(words):
-        ops.st_shared(ops.shfl(address, 8 * i + lane // 4) + 4 * mod(lane, 4), word)
 
 
 @dataclass(frozen=True)

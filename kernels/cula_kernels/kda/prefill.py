@@ -49,6 +49,7 @@ from cula_kernels.device.math import (
     times,
     widen,
 )
+from cula_kernels.device.ptxas import finished
 from cula_kernels.device.tiles import (
     Square,
     Tile,
@@ -161,6 +162,7 @@ class KdaPreparer:
         ops.cp_async_commit_group()
         logs = self.gate.running_logs([widen(words, self.rule.g_dtype) for words in g], count)
 
+        logs = list(finished(logs))
         ops.cp_async_wait_group(0)
         cute.arch.sync_warp()
         squared = squared_norms(lefts, self.shape.dtype)

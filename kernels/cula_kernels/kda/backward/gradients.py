@@ -3,16 +3,13 @@
 A block takes a span of one head from its last chunk back. Each warp has 16 channels, as squares with a row a channel
 and a column a token. The warps meet once a chunk. By then they have the next chunk's pairs (9), and their shares of
 this one's sums for (16).
-
-A pair of tokens lies in two neighbouring runs of 1, 2, 4 or 8 tokens. Its decay is split between the two there, so no
-factor exceeds one however steep the gate.
 """
 
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import reduce
 from operator import add
-from typing import Any, NamedTuple
+from typing import Any
 
 import cutlass
 from cutlass import BFloat16, Float32, Int32, Int64, Numeric, cute
@@ -22,10 +19,19 @@ from cula_kernels.chunked.backward import BackwardProblem, find_span
 from cula_kernels.chunked.checkpoints import Checkpoints, Strip
 from cula_kernels.chunked.problem import CHUNK, Tokens, Work, load_parameters
 from cula_kernels.device.flow import fold, pick, repeat, when
-from cula_kernels.device.math import LOG2_E, exp, mod, narrow, plus, sum_over_lanes, times, widen
+from cula_kernels.device.math import (
+    LOG2_E,
+    Floats,
+    exp,
+    mod,
+    narrow,
+    plus,
+    sum_over_lanes,
+    times,
+    widen,
+)
 from cula_kernels.device.ptxas import finished, forget_loads
 from cula_kernels.device.tiles import (
-    Fragment,
     Square,
     Tile,
     by_column,
@@ -37,48 +43,17 @@ from cula_kernels.device.tiles import (
     zeros,
 )
 from cula_kernels.kda.backward.memory import (
-    RUNS,
     STATE_CHUNKS,
     ChunkInputs,
     Copier,
-    PairProducts,
     SpanMemory,
 )
+from cula_kernels.kda.backward.pairs import Flows, PairProducts, Passage, by_row, decay_to_end, pass_through
 from cula_kernels.kda.gate import Gate
 from cula_kernels.kda.prefill import KdaChunkRule
 
 _StripGradient = tuple[Square, ...]
 """16 channels of dS, in fp32."""
-
-
-class _Flows(NamedTuple):
-    """The vectors of (10), (11) and (12)."""
-
-    query: Square
-    recall: Square
-    write: Square
-
-
-class _ChunkDecay:
-    """The decay of a chunk's tokens, over each length of run."""
-
-    def __init__(self, decay: Square, lane: Int32) -> None:
-        self.decay, self.lane, self.total = decay, lane, decay
-        self.before: dict[int, Square] = {}
-        """For a token in the later of two runs, the decay over the earlier. 1 for the others."""
-        self.after: dict[int, Square] = {}
-        for run in RUNS:
-            other, later = _across(self.total, run), _is_later(lane, run)
-            self.before[run] = tuple(pick(each, x, 1) for each, x in zip(later, other, strict=True))
-            self.after[run] = tuple(pick(each, Float32(1), x) for each, x in zip(later, other, strict=True))
-            self.total = times(self.total, other)
-
-    def from_start(self, vectors: Square, run: int = CHUNK) -> Square:
-        """`vectors`, decayed from before the first token of their run."""
-        return _apply(times(vectors, self.decay), self.before, run)
-
-    def to_end(self, vectors: Square, run: int = CHUNK) -> Square:
-        return _apply(vectors, self.after, run)
 
 
 def run_spans(memory: SpanMemory, backward: BackwardProblem, lower_bound: Float32) -> None:
@@ -117,7 +92,7 @@ class _Span:
         after = d_states.number(index + 1, work.skipped + work.count == work.length)
         d_state = tuple(widen(words, BFloat16) for words in d_states.load(after, self.warp, self.lane))
         state = self.states.load(self._checkpoint(last), self.warp, self.lane)
-        for i in (0, 1):
+        for i in range(STATE_CHUNKS):
             self.copier.settle(last - i, depth - 1 - i)
         cute.arch.sync_threads()
         self.outputs.store_pairs(last)
@@ -139,9 +114,8 @@ class _Span:
         state = fold(chunk - mod(chunk, STATE_CHUNKS), chunk, 1, self._replay, state)
         self.states.prefetch(self._checkpoint(chunk - 2), self.warp, self.lane)
         flows, passing = _from_ends(state, d_state, inputs)
-        decays, (a, w) = self._decays(chunk, inputs), self._a_and_w(inputs)
-        flows, dg = _through_pairs(decays, a, w, flows, times(passing, decays.total), pairs)
-        d_state = finished(_retreat(d_state, inputs, decays, a, w))
+        passage = pass_through(self._logs(chunk, inputs), *self._a_and_w(inputs), flows, passing, pairs)
+        flows, dg, d_state = passage.flows, passage.dg, finished(_retreat(d_state, inputs, passage))
 
         # There are not the registers to keep q, k and g.
         forget_loads()
@@ -154,7 +128,7 @@ class _Span:
         when(chunk > 0, lambda: self.outputs.store_pairs(chunk - 1))
         self.copier.store_dv(chunk)
 
-        self.copier.settle(chunk - 2, self.memory.depth - 3)
+        self.copier.settle(chunk - STATE_CHUNKS, self.memory.depth - STATE_CHUNKS - 1)
         cute.arch.sync_threads()
         finish_vectors()
         self.copier.fetch(chunk - self.memory.depth)
@@ -166,13 +140,18 @@ class _Span:
         return self.states.number(index, index == 0)
 
     def _replay(self, chunk: Int32, state: Strip) -> Strip:
+        """(5): the state after the chunk."""
         inputs = self.memory.inputs(chunk, self.lane)
-        return _advance(state, inputs, self._decays(chunk, inputs), self._a_and_w(inputs)[1])
+        to_end, total = decay_to_end(self._logs(chunk, inputs), self.lane)
+        writes = narrow(times(self._a_and_w(inputs)[1], to_end))
+        return tuple(
+            narrow(multiply(writes, inputs.r.right(block), times(widen(words, BFloat16), by_row(total))))
+            for block, words in enumerate(state)
+        )
 
-    def _decays(self, chunk: Int32, inputs: ChunkInputs) -> _ChunkDecay:
+    def _logs(self, chunk: Int32, inputs: ChunkInputs) -> Square:
         logs = self.gate.log_decay(inputs.vectors(inputs.g, self.warp), unit=LOG2_E)
-        decay = [ops.ex2(each, ftz=True) for each in logs]
-        return _ChunkDecay(tuple(map(pick, self._is_token(chunk), decay, [1] * 8)), self.lane)
+        return tuple(map(pick, self._is_token(chunk), logs, zeros()))
 
     def _a_and_w(self, inputs: ChunkInputs) -> tuple[Square, Square]:
         k_norm, beta, q_norm, scale = inputs.column_factors()
@@ -191,31 +170,20 @@ def _load_gate(rule: KdaChunkRule, work: Work, channel: Int32, lower_bound: Floa
     return Gate(rule.gate, rate, tuple(biases[e // 2 % 2] for e in range(8)), lower_bound)
 
 
-def _advance(state: Strip, inputs: ChunkInputs, decays: _ChunkDecay, w: Square) -> Strip:
-    """(5): the state after the chunk."""
-    writes = narrow(decays.to_end(w))
-    return tuple(
-        narrow(multiply(writes, inputs.r.right(block), times(widen(words, BFloat16), decays.total)))
-        for block, words in enumerate(state)
-    )
-
-
-def _retreat(
-    d_state: _StripGradient, inputs: ChunkInputs, decays: _ChunkDecay, a: Square, w: Square
-) -> _StripGradient:
+def _retreat(d_state: _StripGradient, inputs: ChunkInputs, passage: Passage) -> _StripGradient:
     """(6): the gradient of the state before the chunk."""
-    queries, keys = narrow(decays.from_start(a)), narrow([-x for x in decays.from_start(w)])
+    queries, keys, total = passage.queries, passage.keys, by_row(passage.total)
     return tuple(
         multiply(
             keys,
             inputs.x.right(block),
-            multiply(queries, inputs.do.right(block), times(square, decays.total)),
+            multiply(queries, inputs.do.right(block), times(square, total)),
         )
         for block, square in enumerate(d_state)
     )
 
 
-def _from_ends(state: Strip, d_state: _StripGradient, inputs: ChunkInputs) -> tuple[_Flows, Square]:
+def _from_ends(state: Strip, d_state: _StripGradient, inputs: ChunkInputs) -> tuple[Flows, Floats]:
     """The first terms of (10) to (12) and of (15), each without its decay."""
     query = recall = write = both = zeros()
     for block, (words, square) in enumerate(zip(state, d_state, strict=True)):
@@ -224,85 +192,9 @@ def _from_ends(state: Strip, d_state: _StripGradient, inputs: ChunkInputs) -> tu
         write = multiply(rounded := narrow(square), inputs.r.right_transposed(block), write)
         both = multiply(words, tuple(rounded[i] for i in (0, 2, 1, 3)), both)
     holder = inputs.lane // 4 * 4 + inputs.lane // 8
-    diagonal = [ops.shfl(each, holder) for each in on_diagonal(both, inputs.lane)]
-    return _Flows(query, recall, write), tuple(diagonal[e // 2 % 2] for e in range(8))
-
-
-def _through_pairs(
-    decays: _ChunkDecay, a: Square, w: Square, flows: _Flows, passing: Square, pairs: PairProducts
-) -> tuple[_Flows, Square]:
-    """(10) to (12), and dg by (15). `flows` is what `_from_ends` gives, and `passing` the first line of (15).
-
-    It goes from long runs to short ones. Each round decays the flows to the ends of the shorter runs, gives dg the
-    terms that pass over a whole run, and adds the pairs that lie in two neighbouring runs.
-    """
-    lane = decays.lane
-    dg = passing
-    for run in reversed(RUNS):
-        queries, keys, writes = decays.from_start(a, run), decays.from_start(w, run), decays.to_end(w, run)
-        before, after = decays.before[run], decays.after[run]
-        flows = _Flows(times(flows.query, before), times(flows.recall, before), times(flows.write, after))
-        terms = map(pick, _is_later(lane, run), _read_terms(queries, keys, flows), times(writes, flows.write))
-        dg = plus(dg, _across(_sum_runs(tuple(terms), run), run))
-
-        readers, written = (narrow(queries), narrow([-x for x in keys])), narrow(writes)
-        query, recall, write = map(list, flows)
-        for late, early in ((1, 0),) if run == 8 else ((0, 0), (1, 1)):
-            by_writer, by_reader = (pairs.load(run, early, transposed=each) for each in (False, True))
-            reading = [x for each in readers for x in each[2 * late : 2 * late + 2]]
-            for term in (0, 1):
-                for flow, word in zip((query, recall), by_writer[term::2], strict=True):
-                    _accumulate(flow, late, written[2 * early : 2 * early + 2], [word])
-                _accumulate(write, early, reading, by_reader[term::2])
-        flows = _Flows(tuple(query), tuple(recall), tuple(write))
-    dg = plus(dg, _read_terms(queries, keys, flows))
-    return _Flows(times(flows.query, decays.decay), times(flows.recall, decays.decay), flows.write), dg
-
-
-def _read_terms(queries: Square, keys: Square, flows: _Flows) -> Square:
-    return tuple(
-        q * dq - k * dk for q, k, dq, dk in zip(queries, keys, flows.query, flows.recall, strict=True)
+    return Flows(query, recall, write), tuple(
+        ops.shfl(each, holder) for each in on_diagonal(both, inputs.lane)
     )
-
-
-def _apply(vectors: Square, factors: dict[int, Square], run: int) -> Square:
-    """The factors of runs longer than 1 are the same for neighbouring tokens, so those are multiplied first."""
-    longer = [factors[each] for each in RUNS if 1 < each < run]
-    vectors = times(vectors, factors[1]) if run > 1 else vectors
-    return times(vectors, reduce(times, longer)) if longer else vectors
-
-
-def _accumulate(flow: list[Float32], half: int, a: Any, b: Fragment | list[Int32]) -> None:
-    """Add `a b` to 8 tokens of `flow`."""
-    shape: Any = f"m16n8k{8 * len(b)}"
-    flow[4 * half : 4 * half + 4] = ops.mma_sync(
-        a, b, flow[4 * half : 4 * half + 4], shape=shape, atype="bf16"
-    )
-
-
-def _is_later(lane: Int32, run: int) -> list[Any]:
-    """Whether each element's token is in the later of two runs. A lane holds both runs of 1 and of 8."""
-    if run in (1, 8):
-        return [bool(e & _element_bit(run)) for e in range(8)]
-    return [(lane & run // 2) != 0] * 8
-
-
-def _across(values: Square, run: int) -> Square:
-    """The value of the other run, given one value a run."""
-    if run in (1, 8):
-        return tuple(values[e ^ _element_bit(run)] for e in range(8))
-    others = [ops.shfl(x, run // 2, mode="bfly") for x in values[::2]]
-    return tuple(others[e // 2] for e in range(8))
-
-
-def _sum_runs(values: Square, run: int) -> Square:
-    for shorter in RUNS[: RUNS.index(run)]:
-        values = plus(values, _across(values, shorter))
-    return values
-
-
-def _element_bit(run: int) -> int:
-    return 1 if run == 1 else 4
 
 
 @dataclass(frozen=True)
@@ -334,7 +226,7 @@ class _Outputs:
             traded = ops.shfl(pick(odd, low, high), 1, mode="bfly")
             cursor.store(chunk * CHUNK + first + lane // 4, (pick(odd, traded, low), pick(odd, high, traded)))
 
-    def begin_vectors(self, chunk: Int32, flows: _Flows) -> Callable[[], None]:
+    def begin_vectors(self, chunk: Int32, flows: Flows) -> Callable[[], None]:
         """dq and dk, by (13) and (14). The function that is returned applies (16), once the warps have met."""
         inputs, exchange = self.memory.inputs(chunk, self.lane), self.memory.exchange(chunk)
         k_norm, beta, q_norm, scale = inputs.column_factors()

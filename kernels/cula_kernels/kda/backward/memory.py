@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any, ClassVar, Final
+from typing import Any, Final
 
 from cutlass import BFloat16, Float32, Int32, Int64, Uint32, cute
 
@@ -11,53 +11,14 @@ from cula_core import ops
 from cula_kernels.chunked.backward import BackwardProblem
 from cula_kernels.chunked.problem import CHUNK, Cursor, Work
 from cula_kernels.device.flow import pick, when
-from cula_kernels.device.math import Floats, mod, narrow, remainder, widen
+from cula_kernels.device.math import Floats, mod, narrow, widen
 from cula_kernels.device.shared import Array, Struct, dynamic_shared, shared_capacity
-from cula_kernels.device.tiles import Fragment, Square, Tile, by_column, position, store_matrices
+from cula_kernels.device.tiles import Square, Tile, by_column, position
+from cula_kernels.kda.backward.pairs import PairProducts
 from cula_kernels.kda.prefill import KdaChunkRule
 
 STATE_CHUNKS: Final = 2
 """The chunks from one checkpoint of the state to the next."""
-
-RUNS: Final = (1, 2, 4, 8)
-"""A pair of tokens lies in two neighbouring runs of one of these lengths."""
-
-
-@dataclass(frozen=True)
-class PairProducts:
-    """The p and c of (9), in 8 x 8 blocks with a row for t and a column for j. Each is the sum of two terms in bf16.
-
-    The pairs of each length of run have blocks of their own, one for each half of the chunk that j may be in.
-    """
-
-    blocks: Any
-    lane: Int32
-    rows: ClassVar[Array] = Array(2, Array(16, 16))
-    """For p and for c: the 8 rows of the first term, and then those of the second."""
-    layout: ClassVar[Array] = Array(2 * len(RUNS) - 1, rows.size)
-
-    def store(self, of_x: Int32, half: Int32, columns: Square) -> None:
-        """Write p, or c if `of_x`, given its columns of one half."""
-        terms = narrow(columns), narrow(remainder(columns))
-        within = [pick(half == 0, *words) for words in terms]
-        row = self.rows.at(0)[of_x][mod(self.lane, 16)]
-        for run in RUNS[:-1]:
-            store_matrices(self._address(run, half) + row, [word & self._mask(run) for word in within])
-        when(half == 0, partial(store_matrices, self._address(8, 0) + row, [words[1] for words in terms]))
-
-    def load(self, run: int, half: int, *, transposed: bool) -> Fragment:
-        """The two terms of p, and then those of c. As they are, a right fragment sums over j."""
-        return tuple(ops.ldmatrix(self._address(run, half) + 16 * self.lane, num=4, trans=transposed))
-
-    def _address(self, run: int, half: Any) -> Int32:
-        return self.blocks[2 * RUNS.index(run) + half]
-
-    def _mask(self, run: int) -> Int32:
-        mask = Int32(0)
-        for element, bits in enumerate((0xFFFF, -0x10000)):
-            t, j = position(self.lane, element)
-            mask |= pick((t > j) & ((t ^ j) // run == 1), Int32(bits), 0)
-        return mask
 
 
 class ChunkInputs:
@@ -127,7 +88,9 @@ class SpanMemory:
     def fitting(cls, rule: KdaChunkRule, arch: str | None = None) -> "SpanMemory":
         """The deepest that fits `arch`: by default, what is being compiled for."""
         return next(
-            each for each in (cls(rule, 4), cls(rule, 3)) if each.layout.size <= shared_capacity(arch)
+            each
+            for each in (cls(rule, STATE_CHUNKS + spare) for spare in (2, 1))
+            if each.layout.size <= shared_capacity(arch)
         )
 
     @property
