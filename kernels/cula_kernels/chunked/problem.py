@@ -34,10 +34,23 @@ class Shape:
     key_size: int
     value_size: int
     dtype: type[Numeric]
+    whole_size: int = 0
+    """If not 0, the kernel's values are a slice of so many."""
+
+    @property
+    def pitch(self) -> int:
+        """The entries in a row of a state that is stored `[K, V]`. The kernels' own states have that form too."""
+        return self.whole_size or self.value_size
 
     @property
     def state_bytes(self) -> int:
-        return 4 * self.key_size * self.value_size
+        return 4 * self.key_size * self.pitch
+
+    def slices(self) -> list[slice]:
+        """A state's rows never mix, so launches that hold 64 or 128 of them serve any V. Two overlap if V is 96."""
+        whole = self.value_size
+        size = 128 if whole >= 128 else 64
+        return [slice(min(first, whole - 64), min(first + size, whole)) for first in range(0, whole, size)]
 
 
 class Tokens(NamedTuple):
@@ -287,11 +300,13 @@ class Cursor:
 
     def copy_chunk(self, chunk: Int32, tile: Tile, columns: int) -> None:
         """Start a warp's copy of each token's first `columns` 16-bit channels to a row of `tile`."""
-        lanes = columns // 8
-        token, column = tile.lane // lanes, mod(tile.lane, lanes) * 8
-        own = self.skipping(chunk * CHUNK, 2 * column)
-        for step in range(0, CHUNK, 32 // lanes):
-            ops.cp_async(tile.at(token + step, column), own.at(step + token), size=16, cop="cg")
+        first = 0
+        for width in (each for each in (256, 128, 64, 32) if each & columns):
+            lanes = width // 8
+            token, column = tile.lane // lanes, first + mod(tile.lane, lanes) * 8
+            own, first = self.skipping(chunk * CHUNK, 2 * column), first + width
+            for step in range(0, CHUNK, 32 // lanes):
+                ops.cp_async(tile.at(token + step, column), own.at(step + token), size=16, cop="cg")
 
     def prefetch_chunk(self, chunk: Int32, lane: Int32, size: int) -> None:
         """Have a warp bring the first `size` bytes of each token into the L2 cache."""

@@ -1,5 +1,6 @@
 """The ring of shared-memory stages through which the preparing warps hand chunks to the state's warps."""
 
+from functools import partial
 from typing import Any
 
 from cutlass import Float32, Int32, Uint32, cute
@@ -10,7 +11,7 @@ from cula_kernels.chunked.solve import SYSTEM
 from cula_kernels.device.flow import await_phase, when
 from cula_kernels.device.math import Floats, mod
 from cula_kernels.device.shared import Array, Struct, dynamic_shared, shared_capacity
-from cula_kernels.device.tiles import Fragment, Tile
+from cula_kernels.device.tiles import Fragment, Tile, has_channels
 
 
 class Stage:
@@ -58,10 +59,12 @@ class Stage:
         return tuple(ops.ld_shared(self._fields.factors[token][0], num=4, dtype=Float32))
 
     def store_decay(self, decay: list[Float32]) -> None:
-        """Write the decay over the chunk of this lane's K / 32 channels."""
+        """Write the decay over the chunk of this lane's channels."""
         for i in range(0, len(decay), 2):
             pair = (len(decay) * self.lane + i) // 2
-            ops.st_shared(self._fields.decay[pair // 8][mod(pair, 4)][mod(pair // 4, 2)], decay[i : i + 2])
+            address = self._fields.decay[pair // 8][mod(pair, 4)][mod(pair // 4, 2)]
+            is_own = has_channels(self.lane, len(decay), self.keys.columns)
+            when(is_own, partial(ops.st_shared, address, decay[i : i + 2]))
 
     def decay(self, block: int) -> Floats:
         """The decay of this lane's four columns of the `block`th square of the state."""

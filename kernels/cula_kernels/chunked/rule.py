@@ -29,7 +29,7 @@ class Job:
 
 
 class Preparer(Protocol):
-    """The work that needs no state. One warp does it for a whole chunk, each lane holding K / 32 channels."""
+    """The work that needs no state. One warp does it for a whole chunk."""
 
     def load(self, chunk: Int32) -> Any:
         """Start the loads that need no stage, and return their registers."""

@@ -83,7 +83,7 @@ class Place:
         self, address: Int64, v_first: bool, dtype: type[Numeric]
     ) -> Iterator[tuple[Int64, list[tuple[int, int, int]]]]:
         """Addresses in a stored state, each with the band, square and element of the entries there."""
-        keys, values, size = self.shape.key_size, self.shape.value_size, dtype.width // 8
+        keys, values, size = self.shape.key_size, self.shape.pitch, dtype.width // 8
         row, column = (size * keys, size) if v_first else (size, size * values)
         address += Int64(Uint32(self.first * row + 2 * mod(self.lane, 4) * column))
         rows = [(band, e) for band in range(self.bands) for e in (0, 2)]

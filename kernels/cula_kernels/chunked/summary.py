@@ -108,7 +108,7 @@ def _prepare(rule: Retracer, ring: Ring, job: Job, first: Int32) -> None:
             votes = [
                 x for i in range(0, ring.holders, 4) for x in ops.ld_shared(stage.votes.vanished[i], num=4)
             ]
-            return reduce(lambda a, b: a & b, votes)
+            return reduce(lambda a, b: a & b, votes[: ring.holders])
 
         stop = either(turn >= ring.stages, count_votes, lambda: Int32(0), Int32(0))
         when(job.lane == 0, lambda: ops.st_shared(stage.votes.stop, stop))
@@ -170,9 +170,7 @@ class _Record:
 
     def __init__(self, rule: Retracer, address: Int64, warp: Int32, lane: Int32) -> None:
         self.rule, self.warp, self.lane, shape = rule, warp, lane, rule.shape
-        self._state = address + Int64(
-            Uint32((16 * warp + lane // 4) * 4 * shape.value_size + 8 * mod(lane, 4))
-        )
+        self._state = address + Int64(Uint32((16 * warp + lane // 4) * 4 * shape.pitch + 8 * mod(lane, 4)))
         within = warp * 64 * shape.key_size + 16 * lane if rule.mixes_channels else Int32(0)
         self._transition = address + shape.state_bytes + Int64(Uint32(within))
 
@@ -200,11 +198,7 @@ class _Record:
         return tuple(ops.ld_global(self._transition + (1024 * block + 512 * term), num=4) for term in (0, 1))
 
     def _pair(self, block: Any, element: int) -> Int64:
-        return (
-            self._state
-            + 64 * block
-            + (element // 2 % 2 * 32 * self.rule.shape.value_size + element // 4 * 32)
-        )
+        return self._state + 64 * block + (element // 2 % 2 * 32 * self.rule.shape.pitch + element // 4 * 32)
 
 
 def chain_layout(shape: Shape) -> Array:
@@ -233,7 +227,7 @@ def chain(rule: Retracer, problem: Problem, block: Int32) -> None:
         def load_initial() -> Square:
             address, v_first, in_bf16 = initial.at(slot_of(problem, sequence), head)
             channel, value = (
-                pick(v_first, Int32(1), shape.value_size),
+                pick(v_first, Int32(1), shape.pitch),
                 pick(v_first, Int32(shape.key_size), 1),
             )
             places = [

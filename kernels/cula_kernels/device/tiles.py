@@ -12,7 +12,7 @@ from typing import Any
 from cutlass import BFloat16, Float16, Float32, Int32, Numeric, cute
 
 from cula_core import ops
-from cula_kernels.device.flow import pick
+from cula_kernels.device.flow import either, pick, when
 from cula_kernels.device.math import Floats, Words, mod, narrow, plus, widen
 
 Square = Floats
@@ -65,6 +65,11 @@ def flipped(fragment: Fragment) -> Fragment:
     return tuple(ops.movmatrix(fragment[i]) for i in (0, 2, 1, 3))
 
 
+def has_channels(lane: Int32, count: int, channels: int) -> Any:
+    """Whether any of `channels` are left for this lane, when each takes `count`."""
+    return 32 * count == channels or lane < channels // count
+
+
 @dataclass(frozen=True)
 class Tile:
     """16 rows of `columns` bf16 at a shared `address`. The padding of its rows spreads them over the banks."""
@@ -78,8 +83,10 @@ class Tile:
         return 16 * (2 * columns + 16)
 
     def load_row(self, row: int, count: int, dtype: type[Numeric]) -> Floats:
-        """The lane's `count` neighbouring columns of a row."""
-        return widen(ops.ld_shared(self.at(row, count * self.lane), num=count // 2), dtype)
+        """The lane's `count` neighbouring columns of a row, or zeros if none are left for it."""
+        load = partial(ops.ld_shared, self.at(row, count * self.lane), num=count // 2)
+        is_own, nothing = has_channels(self.lane, count, self.columns), (Int32(0),) * (count // 2)
+        return widen(load() if is_own is True else either(is_own, load, lambda: nothing, nothing), dtype)
 
     def store_square(self, square: Square) -> None:
         """Write the first 16 columns."""
@@ -88,13 +95,15 @@ class Tile:
 
     def store_row(self, row: int, values: Any) -> None:
         """Write a row, of which each lane holds the same number of neighbouring columns."""
-        ops.st_shared(self.at(row, len(values) * self.lane), narrow(values))
+        address, words = self.at(row, len(values) * self.lane), narrow(values)
+        when(has_channels(self.lane, len(values), self.columns), lambda: ops.st_shared(address, words))
 
     def to_bf16(self, dtype: type[Numeric]) -> None:
         """Convert the tile in place, from `dtype`."""
         if dtype is not BFloat16:
-            for row in range(16):
-                self.store_row(row, self.load_row(row, self.columns // 32, dtype))
+            for block in range(self.columns // 16):
+                address = self.at(mod(self.lane, 16), self.lane // 16 * 8) + 32 * block
+                ops.st_shared(address, narrow(widen(ops.ld_shared(address, num=4), dtype)))
             cute.arch.sync_warp()
 
     def left(self, block: int) -> Fragment:

@@ -55,6 +55,7 @@ from cula_kernels.device.tiles import (
     Tile,
     by_column,
     column,
+    has_channels,
     inner_products,
     multiply,
     position,
@@ -132,13 +133,15 @@ class KdaPreparer:
 
     def __init__(self, rule: KdaChunkRule, job: Job, weighting: Weighting) -> None:
         self.rule, self.shape, self.job, self.weighting = rule, rule.shape, job, weighting
-        work, problem, channels = job.work, job.work.problem, rule.shape.key_size // 32
+        work, problem, channels = job.work, job.work.problem, 2 if rule.shape.key_size == 64 else 4
         self.channels, self.g = channels, work.cursor(problem.g, 0)
         self.vectors = [
             work.cursor(each, 0, grouped=True) for each in (problem.k, problem.q)[: 1 + job.queries]
         ]
         rate = exp(load_parameters(problem.rates, Int64(work.head), 1)[0])
-        first = Int64(work.head) * rule.shape.key_size + channels * job.lane
+        self.first = pick(has_channels(job.lane, channels, rule.shape.key_size), channels * job.lane, 0)
+        """The lane's first channel. A lane with none repeats the gate of the first."""
+        first = Int64(work.head) * rule.shape.key_size + self.first
         self.gate = Gate(rule.gate, rate, load_parameters(problem.dt_bias, first, channels), job.constant)
 
     def prefetch(self, chunk: Int32) -> None:
@@ -147,11 +150,13 @@ class KdaPreparer:
             each.prefetch_chunk(chunk, self.job.lane, 2 * self.shape.key_size)
 
     def load(self, chunk: Int32) -> Any:
-        work, lane, size = self.job.work, self.job.lane, self.channels * self.rule.g_dtype.width // 8
+        work, lane, size = self.job.work, self.job.lane, self.rule.g_dtype.width // 8
         beta = work.cursor(work.problem.beta, 0).load_number(
             chunk * CHUNK + mod(lane, 16), self.rule.beta_dtype
         )
-        return work.cursor(work.problem.g, size * lane).load_chunk(chunk, size // 4), beta
+        return work.cursor(work.problem.g, size * self.first).load_chunk(
+            chunk, size * self.channels // 4
+        ), beta
 
     def prepare(self, chunk: Int32, loaded: Any, stage: Stage, copy_values: Callable[[], None]) -> None:
         """k and q are copied to their tiles as they are, and then decayed in place."""

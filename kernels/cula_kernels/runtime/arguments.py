@@ -10,16 +10,8 @@ import torch
 from cula_core.errors import ArgumentError
 from cula_kernels.runtime.launch import is_precompiled
 
-
-class HeadSizes(NamedTuple):
-    """The K and the V that a kernel has."""
-
-    keys: tuple[int, ...]
-    values: tuple[int, ...]
-
-
-SMALL_HEAD_SIZES = HeadSizes((64, 128), (64, 128))
-ALL_HEAD_SIZES = HeadSizes((64, 96, 128), (64, 128, 192, 256))
+KEY_SIZES = (64, 96, 128)
+VALUE_SIZES = (64, 128, 192, 256)
 MAX_TOKENS = 2**30
 """The longest T. Tokens are counted in 32 bits, and addresses in 64."""
 MAX_STATES = 2**26
@@ -85,16 +77,16 @@ class Arguments:
                 self.refuse(f"{name} is {number}, which does not fit 64 bits")
         self._check_dtypes()
 
-    def check_sequences(self, state_v_first: bool, head_sizes: HeadSizes = SMALL_HEAD_SIZES) -> None:
+    def check_sequences(self, state_v_first: bool) -> None:
         """Raise an `ArgumentError` for the first thing wrong with a call that has fla's interface."""
-        sizes = self._checked_sizes("B, T", head_sizes)
+        sizes = self._checked_sizes("B, T")
         states = {"initial_state": "N, HV, V, K" if state_v_first else "N, HV, K, V"}
         self.check_shapes(self._token_axes("B, T") | states, {**sizes, "N": self._count_sequences(sizes)})
         self.check_devices("q")
 
-    def check_packed(self, head_sizes: HeadSizes = SMALL_HEAD_SIZES) -> dict[str, int]:
+    def check_packed(self) -> dict[str, int]:
         """The same for a call with packed sequences and a pool. Gives the sizes of the axes."""
-        sizes = self._checked_sizes("1, T", head_sizes)
+        sizes = self._checked_sizes("1, T")
         sizes["N"] = self._count_sequences(sizes)
         self._check_pool(self._token_axes("1, T"), sizes)
         self.check_devices("state")
@@ -109,14 +101,14 @@ class Arguments:
                 "pass [N, 1, H, K] or [1, N, H, K]"
             )
         leading = "N, 1" if q.shape[1] == 1 else "1, N"
-        sizes = self._checked_sizes(leading, ALL_HEAD_SIZES)
+        sizes = self._checked_sizes(leading)
         sizes["N"] = sizes["B"] * sizes["T"]
         self.check_batch(sizes["N"] * sizes["HV"])
         self._check_pool(self._token_axes(leading) | {"output_gate": f"{leading}, HV, V"}, sizes)
 
     def check_drafted(self, most_tokens: int) -> dict[str, int]:
         """The same for T tokens a sequence, from 1 to `most_tokens`. Gives the sizes of the axes."""
-        sizes = self._checked_sizes("N, T", ALL_HEAD_SIZES)
+        sizes = self._checked_sizes("N, T")
         if not 1 <= sizes["T"] <= most_tokens:
             self.refuse(
                 f"q has shape {list(self.tensors['q'].shape)}, but verify takes 1 to {most_tokens} tokens a sequence; "
@@ -202,9 +194,9 @@ class Arguments:
             )
         self.check_shapes({"state": "slots, HV, V, K", "indices": "N", **expected}, {**sizes, "slots": slots})
 
-    def _checked_sizes(self, leading: str, head_sizes: HeadSizes) -> dict[str, int]:
+    def _checked_sizes(self, leading: str) -> dict[str, int]:
         """The sizes of the axes, as q and v give them."""
-        for name, axes, known in (("q", "H, K", head_sizes.keys), ("v", "HV, V", head_sizes.values)):
+        for name, axes, known in (("q", "H, K", KEY_SIZES), ("v", "HV, V", VALUE_SIZES)):
             if len(shape := self.tensors[name].shape) != 4:
                 self.refuse(f"{name} has shape {list(shape)}; pass [{leading}, {axes}]")
             if shape[3] not in known:

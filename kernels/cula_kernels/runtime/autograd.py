@@ -3,7 +3,7 @@
 import inspect
 from collections.abc import Callable, Sequence
 from contextvars import copy_context
-from functools import wraps
+from functools import partial, reduce, wraps
 from typing import Any, ParamSpec
 
 import torch
@@ -33,6 +33,7 @@ def differentiable(
     `differentiated` names the arguments that have gradients in a call, and `constants` those that may not require
     one. Only the arguments are kept for the backward pass.
     """
+    gradients = partial(_by_slices, gradients)
     signature, names = inspect.signature(plan), operator_arguments(plan)
     parameters = list(signature.parameters)
     forward = shortcuts.function_of(name, plan)
@@ -122,6 +123,27 @@ def differentiable(
         return result
 
     return call
+
+
+def _by_slices(
+    gradients: Callable[..., Gradients],
+    call: ChunkedCall[Any],
+    do: torch.Tensor,
+    d_final: torch.Tensor | None,
+) -> Gradients:
+    """Each slice of the values gives its own gradients of v and of the state, and a term of all the others."""
+    if len(slices := call.rule.shape.slices()) == 1:
+        return gradients(call, do, d_final)
+    parts: list[Any] = [
+        gradients(call.sliced(rows), do[..., rows], call.state_rows(d_final, rows)) for rows in slices
+    ]
+    axes = {"v": 3, "initial_state": 2 if call.state_v_first else 3}
+
+    def joined(name: str) -> torch.Tensor:
+        each = [part[name] for part in parts]
+        return torch.cat(each, axes[name]) if name in axes else reduce(torch.Tensor.add_, each)
+
+    return {name: None if first is None else joined(name) for name, first in parts[0].items()}
 
 
 def _requires_grad(value: Any) -> bool:

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, Generic, NamedTuple, TypeVar
+from typing import Any, Generic, NamedTuple, TypeVar, cast
 
 import torch
 
@@ -218,6 +218,15 @@ class ChunkedCall(Generic[R]):
         if self.sequences == 0:
             o.detach().zero_()
             return None
+        if len(slices := (shape := self.rule.shape).slices()) > 1:
+            for rows in slices:
+                first, last, kept = (
+                    _from_row(each, shape, rows.start) for each in (initial, final, pool.kept)
+                )
+                self.sliced(rows, shape.value_size).launch(
+                    kernel, o[..., rows], first, last, pool._replace(kept=kept)
+                )
+            return None
         room = self.room()
         scratch = o.new_empty(room.tables + room.workspace, dtype=torch.uint8)
         integers = flatten(self.problem(room, scratch, o)._replace(initial=initial, final=final, pool=pool))
@@ -226,6 +235,20 @@ class ChunkedCall(Generic[R]):
         )
         launched.launch(scratch, list(map(int, integers)), *launched.numbers)
         return launched
+
+    def sliced(self, rows: slice, whole_size: int = 0) -> "ChunkedCall[R]":
+        """The call on some rows of the `[V, K]` state."""
+        v, rule = self.inputs["v"][..., rows], cast(Any, self.rule)
+        shape = replace(rule.shape, value_size=v.shape[3], whole_size=whole_size)
+        return replace(
+            self,
+            rule=replace(rule, shape=shape),
+            inputs=self.inputs | {"v": v},
+            initial_state=self.state_rows(self.initial_state, rows),
+        )
+
+    def state_rows(self, states: torch.Tensor | None, rows: slice) -> torch.Tensor | None:
+        return None if states is None else states[:, :, rows] if self.state_v_first else states[..., rows]
 
     def _kept_states(self) -> tuple[torch.Tensor, Pool]:
         """Room for them, `[B, runs, HV, ...]`, which for packed sequences needs the lengths on the host."""
@@ -294,6 +317,11 @@ class ChunkedCall(Generic[R]):
 
     def launcher(self, kernel: Any) -> Launch:
         return card_of(self.inputs["v"]).launcher(kernel, self.rule)
+
+
+def _from_row(states: States, shape: Shape, row: int) -> States:
+    offset = row * (2 if states.in_bf16 else 4) * (shape.key_size if states.v_first else 1)
+    return states._replace(address=states.address and states.address + offset)
 
 
 def reachable(tensor: torch.Tensor) -> torch.Tensor:

@@ -11,7 +11,7 @@ from cula_kernels.recurrent.sequence import Ends, SequenceKernel
 from cula_kernels.recurrent.share import QUAD
 from cula_kernels.recurrent.step import TokenRule
 from cula_kernels.recurrent.variant import Dtype, PoolForm, Variant
-from cula_kernels.runtime.arguments import ALL_HEAD_SIZES, NUMERIC, Arguments, Expected
+from cula_kernels.runtime.arguments import NUMERIC, Arguments, Expected
 from cula_kernels.runtime.launch import OutputAndState, card_of, copied, mark_written, new_output, new_states
 
 
@@ -112,7 +112,7 @@ def given_to_sequences(
 def run_sequences(
     call: TokenCall, *, output_final_state: bool, v_first: bool, reverse: bool = False
 ) -> OutputAndState:
-    call.arguments.check_sequences(v_first, ALL_HEAD_SIZES)
+    call.arguments.check_sequences(v_first)
     tensors = call.arguments.tensors
     o, bounds, initial = call.output(), call.bounds(), tensors.get("initial_state")
     final = new_states(tensors["q"], o, bounds, v_first) if output_final_state else None

@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from cula_kernels.runtime.arguments import ALL_HEAD_SIZES, NUMERIC, Arguments, listed
+from cula_kernels.runtime.arguments import KEY_SIZES, NUMERIC, VALUE_SIZES, Arguments, listed
 from cula_kernels.runtime.launch import card_of, mark_written, new_drafts
 from cula_kernels.runtime.operators import compilable, draft_room
 from cula_kernels.runtime.recurrent import Given, TokenCall, is_aligned, numeric_of, pool_form
@@ -39,7 +39,7 @@ def run_verify(call: TokenCall) -> tuple[torch.Tensor, torch.Tensor]:
 
 def _check_packed(arguments: Arguments) -> dict[str, int]:
     """Gives the sizes of the axes, with the T of the drafts."""
-    sizes, tensors = arguments.check_packed(ALL_HEAD_SIZES), arguments.tensors
+    sizes, tensors = arguments.check_packed(), arguments.tensors
     sizes["T"] = int(
         draft_room(arguments.numbers["max_drafts"], tensors.get("drafts"), tensors.get("parents"))
     )
@@ -100,7 +100,7 @@ def _check_commit(arguments: Arguments) -> None:
         arguments.tensors["state"],
         arguments.tensors.get("path"),
     )
-    keys, values = ALL_HEAD_SIZES
+    keys, values = KEY_SIZES, VALUE_SIZES
     if state.ndim != 4 or state.shape[1] == 0 or state.shape[2] not in values or state.shape[3] not in keys:
         arguments.refuse(
             f"state has shape {list(state.shape)}; pass [slots, HV, V, K] with V of {listed(values)} and K of "

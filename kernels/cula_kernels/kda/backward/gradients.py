@@ -7,7 +7,7 @@ this one's sums for (16).
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import reduce
+from functools import partial, reduce
 from operator import add
 from typing import Any
 
@@ -15,7 +15,7 @@ import cutlass
 from cutlass import BFloat16, Float32, Int32, Int64, Numeric, cute
 
 from cula_core import ops
-from cula_kernels.chunked.backward import BackwardProblem, find_span
+from cula_kernels.chunked.backward import BackwardProblem, find_span, store_channels
 from cula_kernels.chunked.checkpoints import Checkpoints, Strip
 from cula_kernels.chunked.problem import CHUNK, Tokens, Work, load_parameters
 from cula_kernels.device.flow import fold, pick, repeat, when
@@ -39,7 +39,6 @@ from cula_kernels.device.tiles import (
     half_products,
     multiply,
     on_diagonal,
-    position,
     zeros,
 )
 from cula_kernels.kda.backward.memory import (
@@ -213,18 +212,8 @@ class _Outputs:
         return 16 * self.warp + self.lane // 4
 
     def store(self, tokens: Tokens, chunk: Int32, square: Square, dtype: type[Numeric]) -> None:
-        lane, work, size = self.lane, self.work, self.memory.rule.shape.key_size * dtype.width // 8
-        if dtype is Float32:
-            for e, value in enumerate(square):
-                cursor = work.dense(tokens, size, 4 * self.channel + 32 * (e // 2 % 2))
-                cursor.store(chunk * CHUNK + position(lane, e)[1], (value,))
-            return
-        # Transposed, a lane has two channels of each 8. It trades with its neighbour to have four in a row.
-        words, odd = [ops.movmatrix(word) for word in narrow(square, dtype)], (lane & 1) != 0
-        cursor = work.dense(tokens, size, 32 * self.warp + (lane & 1) * 16 + (lane & 2) * 4)
-        for first, (low, high) in ((0, words[:2]), (8, words[2:])):
-            traded = ops.shfl(pick(odd, low, high), 1, mode="bfly")
-            cursor.store(chunk * CHUNK + first + lane // 4, (pick(odd, traded, low), pick(odd, high, traded)))
+        size = self.memory.rule.shape.key_size * dtype.width // 8
+        store_channels(partial(self.work.dense, tokens, size), chunk, self.warp, square, dtype)
 
     def begin_vectors(self, chunk: Int32, flows: Flows) -> Callable[[], None]:
         """dq and dk, by (13) and (14). The function that is returned applies (16), once the warps have met."""
@@ -280,14 +269,16 @@ class _Outputs:
     def _share_sums(self, exchange: Any, *squares: Square) -> None:
         """Sum two squares over this warp's channels. Lanes `4 i` to `4 i + 3` get the `i`th of their 8 columns."""
         columns = [square[e] + square[e + 2] for square in squares for e in (0, 1, 4, 5)]
-        address = exchange.sums[self.lane * (self.memory.rule.shape.key_size // 16) + self.warp]
+        address = exchange.sums[self.lane][self.warp]
         ops.st_shared(address, sum_over_lanes(columns, self.lane, 4))
 
     def _sums(self, exchange: Any) -> list[Square]:
         """The same over all channels, or zeros without the l2norm."""
         warps = self.memory.rule.shape.key_size // 16
-        addresses = [exchange.sums[self.lane * warps + i] for i in range(0, warps, 4)]
-        total = reduce(add, (x for each in addresses for x in ops.ld_shared(each, num=4, dtype=Float32)))
+        addresses = [exchange.sums[self.lane][i] for i in range(0, warps, 4)]
+        total = reduce(
+            add, [x for each in addresses for x in ops.ld_shared(each, num=4, dtype=Float32)][:warps]
+        )
         total = pick(self.work.problem.l2norm != 0, total, 0)
         columns = [ops.shfl(total, 4 * i + mod(self.lane, 4)) for i in range(8)]
         return [tuple(columns[first + column(e)] for e in range(8)) for first in (0, 4)]

@@ -76,7 +76,9 @@ class SpanMemory:
         exchange = Struct(
             pairs=PairProducts.layout,
             diagonal=Array(CHUNK, 4),  # p_tt in fp32
-            sums=Array(32 * rule.shape.key_size // 16, 4),  # for each lane, one fp32 from each warp
+            sums=Array(
+                32, Array(-(-rule.shape.key_size // 64) * 4, 4)
+            ),  # for each lane, one fp32 from each warp
         )
         self.layout = Struct(
             inputs=Array(depth, ChunkInputs.layout(rule)),
@@ -195,11 +197,9 @@ class Copier:
         """Call `action(token, column)` for this thread's pieces of a tile."""
         lanes = tile.columns // 8
         token, column = self.thread // lanes, mod(self.thread, lanes) * 8
-        if (rows := 2 * self.memory.rule.shape.key_size // lanes) > CHUNK:
-            when(token < CHUNK, lambda: action(token, column))
-        else:
-            for first in range(0, CHUNK, rows):
-                action(first + token, column)
+        rows = 2 * self.memory.rule.shape.key_size // lanes
+        for first in range(0, CHUNK, rows):
+            when(first + rows <= CHUNK or token < CHUNK - first, partial(action, first + token, column))
 
     def _inputs(self, chunk: Int32) -> ChunkInputs:
         return self.memory.inputs(chunk, mod(self.thread, 32))
