@@ -69,6 +69,25 @@ def test_culas_backward_compiles(library, tmp_path):
     assert "Saved 1 kernel" in on(library("cula").after, "-m", "cula_core.cli", *arguments).stdout
 
 
+def test_a_column_costs_about_one_compile(library):
+    """In processor time, from the start of Python. The plain compile is told of a card, and is not captured."""
+
+    def seconds(*arguments):
+        start = sum(os.times()[2:4])
+        on(library("cula").after, *arguments)
+        return sum(os.times()[2:4]) - start
+
+    plain = seconds(
+        "-c",
+        "from cula_core.subject.stage import staged\nfrom tests.migrate import library_targets\n"
+        "with staged('sm_100a'): library_targets.kda_backward()",
+    )
+    target = (f"{TARGETS}:kda_backward", "--arch", "sm_100a")
+    column = seconds("-m", "cula_core.cli", "compare", *target, "--backend", "asm")
+    print(f"\none compile takes {plain:.1f} s, and cula compare with one column {column:.1f} s")
+    assert column < 1.5 * plain
+
+
 @pytest.mark.skipif(not has_gpu(), reason="needs a CUDA device")
 @pytest.mark.parametrize(
     ("package", "target"), [kernel[:2] for kernel in KERNELS if "swiglu" not in kernel[1]]
