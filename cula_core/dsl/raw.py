@@ -10,6 +10,7 @@ import cutlass
 from cutlass import cute
 
 from cula_core.dsl import mlir
+from cula_core.dsl.build import current_build
 
 __all__ = [
     "address_space",
@@ -49,6 +50,10 @@ def reinterpret(value: Any, dtype: Any) -> Any:
     if type(value) is dtype:
         return value
     bits = value.ir_value()
+    if {type(value), dtype} == {cutlass.Float16, cutlass.BFloat16} and current_build().before("4.7"):
+        # On 4.4 and 4.5, NVVM fails on a cast between these two, however many steps it takes. A move hides it.
+        half = cutlass.Int16.mlir_type
+        bits = mlir.llvm.inline_asm(half, [mlir.arith.bitcast(half, bits)], "mov.b16 $0, $1;", "=h,h")
     if bits.type != dtype.mlir_type:
         bits = mlir.arith.bitcast(dtype.mlir_type, bits)
     return _scalar(bits, dtype)

@@ -46,6 +46,13 @@ def test_an_unsigned_constant_may_fill_64_bits():
     assert inputs_of("st.global", body)[0][-2:] == (0xFFFFFFFE, 0xFFFFFFFF)
 
 
+def test_the_bits_of_a_half_may_become_a_bfloat16():
+    def body(pointer, word):
+        ops.st_global(pointer, Float32(ops.bitcast(cutlass.Float16(word), BFloat16)))
+
+    assert "cvt.rn.f16.s32" in build(body).ptx
+
+
 def test_a_tied_operand_is_read_and_written():
     def body(pointer, word):
         ops.st_global(pointer, inline_ptx("mad.lo.s32 $0, $0, $1, $1;", 3, inout=[word], pure=True))
