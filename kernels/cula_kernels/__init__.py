@@ -21,9 +21,11 @@ if TYPE_CHECKING:
         lightning_verify,
     )
     from cula_kernels.runtime.launch import precompile
+    from cula_kernels.runtime.partition import build_cp_context
     from cula_kernels.runtime.speculative import commit_drafts
 
 __all__ = [
+    "build_cp_context",
     "chunk_gated_delta_rule",
     "chunk_kda",
     "chunk_lightning_attn",
@@ -47,6 +49,7 @@ __all__ = [
 ]
 
 _HOMES = {
+    "build_cp_context": "runtime.partition",
     "chunk_gated_delta_rule": "gdn.api",
     "chunk_kda": "kda.api",
     "chunk_lightning_attn": "lightning.api",

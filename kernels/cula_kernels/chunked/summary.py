@@ -8,8 +8,9 @@ all earlier history adds less than 2^-41 of its own norm to the state. The block
 That test is on what the call's inputs really gave, and assumes nothing of the gate.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
-from functools import reduce
+from functools import partial, reduce
 from typing import Any, Final
 
 import cutlass
@@ -80,19 +81,33 @@ def summarise(
     plan, index, head = Plan(problem), block // Int32(problem.heads), mod(block, problem.heads)
 
     def run() -> None:
-        segment, ring = plan.summarised(index), summary_ring(rule.shape)
+        segment = plan.summarised(index)
         work = segment.work(problem, head).turns(segment.first, segment.chunks)
-        warp, lane = ring.start()
-        own = warp - ring.holders
-        job = Job(work, lane, ring.system(own), scale, constant, queries)
-        record = _Record(rule, Workspace.of(rule, problem).summary(Int64(block)), warp, lane)
-        branch(
-            own >= 0,
-            lambda: when(own < work.chunks, lambda: _prepare(rule, ring, job, own)),
-            lambda: _retrace(rule, ring, work, record),
-        )
+        record = partial(_Record, rule, Workspace.of(rule, problem).summary(Int64(block)))
+        summarise_work(rule, work, record, scale, constant, queries=queries)
 
     when(index < ops.ld_global(plan.tables.counts.summarised)[0], run)
+
+
+def summarise_work(
+    rule: Retracer,
+    work: Work,
+    record: Callable[[Int32, Int32], Any],
+    scale: Float32,
+    constant: Float32,
+    *,
+    queries: bool,
+) -> None:
+    """`record(warp, lane)` stores a warp's part of the summary, as a `_Record` does."""
+    ring = summary_ring(rule.shape)
+    warp, lane = ring.start()
+    own = warp - ring.holders
+    job = Job(work, lane, ring.system(own), scale, constant, queries)
+    branch(
+        own >= 0,
+        lambda: when(own < work.chunks, lambda: _prepare(rule, ring, job, own)),
+        lambda: _retrace(rule, ring, work, record(warp, lane)),
+    )
 
 
 def _prepare(rule: Retracer, ring: Ring, job: Job, first: Int32) -> None:

@@ -15,6 +15,7 @@ from cula_kernels.runtime.autograd import differentiable
 from cula_kernels.runtime.backward import Spans, run_backward, spans_of
 from cula_kernels.runtime.chunked import ChunkedCall, Gradients
 from cula_kernels.runtime.launch import card_of, new_output
+from cula_kernels.runtime.parallel import backflow_of, shared_out
 
 
 def plan_chunk_gated_delta_rule(
@@ -57,8 +58,6 @@ def plan_chunk_gated_delta_rule(
     inputs = {"q": q, "k": k, "v": v, "g": g, "beta": beta}
     optional = {"A_log": A_log, "dt_bias": dt_bias, "initial_state": initial_state, "cu_seqlens": cu_seqlens}
     arguments = Arguments("chunk_gated_delta_rule", inputs, optional, {"scale": scale}, GDN_TENSORS)
-    if cp_context is not None:
-        arguments.refuse("cp_context has no kernel here; use fla's chunk_gated_delta_rule")
     call = delta_chunks(
         GdnChunkRule,
         arguments,
@@ -71,7 +70,9 @@ def plan_chunk_gated_delta_rule(
         v_first=state_v_first or transpose_state_layout,
         output_final_state=output_final_state,
     )
-    return call.keeping(arguments, chunk_size, cu_seqlens_cpu) if return_intermediate_states else call
+    if return_intermediate_states:
+        call = call.keeping(arguments, chunk_size, cu_seqlens_cpu)
+    return shared_out(arguments, call, cp_context)
 
 
 def _gradients(call: ChunkedCall[GdnChunkRule], do: torch.Tensor, d_final: torch.Tensor | None) -> Gradients:
@@ -90,7 +91,11 @@ def _gradients(call: ChunkedCall[GdnChunkRule], do: torch.Tensor, d_final: torch
 
 
 chunk_gated_delta_rule = differentiable(
-    "chunk_gated_delta_rule", plan_chunk_gated_delta_rule, _gradients, delta_differentiated
+    "chunk_gated_delta_rule",
+    plan_chunk_gated_delta_rule,
+    _gradients,
+    delta_differentiated,
+    backflow=backflow_of(GdnSweepKernel),
 )
 gdn_prefill = delta_prefill(
     "gdn_prefill",

@@ -17,6 +17,7 @@ from cula_kernels.runtime.autograd import differentiable
 from cula_kernels.runtime.backward import Spans, run_backward, spans_of
 from cula_kernels.runtime.chunked import ChunkedCall, Gradients, R, checked_shape
 from cula_kernels.runtime.launch import card_of, new_output
+from cula_kernels.runtime.parallel import backflow_of, shared_out
 from cula_kernels.runtime.pool_prefill import PoolCall, pool_function
 
 _SPAN_CHUNKS = (64, 32, 16, 8, 4)
@@ -69,8 +70,6 @@ def plan_chunk_kda(
     arguments = Arguments(
         "chunk_kda", inputs, optional, {"scale": scale, "lower_bound": lower_bound}, KDA_TENSORS
     )
-    if cp_context is not None:
-        arguments.refuse("cp_context has no kernel here; use fla's chunk_kda")
     if use_gate_in_kernel and safe_gate and lower_bound is None:
         arguments.refuse("lower_bound is None, but the bounded gate and safe_gate need a negative one")
     call = delta_chunks(
@@ -85,7 +84,9 @@ def plan_chunk_kda(
         v_first=v_first,
         output_final_state=output_final_state,
     )
-    return call.keeping(arguments, chunk_size, cu_seqlens_cpu) if return_intermediate_states else call
+    if return_intermediate_states:
+        call = call.keeping(arguments, chunk_size, cu_seqlens_cpu)
+    return shared_out(arguments, call, cp_context)
 
 
 def delta_chunks(
@@ -165,7 +166,9 @@ def delta_differentiated(arguments: dict[str, Any]) -> list[str]:
     return ["q", "k", "v", "g", "beta", "initial_state", *gate]
 
 
-chunk_kda = differentiable("chunk_kda", plan_chunk_kda, _gradients, delta_differentiated)
+chunk_kda = differentiable(
+    "chunk_kda", plan_chunk_kda, _gradients, delta_differentiated, backflow=backflow_of(SweepKernel)
+)
 
 
 def delta_prefill(

@@ -1,6 +1,7 @@
 """Lightning's torch functions that go in chunks. `token_api` has those that go token by token."""
 
 from dataclasses import replace
+from typing import Any
 
 import torch
 
@@ -11,6 +12,7 @@ from cula_kernels.runtime.arguments import Arguments
 from cula_kernels.runtime.autograd import differentiable
 from cula_kernels.runtime.chunked import ChunkedCall, Gradients, checked_shape
 from cula_kernels.runtime.launch import OutputAndState
+from cula_kernels.runtime.parallel import shared_out
 from cula_kernels.runtime.pool_prefill import PoolCall, pool_function
 
 
@@ -30,6 +32,7 @@ def plan_chunk_lightning_attn(
     state_v_first: bool = False,
     g_gamma: torch.Tensor | None = None,
     batch_invariant: bool = False,
+    cp_context: Any = None,
 ) -> ChunkedCall[LightningChunkRule]:
     """Run Lightning Attention over whole sequences, with the arguments of fla's function.
 
@@ -42,7 +45,7 @@ def plan_chunk_lightning_attn(
     arguments = Arguments("chunk_lightning_attn", inputs, optional, {"scale": scale}, LIGHTNING_TENSORS)
     check_layer(arguments, layer_idx, num_layers)
     shape = checked_shape(arguments, state_v_first)
-    return ChunkedCall(
+    call = ChunkedCall(
         LightningChunkRule(shape),
         inputs,
         initial_state=initial_state,
@@ -54,6 +57,7 @@ def plan_chunk_lightning_attn(
         parameters={"rates": g_gamma},
         batch_invariant=batch_invariant,
     )
+    return shared_out(arguments, call, cp_context)
 
 
 def _gradients(
@@ -82,12 +86,17 @@ def _gradients(
     return {"q": dq, "k": dk, "v": dv, "initial_state": d_initial}
 
 
+def _backflow(call: ChunkedCall[Any], do: torch.Tensor) -> ChunkedCall[Any]:
+    return replace(call, inputs={"q": call.inputs["k"], "k": call.inputs["q"], "v": do})
+
+
 chunk_lightning_attn = differentiable(
     "chunk_lightning_attn",
     plan_chunk_lightning_attn,
     _gradients,
     lambda _: ["q", "k", "v", "initial_state"],
     constants=["g_gamma"],
+    backflow=_backflow,
 )
 
 

@@ -15,6 +15,7 @@ from cula_kernels.runtime import shortcuts
 from cula_kernels.runtime.chunked import ChunkedCall, Gradients
 from cula_kernels.runtime.launch import OutputAndState
 from cula_kernels.runtime.operators import declarations, operator_arguments, operator_of
+from cula_kernels.runtime.parallel import Backflow, Parallel
 
 P = ParamSpec("P")
 _Values = tuple[Any, ...]
@@ -27,19 +28,28 @@ def differentiable(
     gradients: Callable[[ChunkedCall[Any], torch.Tensor, torch.Tensor | None], Gradients],
     differentiated: Callable[[dict[str, Any]], list[str]],
     constants: Sequence[str] = (),
+    *,
+    backflow: Backflow,
 ) -> Callable[P, OutputAndState]:
     """The public function that checks a call with `plan` and runs it. fla's dispatch needs the check by itself.
 
     `differentiated` names the arguments that have gradients in a call, and `constants` those that may not require
-    one. Only the arguments are kept for the backward pass.
+    one. Only the arguments are kept for the backward pass. A call with a `cp_context` needs `backflow`.
     """
     gradients = partial(_by_slices, gradients)
     signature, names = inspect.signature(plan), operator_arguments(plan)
     parameters = list(signature.parameters)
-    forward = shortcuts.function_of(name, plan)
+    forward, context_at = shortcuts.function_of(name, plan), parameters.index("cp_context")
 
     def keeps_states(args: _Values, kwargs: dict[str, Any]) -> bool:
         return bool(dict(zip(parameters, args), **kwargs).get("return_intermediate_states"))  # noqa: B905
+
+    def across_ranks(args: _Values, kwargs: dict[str, Any]) -> OutputAndState:
+        bound = signature.bind(*args, **kwargs)
+        bound.apply_defaults()
+        given = bound.arguments
+        wrong = [each for each in constants if torch.is_grad_enabled() and _requires_grad(given[each])]
+        return Parallel(name, plan, gradients, backflow).run(given, differentiated(given), wrong), None
 
     def named(values: _Values) -> dict[str, Any]:
         return dict(zip(names, values, strict=True))
@@ -106,6 +116,8 @@ def differentiable(
             kwargs = {
                 key: _autocast(each) if key in ("q", "k", "v") else each for key, each in kwargs.items()
             }
+        if (args[context_at] if len(args) > context_at else kwargs.get("cp_context")) is not None:
+            return torch.compiler.disable(across_ranks)(args, kwargs)
         if is_dynamo_compiling():
             # The shape of the kept states follows the lengths, which a traced graph cannot know.
             return (torch.compiler.disable(forward) if keeps_states(args, kwargs) else traced)(

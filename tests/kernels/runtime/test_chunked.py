@@ -34,7 +34,7 @@ from tests.kernels.prefill_cases import make_call, run
             lambda c: {"allow_neg_eigval": True, "use_beta_sigmoid_in_kernel": False},
             "allow_neg_eigval",
         ),
-        ("kda", lambda c: {"cp_context": object()}, "has no kernel here"),
+        ("kda", lambda c: {"cp_context": object()}, "must come from build_cp_context"),
         ("kda", lambda c: {"return_intermediate_states": True, "g": c["g"].requires_grad_()}, "no_grad"),
         ("kda", lambda c: {"A_log": c["A_log"][1:].requires_grad_()}, "A_log has shape"),
         (
