@@ -84,6 +84,8 @@ def _float(i: Instruction, element: str, operands: list[str], flags: set[str]) -
         value = operands[0]
         for operand in operands[1:]:
             value = f"extreme({value}, {operand}, {options})"
+    elif half and i.stem == "fma":
+        value = f"sticky_fma({', '.join(operands)})"
     else:
         value = _FLOAT[i.stem].format(*operands, f="f" if element == "f32" else "")
     for flag, wrapper in (("sat", "saturate({})"), ("relu", "relu({})")):

@@ -173,3 +173,12 @@ u64 extract_field(u64 x, u32 start, u32 length, int is_signed) {
 u64 insert_field(u64 field, u64 into, u32 start, u32 length) {
   return start < 64 ? (into & ~(low_bits(length) << start)) | (field & low_bits(length)) << start : into;
 }
+
+/* a * b + c for halves, whose product is exact. An inexact sum gets an odd last bit, so that rounding it again is right. */
+f64 sticky_fma(f64 a, f64 b, f64 c) {
+  f64 product = a * b, sum = product + c, of_c = sum - product;
+  f64 lost = (product - (sum - of_c)) + (c - of_c);
+  union { f64 value; u64 bits; } result = {sum};
+  if (__builtin_isfinite(sum) && lost != 0 && !(result.bits & 1)) result.bits += (lost > 0) == (sum > 0) ? 1 : -1;
+  return result.value;
+}

@@ -33,6 +33,7 @@ u32 encode(f64, Format, Rounding, u32 flags);
 f64 round_by_noise(f64, u32 noise, Format);
 u32 round_to_bf16(f32);
 f64 sticky_double(s128);
+f64 sticky_fma(f64, f64, f64);
 void set_rounding(Rounding);
 f32 flush(f32);
 f64 flush_in(f64, Format);
