@@ -40,28 +40,16 @@ def lint(
 
     report = linter.lint(paths or [Path()], baseline, update)
     if report.findings and not quick:
-        report.convertible = _convertible(report)
+        from cula_core.migrate.project import convertible
+
+        files = list(dict.fromkeys(file for file, finding in report.findings if not finding.cell))
+        report.convertible = convertible(files, among=report.files)
     if json:
         print_json(_as_json(report))
     else:
         typer.echo("\n".join([*_lines(report), _summary(report)]).encode(errors="backslashreplace"))
     if report.findings or report.unreadable:
         raise typer.Exit(1)
-
-
-def _convertible(report: "Report") -> dict[Path, frozenset[tuple[int, int]]]:
-    from cula_core.lint.scan import Unreadable, scan
-
-    files = list(dict.fromkeys(file for file, finding in report.findings if not finding.cell))
-    outcomes = zip(files, scan(files, _converted), strict=True)
-    return {file: places for file, places in outcomes if not isinstance(places, Unreadable)}
-
-
-def _converted(file: Path) -> frozenset[tuple[int, int]]:
-    from cula_core.lint.scan import read
-    from cula_core.migrate.convert import converted
-
-    return converted(read(file))
 
 
 def _as_json(report: "Report") -> dict[str, Any]:

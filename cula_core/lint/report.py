@@ -18,6 +18,7 @@ class Report:
     `convertible` has the line and the column of each use that `cula migrate` converts.
     """
 
+    files: list[Path] = field(default_factory=list)
     findings: list[tuple[Path, Finding]] = field(default_factory=list)
     unreadable: list[tuple[Path, Unreadable]] = field(default_factory=list)
     checked: int = 0
@@ -46,7 +47,7 @@ def lint(paths: list[Path], baseline: Path | None = None, update: bool = False) 
     read = [file for file in files if file not in allowed]
     outcomes = dict(zip(read, scan(read, uses), strict=True))
 
-    report = Report(allowed=len(allowed))
+    report = Report(files, allowed=len(allowed))
     for file in files:
         outcome = outcomes.get(file, [])
         if isinstance(outcome, Unreadable):

@@ -62,9 +62,9 @@ def convert(source: str, *, ops: bool = False, borrowed: Collection[str] = ()) -
     return Conversion(text, gone, left)
 
 
-def converted(source: str) -> frozenset[_Position]:
+def converted(source: str, borrowed: Collection[str] = ()) -> frozenset[_Position]:
     """The line and the column of each use in `source` that `convert` removes."""
-    return frozenset(_Plan(Rewriter(Source(source), False), ()).gone)
+    return frozenset(_Plan(Rewriter(Source(source), False), borrowed).gone)
 
 
 def _findings(source: str) -> list[Finding]:
@@ -78,8 +78,9 @@ class _Plan:
         facts = rewriter.marks.found(pieces.values())
         kept = {node for node in rewriter.references if ("kept", node) in facts}
         self.gone = {_position(node) for node in rewriter.references if node not in kept}
-        default = "it is a part of another private use that stays"
-        self.reasons = {_position(node): rewriter.reasons.get(node, default) for node in kept}
+        self.reasons = {
+            _position(node): rewriter.reasons.get(node) or self._why_passed_over(node) for node in kept
+        }
         idle = set(self._idle_imports(kept, borrowed))
         self.gone |= set(map(_position, idle))
         replacements = [edit for node, code in pieces.items() for edit in self._replacement(node, code)]
@@ -87,6 +88,12 @@ class _Plan:
         self.edits, emptied = rewriter.imports.edits(facts, idle)
         deletions = list(self._deletions([*assignments, *emptied]))
         self.edits += [*deletions, *self.source.closed_up(deletions), *replacements]
+
+    def _why_passed_over(self, node: ast.AST) -> str:
+        while not isinstance(node := self.flow.parents[node], ast.stmt):
+            if isinstance(node, ast.JoinedStr):
+                return "it is inside an f-string"
+        return "it is a part of another private use that stays"
 
     def _orphaned_imports(self, edits: list[Edit], borrowed: Collection[str]) -> Iterator[ast.alias]:
         """The public names from CuTeDSL that the file mentions only in what `edits` take away."""

@@ -3,9 +3,7 @@
 import difflib
 import errno
 import os
-import re
 import tokenize
-from collections import defaultdict
 from dataclasses import dataclass, field
 from functools import partial
 from io import BytesIO
@@ -16,14 +14,10 @@ from cula_core.errors import ArgumentError
 from cula_core.lint import notebook
 from cula_core.lint.files import python_files
 from cula_core.lint.finding import Finding
-from cula_core.lint.scan import Unreadable, scan
+from cula_core.lint.scan import Unreadable, read, scan
 from cula_core.lint.settings import Settings, nearest
-from cula_core.migrate.convert import Left, convert
-
-_FROM_IMPORT = re.compile(rb"from[ \t]+([\w.]+)[ \t]+import\b[ \t]*(\([^()]*\)|(?:\\\r?\n|[^\n])*)")
-# What `import *` could have brought of the names that a migration drops: a module, or a class.
-_MAY_BE_IMPORTED = re.compile(rb"\b(?:\w+(?=\.)|[A-Z]\w+)")
-_THROUGH_MODULE = re.compile(rb"\.(_?(?:llvm|nvvm|arith|vector|ir|T))\.")
+from cula_core.migrate.borrowing import Borrowed
+from cula_core.migrate.convert import Left, convert, converted
 
 
 @dataclass
@@ -56,14 +50,10 @@ def migrate(paths: list[Path], *, ops: bool = False, write: bool = True) -> Repo
         )
     known: dict[Path, Settings | None] = {}
     chosen = [file for file in files if not ((own := nearest(file.parent, known)) and own.allows(file))]
-    borrowed = defaultdict(set)
-    for pairs in scan(files, _borrowings):
-        for module, name in () if isinstance(pairs, Unreadable) else pairs:
-            borrowed[module].add(name)
     report = Report(allowed=len(files) - len(chosen))
-    # The work is pickled for each batch of files, so the names travel as one string for each module.
-    offered = {module: " ".join(names) for module, names in borrowed.items()}
-    work = partial(_migrate_file, offered, [Path(os.path.realpath(path)) for path in paths], ops, write)
+    work = partial(
+        _migrate_file, Borrowed(files), [Path(os.path.realpath(path)) for path in paths], ops, write
+    )
     for file, outcome in zip(chosen, scan(chosen, work), strict=True):
         if isinstance(outcome, Unreadable):
             report.failed[file] = outcome
@@ -72,32 +62,24 @@ def migrate(paths: list[Path], *, ops: bool = False, write: bool = True) -> Repo
     return report
 
 
-def _borrowings(file: Path) -> set[tuple[str, str]]:
-    """The names that a file may take from another, each with the last name of that module."""
-    data, pairs = file.read_bytes(), set()
-    for module, names in _FROM_IMPORT.findall(data):
-        if not module.startswith(b"cutlass"):
-            words = _MAY_BE_IMPORTED.findall(data) if names.startswith(b"*") else re.findall(rb"\w+", names)
-            stem = (
-                module.rpartition(b".")[2].decode()
-                or file.parents[min(len(module), len(file.parents)) - 1].name
-            )
-            pairs |= {(stem, word.decode()) for word in set(words)}
-    for match in _THROUGH_MODULE.finditer(data):
-        if owner := re.search(rb"\w+$", data[max(match.start() - 100, 0) : match.start()]):
-            pairs.add((owner[0].decode(), match[1].decode()))
-    return pairs
+def convertible(files: list[Path], among: list[Path]) -> dict[Path, frozenset[tuple[int, int]]]:
+    """The line and the column of each use in `files` that a migration of the files `among` would convert."""
+    outcomes = zip(files, scan(files, partial(_convertible, Borrowed(among))), strict=True)
+    return {file: places for file, places in outcomes if not isinstance(places, Unreadable)}
 
 
-def _migrate_file(borrowed: dict[str, str], roots: list[Path], ops: bool, write: bool, file: Path) -> Outcome:
+def _convertible(borrowed: Borrowed, file: Path) -> frozenset[tuple[int, int]]:
+    return converted(read(file), borrowed.from_file(file))
+
+
+def _migrate_file(borrowed: Borrowed, roots: list[Path], ops: bool, write: bool, file: Path) -> Outcome:
     data = file.read_bytes()
     if file.suffix == notebook.SUFFIX:
         reason = "it is in cell {} of a notebook, and those are not rewritten"
         return Outcome(left=[Left(use, use.line, reason.format(use.cell)) for use in notebook.find(data)])
     encoding = tokenize.detect_encoding(BytesIO(data).readline)[0]
     source = data.decode(encoding)
-    module = file.parent.name if file.stem == "__init__" else file.stem
-    conversion = convert(source, ops=ops, borrowed=borrowed.get(module, "").split())
+    conversion = convert(source, ops=ops, borrowed=borrowed.from_file(file))
     outcome = Outcome(conversion.source != source, conversion.converted, conversion.left)
     if outcome.changed:
         if source.encode(encoding) != data:

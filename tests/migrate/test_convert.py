@@ -107,6 +107,7 @@ def test_the_converted_text(body, expected):
         ("return arith.addf(Float32(x).ir_value(), x, fastmath=p)", "`fastmath`"),
         ("return nvvm.tcgen05_dealloc(p, i)", "behind its LLVM pointer"),
         ("return nvvm.fmax(p, x)", "Float32"),
+        ('return f"{arith.bitcast(T.i32(), x)}"', "inside an f-string"),
         ("return llvm.alloca(p, i, x)", "no public counterpart"),
     ],
 )
