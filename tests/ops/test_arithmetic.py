@@ -93,11 +93,11 @@ def test_packed_fma(device, fmt, relu):
 @pytest.mark.executes("packed_fma")
 def test_packed_fma_rounds_once(device):
     """The product lies halfway between two bf16, so an addend that a double would lose decides."""
-    a = torch.full((64,), 1 + 2**-4, dtype=torch.bfloat16)
-    c = torch.tensor([2.0**-100, -(2.0**-100)] * 32, dtype=torch.bfloat16)
+    a = torch.full((1024,), 1 + 2**-4, dtype=torch.bfloat16)
+    c = torch.tensor([2.0**-100, -(2.0**-100)] * 512, dtype=torch.bfloat16)
     actual = elementwise(device, lambda a, b, c: ops.packed_fma(a, b, c, fmt="bf16x2"), a, a, c)
 
-    assert actual.tolist() == [1.125 + 2**-7, 1.125] * 32
+    assert actual.tolist() == [1.125 + 2**-7, 1.125] * 512
 
 
 @pytest.mark.parametrize(("op", "choose"), each(fmin=min, fmax=max, packed_min=min, packed_max=max))
