@@ -115,7 +115,8 @@ def _answers(card: Card) -> dict[str, Any]:
         L2_cache_size=card.l2_cache,
         warp_size=32,
     )
-    stream = SimpleNamespace(cuda_stream=0, synchronize=lambda: None)
+    waits = dict.fromkeys(("synchronize", "wait_event", "wait_stream"), lambda *_: None)
+    stream = SimpleNamespace(cuda_stream=0, **waits)
     return {
         "is_available": True,
         "device_count": 1,

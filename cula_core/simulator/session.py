@@ -49,11 +49,13 @@ def simulate(
             "The simulator's memory is torch tensors. Run `pip install 'cula-core[torch]'`."
         )
     from cula_core.simulator.functions import simulating_functions
+    from cula_core.simulator.streams import without_streams
     from cula_core.simulator.tensors import as_global_memory
 
     with ExitStack() as stack:
         if not device.active:
             stack.enter_context(simulating_functions())
+            stack.enter_context(without_streams())
             stack.enter_context(patch.object(driver, "cuTensorMapEncodeTiled", encode_tiled))
             stack.enter_context(patch.dict(os.environ, CULA_CACHE="off"))
         stack.enter_context(describing(card))

@@ -1,10 +1,12 @@
 """Unchanged CuTeDSL code under `simulate`, `cula simulate` and `--cula-simulate`."""
 
 import json
+import math
 import os
 import subprocess
 import sys
 
+import cutlass
 import pytest
 from cutlass import Float32, cute
 from cutlass.base_dsl.dsl import BaseDSL
@@ -14,7 +16,7 @@ from typer.testing import CliRunner
 import cula_core
 from cula_core.cli.app import app
 from cula_core.dsl.host_code import tvm_ffi_object
-from cula_core.simulator import SimulationError
+from cula_core.simulator import NotModelledError, SimulationError
 from tests.simulator.support import torch
 
 scripts = pytest.importorskip("tests.simulator.scripts")
@@ -59,9 +61,23 @@ def test_tensors_are_aligned_as_on_a_gpu():
     assert offsets() != {0}
 
 
+def test_streams_are_done_at_once_and_times_are_not_numbers():
+    with cula_core.simulate() as launches:
+        x, stream, (start, end) = torch.arange(64.0), torch.cuda.Stream(), map(torch.cuda.Event, [True] * 2)
+        with torch.cuda.stream(stream):
+            start.record()
+            testing = getattr(cutlass, "testing", cute.testing)
+            time = testing.benchmark(reverse, kernel_arguments=testing.JitArguments(from_dlpack(x), 0.0))
+            end.record()
+        torch.cuda.current_stream().wait_stream(stream)
+        with pytest.raises(NotModelledError, match="CUDA graphs"):
+            torch.cuda.CUDAGraph()
+    assert (len(launches), x[0], math.isnan(time), math.isnan(start.elapsed_time(end))) == (1, 63, True, True)
+
+
 def test_what_is_patched_is_restored():
     def state():
-        owners = (torch, torch.Tensor, torch.cuda, torch.device, BaseDSL, cute.runtime)
+        owners = (torch, torch.Tensor, torch.cuda, torch.cuda.Stream, torch.device, BaseDSL, cute.runtime)
         patchable = [{key: value for key, value in vars(each).items() if callable(value)} for each in owners]
         return patchable, dict(os.environ), cula_core.current_arch(), torch.zeros(1).is_cuda
 
