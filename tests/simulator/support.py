@@ -48,22 +48,16 @@ def run(body, arch="sm_90a", *, threads=64, blocks=1, cluster=1, shared=16 << 10
 
 
 @contextmanager
-def without(opcode, source=""):
-    """In this block kernels lack the instructions that start with `opcode`, from source lines that hold `source`.
-
-    A wait for an mbarrier succeeds at once.
-    """
-    import linecache
+def without(opcode):
+    """In this block kernels lack the instructions that start with `opcode`."""
 
     def altered(address):
         text = original(address)
         lines = text.split("\n")
         for each in ptx.statements(text):
-            line = linecache.getline(*each.sources[0]) if each.sources else ""
-            if each.kind == "instruction" and each.opcode.startswith(opcode) and source in line:
-                instead = f"mov.pred {each.arguments[0].terms[0]}, 1;" if "_wait." in opcode else ""
+            if each.kind == "instruction" and each.opcode.startswith(opcode):
                 pattern = rf"(@!?%?\w+\s+)?{re.escape(each.opcode)}[^;]*;"
-                lines[each.line - 1] = re.sub(pattern, instead, lines[each.line - 1])
+                lines[each.line - 1] = re.sub(pattern, "", lines[each.line - 1])
         return "\n".join(lines)
 
     original = binaries.ptx_at

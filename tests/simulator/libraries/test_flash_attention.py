@@ -2,7 +2,9 @@
 
 import pytest
 
-from tests.simulator.libraries.support import assert_near, random, torch
+from cula_core.simulator import HazardError
+from tests.simulator.libraries.support import assert_near, need, random, torch
+from tests.simulator.support import without
 
 
 def attention(*inputs, causal=False):
@@ -33,3 +35,21 @@ def test_backward():
     reference(*exact).backward(gradient.double())
     for ours, theirs in zip(inputs, exact, strict=True):
         assert_near(ours.grad, theirs.grad)
+
+
+@pytest.mark.parametrize(
+    ("major", "opcode", "kind"),
+    [
+        (9, "fence.proxy.async", "proxy-fence"),
+        (9, "wgmma.wait_group", "early-read"),
+        (10, "tcgen05.wait::st", "early-read"),
+        (10, "fence.proxy.async", "proxy-fence"),
+    ],
+)
+def test_it_is_reported_without_one_kind_of_its_synchronisation(major, opcode, kind, request):
+    need(major)
+    if not request.config.option.simulate:
+        pytest.skip("is about the simulator's reports")
+    with without(opcode), pytest.raises(HazardError) as caught:
+        attention(*(random(1, 256, 2, 128) for _ in "qkv"))
+    assert kind in {each.kind for each in caught.value.hazards}
