@@ -52,7 +52,7 @@ def calls(op: Op[...]) -> Iterator[tuple[dict[str, Any], Form]]:
     options = {name: _options(op, name, samples) for name in op.signature.parameters}
     # Where the choices are too many to try, the last switches start off, and are added to the calls that work.
     switches = {}
-    for name, parameter in reversed(op.signature.parameters.items()):
+    for name, parameter in reversed(list(op.signature.parameters.items())):
         if prod(map(len, options.values())) > MOST_TRIED and parameter.default in (None, False):
             switches[name], options[name] = options[name], [parameter.default]
     tried = (dict(zip(options, values, strict=True)) for values in product(*options.values()))
@@ -159,7 +159,7 @@ def _facts(form: Form, instruction: str) -> set[str]:
 @cache
 def _operand_facts(operands: str) -> list[str]:
     """An operand with several terms makes two facts, because two modifiers may each give a term."""
-    facts = []
+    facts: list[str] = []
     for index, tokens in enumerate(ptx.operands_of(operands)):
         parts = [tokens[:2], tokens[2:]] if len(tokens) > 3 else [tokens]
         facts += (f"{index}{'+' * place}={' '.join(part)}" for place, part in enumerate(parts))

@@ -126,7 +126,12 @@ def _once_imported(name: str, action: Callable[[], None]) -> Iterator[None]:
             if (spec := find_spec(name)) is not None:
                 loader: Any = spec.loader
                 execute = loader.exec_module
-                loader.exec_module = lambda module: (execute(module), action())
+
+                def execute_and_act(module: Any) -> None:
+                    execute(module)
+                    action()
+
+                loader.exec_module = execute_and_act
             return spec
 
     finder = Finder()
