@@ -20,10 +20,22 @@ def lightning_tokens(batch, length=1):
     return {name: x[name] for name in "qkv"} | {"g_gamma": -torch.rand(HEADS, device="cuda")}
 
 
-def pools(batch):
+def gdn_tokens(batch, length=1):
+    """With 16 heads of q and k, and the flags of the softplus gate."""
+    x = tokens(batch, length)
+    narrowed = {
+        "q": x["q"][:, :, :16],
+        "k": x["k"][:, :, :16],
+        "g": x["g"][..., 0],
+        "dt_bias": x["dt_bias"][:HEADS],
+    }
+    return x | {name: each.contiguous() for name, each in narrowed.items()} | GATE | {"lower_bound": None}
+
+
+def pools(batch, dtype=torch.float32):
     """At least 256 MiB of states, taken in turn as a model's layers take theirs."""
-    count = max(2, (256 << 20) // (4 * batch * HEADS * SIZE * SIZE))
-    return [torch.randn(batch, HEADS, SIZE, SIZE, device="cuda") for _ in range(count)]
+    count = max(2, (256 << 20) // (dtype.itemsize * batch * HEADS * SIZE * SIZE))
+    return [torch.randn(batch, HEADS, SIZE, SIZE, device="cuda", dtype=dtype) for _ in range(count)]
 
 
 def shuffled(batch):

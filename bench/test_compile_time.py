@@ -10,8 +10,13 @@ import cula_core
 TARGET_RATIO = 1.25
 SHIPPED = {
     **dict.fromkeys(
-        (f"kda.decode:{name}" for name in ("example", "recurrent", "verify", "commit")), "sm_90a"
+        (
+            f"kda.decode:{name}"
+            for name in ("example", "narrow_pool", "fused", "recurrent", "verify", "commit")
+        ),
+        "sm_90a",
     ),
+    **dict.fromkeys((f"gdn.decode:{name}" for name in ("example", "fused", "recurrent", "verify")), "sm_90a"),
     **dict.fromkeys((f"lightning.decode:{name}" for name in ("example", "recurrent", "verify")), "sm_90a"),
     "kda.prefill:example": "sm_90a",
     "kda.backward.kernel:sweep_example": "sm_90a",

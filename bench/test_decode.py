@@ -38,7 +38,7 @@ def cula_no_overlap(batch):
     arch = arch_of(*torch.cuda.get_device_capability())
     launch = compiled(DecodeKernel, VARIANT, False, arch=arch)  # no overlap
     token = [x[name] for name in ("q", "k", "v", "g", "beta")]
-    rest = (x["A_log"], x["dt_bias"], torch.empty_like(x["v"]), SIZE**-0.5, GATE["lower_bound"])
+    rest = (x["A_log"], x["dt_bias"], torch.empty_like(x["v"]), SIZE**-0.5, GATE["lower_bound"], None)
     return [partial(launch, *token, pool, indices, *rest) for pool in states]
 
 

@@ -28,6 +28,7 @@ from cula_kernels.device.jit import Bundle, JitFunction
 from cula_kernels.device.math import Floats, mod, sigmoid, times
 from cula_kernels.device.ptxas import issue_loads
 from cula_kernels.recurrent.decode import down_first_axis, fake_decode_arguments
+from cula_kernels.recurrent.passage import Passage
 from cula_kernels.recurrent.pool import Overlap, is_live
 from cula_kernels.recurrent.share import WARP, Share, Sharing
 from cula_kernels.recurrent.step import Token, TokenTensors, read_out, take_token
@@ -78,11 +79,14 @@ class FusedDecodeKernel(JitFunction):
 
     def __init__(self, variant: Variant, convolution: ConvolutionForm | None, norm: NormForm | None) -> None:
         self.variant, self.convolution, self.norm = variant, convolution, norm
-        self.sharing = Sharing.dense(variant.key_size, variant.value_size, variant.pool.run)
+        self.sharing = Sharing.dense(variant.key_size, variant.value_size)
+        self.passage = Passage(variant.pool, self.sharing, variant.key_size)
         self.group = variant.value_heads // variant.heads if convolution else 1
         """How many heads read one history."""
-        wave = 128 * (512 // self.sharing.threads)
-        self.overlap = Overlap(variant.pool, self.sharing, wave, wave // 2)
+        # A wave of whole heads is as much as L2 should be asked for, so no block prefetches for a later one.
+        self.overlap = Overlap(
+            variant.pool, self.sharing, wave=132 * (512 // self.sharing.threads), leaders=0
+        )
 
     def fake_arguments(self) -> tuple[object, ...]:
         variant, convolution, norm = self.variant, self.convolution, self.norm
@@ -144,7 +148,7 @@ class FusedDecodeKernel(JitFunction):
     def _launch_options(self, batch: Int32) -> dict[str, object]:
         options = self.sharing.launch_shape(batch * (self.variant.value_heads // self.turns()))
         cluster = {"cluster": (self.cluster(), 1, 1)} if self.cluster() > 1 else {}
-        return options | cluster | {"use_pdl": self._overlaps()}
+        return options | cluster | {"use_pdl": self._overlaps(), "smem": self.passage.shared_bytes()}
 
     @cute.kernel
     def fused_decode(self, inputs: Bundle, others: Bundle) -> None:
@@ -156,7 +160,8 @@ class FusedDecodeKernel(JitFunction):
         sizes = (2 * variant.key_size + variant.value_size, variant.value_size)
         convolved, outputs = (cute.arch.alloc_smem(Float32, size, alignment=16) for size in sizes)
         if self._overlaps():
-            self.overlap.await_previous_kernel(tensors.pool, tensors.indices)
+            meanwhile = self.convolution and partial(_prefetch_convolution, self, tensors, head)
+            self.overlap.await_previous_kernel(tensors.pool, tensors.indices, meanwhile)
         slot = Int64(tensors.indices[n])
 
         def take_turn(turn: Int32) -> None:
@@ -188,14 +193,15 @@ class FusedDecodeKernel(JitFunction):
         def advance() -> None:
             stored = tensors.pool[slot, head, None, None]
             history = convolution.load_history(slot) if convolution else []
-            fetched = share.fetch_state(stored)
+            fetched = self.passage.fetch(share, stored)
             issue_loads()
             token = (
                 Token(*convolution.run(share, slot, history, convolved), *loaded) if convolution else loaded
             )
             prepared = transform(token)
             state = take_token(share, fetched(), prepared, token.v)
-            share.store_state(stored, state)
+            self.passage.store(share, stored, state)
+            issue_loads()
             result = read_out(share, state, prepared.q, tensors.scale)
             if norm:
                 share.store_own(cute.make_tensor(outputs, cute.make_layout(variant.value_size)), result)
@@ -209,17 +215,40 @@ class FusedDecodeKernel(JitFunction):
 
 
 class _Channel(NamedTuple):
-    """One channel that a thread convolves."""
+    """One channel that a thread convolves. A thread that has none left reads the last one again."""
 
     place: Int32
     """Among the head's q, k and v, end to end."""
     index: Int32
     """Among all the layer's channels: every head of q, then of k, then of v."""
-    x: Float32
-    weights: Floats
-    bias: Float32 | float
-    is_written: Boolean
-    """Whether this thread is the one that updates its history."""
+    within: Int32
+    """In its own vector."""
+    in_q: Boolean
+    in_v: Boolean
+
+    @classmethod
+    def all_of(cls, kernel: FusedDecodeKernel, head: Int32) -> list["_Channel"]:
+        variant, key_head, channels = kernel.variant, head // kernel.group, []
+        key_size, keys = variant.key_size, variant.heads * variant.key_size
+        size = 2 * key_size + variant.value_size
+        for first in range(0, size, kernel.sharing.threads):
+            place = cute.arch.thread_idx()[0] + first
+            read = cutlass.min(place, Int32(size - 1))
+            in_q, in_v = read < key_size, read >= 2 * key_size
+            within = read - pick(in_q, Int32(0), pick(in_v, Int32(2 * key_size), key_size))
+            start = pick(
+                in_v, 2 * keys + head * variant.value_size, key_head * key_size + pick(in_q, Int32(0), keys)
+            )
+            channels.append(cls(place, start + within, within, in_q, in_v))
+        return channels
+
+
+def _prefetch_convolution(kernel: FusedDecodeKernel, tensors: _Tensors, head: Int32, slot: Int64) -> None:
+    """Without this the first wave would wait for DRAM here, though its states are in L2."""
+    for each in _Channel.all_of(kernel, head):
+        for vector in (tensors.conv_weight[each.index, None], tensors.conv_state[slot, each.index, None]):
+            for i in range(cute.size(vector)):
+                ops.prefetch(vector.iterator + i * vector.stride[0])
 
 
 class _Convolution:
@@ -228,69 +257,57 @@ class _Convolution:
     def __init__(
         self, kernel: FusedDecodeKernel, inputs: TokenTensors, tensors: _Tensors, n: Int64, head: Int32
     ):
-        self._kernel, self._tensors = kernel, tensors
+        self._kernel, self._tensors, group = kernel, tensors, kernel.group
         self._size = 2 * kernel.variant.key_size + kernel.variant.value_size
-        places = (cute.arch.thread_idx()[0] + first for first in range(0, self._size, kernel.sharing.threads))
-        self._channels = [self._load(inputs, n, head, place) for place in places]
-
-    def _load(self, inputs: TokenTensors, n: Int64, head: Int32, wanted: Int32) -> _Channel:
-        """A thread that has no channel left loads the last one again."""
-        variant, group, tensors = self._kernel.variant, self._kernel.group, self._tensors
-        key_size, key_head, place = (
-            variant.key_size,
-            head // group,
-            cutlass.min(wanted, Int32(self._size - 1)),
+        self._channels, self._is_last = _Channel.all_of(kernel, head), mod(head, group) == group - 1
+        vectors = (
+            inputs.q[n, 0, head // group, None],
+            inputs.k[n, 0, head // group, None],
+            inputs.v[n, 0, head, None],
         )
-        in_q, in_v = place < key_size, place >= 2 * key_size
-
-        def choose(of_q: Any, of_k: Any, of_v: Any) -> Any:
-            return pick(in_q, of_q, pick(in_v, of_v, of_k))
-
-        channel = place - choose(Int32(0), Int32(key_size), Int32(2 * key_size))
-        vectors = (inputs.q[n, 0, key_head, None], inputs.k[n, 0, key_head, None], inputs.v[n, 0, head, None])
-        address = choose(*(Int64((each.iterator + channel * each.stride[0]).toint()) for each in vectors))
-        pointer = cute.make_ptr(variant.dtype, address, inputs.q.memspace, assumed_align=2)
-        keys = variant.heads * key_size
-        index = channel + choose(
-            key_head * key_size, keys + key_head * key_size, 2 * keys + head * variant.value_size
-        )
-        return _Channel(
-            wanted,
-            index,
-            cute.make_tensor(pointer, cute.make_layout(1))[0].to(Float32),
-            _load_vector(tensors.conv_weight[index, None]),
-            0.0 if tensors.conv_bias is None else tensors.conv_bias[index].to(Float32),
-            (wanted < self._size) & (in_v | (mod(head, group) == group - 1)),
-        )
+        self._inputs = [_load_input(vectors, each) for each in self._channels]
+        self._weights = [_load_vector(tensors.conv_weight[each.index, None]) for each in self._channels]
+        bias = tensors.conv_bias
+        self._biases = [0.0 if bias is None else bias[each.index].to(Float32) for each in self._channels]
 
     def load_history(self, slot: Int64) -> list[Floats]:
-        """For each channel, the inputs that the convolution reads."""
-        return [
-            _load_vector(self._tensors.conv_state[slot, each.index, None], len(each.weights) - 1)
-            for each in self._channels
+        """For each channel, the inputs that the convolution reads. They come ahead of the state, which takes longer."""
+        count = len(self._weights[0]) - 1
+        history = [
+            _load_vector(self._tensors.conv_state[slot, each.index, None], count) for each in self._channels
         ]
+        issue_loads()
+        if self._kernel.cluster() > 1:
+            ops.barrier_cluster_arrive()
+        return history
 
     def run(
         self, share: Share, slot: Int64, history: list[Floats], convolved: cute.Pointer
     ) -> tuple[Any, ...]:
         """The token's q, k and v, as `share` deals them out. The history moves on by one input."""
-        windows = [(*before, each.x) for before, each in zip(history, self._channels, strict=True)]
-        for window, each in zip(windows, self._channels, strict=True):
-            y = reduce(add, times(window, each.weights), each.bias)
+        windows = [(*before, x) for before, x in zip(history, self._inputs, strict=True)]
+        for each, window, weights, bias in zip(
+            self._channels, windows, self._weights, self._biases, strict=True
+        ):
+            y = reduce(add, times(window, weights), bias)
             when(each.place < self._size, partial(ops.st_shared, convolved + each.place, (y * sigmoid(y),)))
+        ops.barrier_sync(0)
         if self._kernel.cluster() > 1:
-            ops.barrier_cluster_arrive()
             ops.barrier_cluster_wait()
-        else:
-            ops.barrier_sync(0)
-        for window, each in zip(windows, self._channels, strict=True):
-            when(
-                each.is_written,
-                partial(_store_latest, self._tensors.conv_state[slot, each.index, None], window),
-            )
+        for each, window in zip(self._channels, windows, strict=True):
+            is_written = (each.place < self._size) & (each.in_v | self._is_last)
+            when(is_written, partial(_store_latest, self._tensors.conv_state[slot, each.index, None], window))
         key_size = self._kernel.variant.key_size
         q, k = (share.read_channels(convolved + start, key_size) for start in (0, key_size))
         return q, k, *ops.ld_shared(convolved + 2 * key_size + share.own_row, dtype=Float32)
+
+
+def _load_input(vectors: tuple[cute.Tensor, ...], channel: _Channel) -> Float32:
+    """From q, k or v. Choosing the address makes it one load."""
+    of_q, of_k, of_v = (Int64((each.iterator + channel.within * each.stride[0]).toint()) for each in vectors)
+    address = pick(channel.in_q, of_q, pick(channel.in_v, of_v, of_k))
+    pointer = cute.make_ptr(vectors[0].element_type, address, vectors[0].memspace, assumed_align=2)
+    return cute.make_tensor(pointer, cute.make_layout(1))[0].to(Float32)
 
 
 def _load_vector(vector: cute.Tensor, last: int | None = None) -> Floats:

@@ -6,9 +6,6 @@ barrier. Along K the group's lanes interleave in quads of four channels, and one
     channel   0..3    4..7    ...   4(L-1)..   4L..     ...
     lane      0       1       ...   L-1        0        ...       (L lanes to a group)
 
-Neighbouring threads take neighbouring memory. For a state stored as `[V, K]` they are a group's lanes. For one stored
-as `[K, V]` they are the same lane of each of the warp's groups, and one access is a run of rows.
-
 A sum over K adds the quads in one order however they are dealt out, so every layout gives the same bits.
 """
 
@@ -18,7 +15,7 @@ from functools import reduce
 from operator import add
 from typing import Any, Final
 
-from cutlass import Boolean, Float32, Int32, Int64, cute
+from cutlass import Boolean, Float32, Int32, Int64, Numeric, cute
 
 from cula_core import ops
 from cula_kernels.device.math import Channels, Floats, mod, narrow, plus, sum_over_lanes, widen
@@ -55,22 +52,16 @@ class Sharing:
     rows: int
     """State rows that a group holds: a power of two, at most `lanes`."""
     block_rows: int
-    run: int = 0
-    """If not 0, neighbouring threads are in different groups, which take the rows in turn, this many at a time."""
 
     @classmethod
-    def light(cls, key_size: int, block_rows: int, by_channel: bool = False) -> "Sharing":
-        """As few rows a warp as the layout of an fp32 state allows, which keeps a token's work short."""
-        lanes = most_lanes(key_size)
-        return (
-            cls(min(lanes, 16), QUAD, block_rows, QUAD) if by_channel else cls(lanes, lanes // 4, block_rows)
-        )
+    def light(cls, key_size: int, block_rows: int) -> "Sharing":
+        """8 rows a warp, which keeps a token's work short."""
+        return cls(most_lanes(key_size), most_lanes(key_size) // 4, block_rows)
 
     @classmethod
-    def dense(cls, key_size: int, block_rows: int, run: int = 0) -> "Sharing":
+    def dense(cls, key_size: int, block_rows: int) -> "Sharing":
         """16 rows a warp: enough bytes in flight for a 16-bit state, and few enough threads for a whole head."""
-        lanes = fewest_lanes(key_size)
-        return cls(lanes, lanes // 2, block_rows, min(run, lanes // 2))
+        return cls(fewest_lanes(key_size), fewest_lanes(key_size) // 2, block_rows)
 
     @property
     def threads(self) -> int:
@@ -101,24 +92,14 @@ class Share:
     def __init__(self, sharing: Sharing, first_row: Int32, *, aligned: bool) -> None:
         thread, _, _ = cute.arch.thread_idx()
         self.sharing, self._aligned = sharing, aligned
-        groups, place = WARP // sharing.lanes, mod(thread, WARP)
-        self._run = sharing.run or sharing.rows
-        self._spacing = groups if sharing.run else 1
-        """How far apart in the warp a group's lanes are."""
-        self._place = place
-        self.lane = place // groups if sharing.run else mod(thread, sharing.lanes)
-        if sharing.run:
-            self._first_row = (
-                first_row + thread // WARP * groups * sharing.rows + mod(place, groups) * self._run
-            )
-        else:
-            self._first_row = first_row + thread // sharing.lanes * sharing.rows
+        self.lane, self.block_row = mod(thread, sharing.lanes), first_row
+        self.first_row = first_row + thread // sharing.lanes * sharing.rows
+        """Of the group."""
         self._lanes_per_row = sharing.lanes // sharing.rows
-        own = self.lane // self._lanes_per_row
-        self.own_row = self._first_row + own + own // self._run * self._run * (self._spacing - 1)
+        self.own_row = self.first_row + self.lane // self._lanes_per_row
 
     def rows(self) -> list[Int32]:
-        return [self._first_row + offset for offset in self._row_offsets()]
+        return [self.first_row + i for i in range(self.sharing.rows)]
 
     def load_channels(self, vector: cute.Tensor) -> Channels:
         """This lane's channels of a vector of length K."""
@@ -141,15 +122,13 @@ class Share:
 
     def write_channels(self, vector: cute.Pointer, channels: Channels) -> None:
         first = vector + QUAD * self.lane
-        for i, quad in enumerate(_pieces(channels, QUAD)):
+        for i, quad in enumerate(pieces_of(channels, QUAD)):
             ops.st_shared(first + QUAD * self.sharing.lanes * i, quad)
 
     def load_per_row(self, vector: cute.Tensor) -> PerRow:
         """The entries of an fp32 vector of length V that belong to this group's rows."""
-        width = min(self._run, QUAD)
-        return _widened(
-            _fetch(vector.iterator + self._first_row, self._row_offsets()[::width], width), vector
-        )
+        starts, width = self.row_runs(Float32)
+        return _widened(_fetch(vector.iterator + self.first_row, starts, width), vector)
 
     def fetch_state(self, state: cute.Tensor) -> Callable[[], Rows]:
         """Start loading this thread's part of a state. The function that it gives waits for it, and widens it."""
@@ -161,8 +140,8 @@ class Share:
             return lambda: rows
         words = _fetch(*accesses)
         if _is_unit(state.stride[1]):
-            return lambda: _pieces(_widened(words, state), key_size // self.sharing.lanes)
-        return lambda: tuple(zip(*_pieces(_widened(words, state), self.sharing.rows), strict=True))
+            return lambda: pieces_of(_widened(words, state), key_size // self.sharing.lanes)
+        return lambda: tuple(zip(*pieces_of(_widened(words, state), self.sharing.rows), strict=True))
 
     def store_state(self, state: cute.Tensor, rows: Rows) -> None:
         if (accesses := self._accesses(state)) is None:
@@ -184,42 +163,44 @@ class Share:
     def own_dot(self, rows: Rows, b: Channels) -> Float32:
         """The inner product of `own_row` with `b`."""
         sums = [_local_dot(row, b) for row in rows]
-        own = sum_over_lanes(sums, self._place, self._lanes_per_row * self._spacing)
-        return self._sum_over(self._lanes_per_row, own)
+        return self._sum_over(self._lanes_per_row, sum_over_lanes(sums, self.lane, self._lanes_per_row))
 
     def gather(self, own: Float32) -> PerRow:
         """Each row's number, from the lanes that stand for it."""
-        first, step = self._place - self.lane * self._spacing, self._lanes_per_row * self._spacing
-        return tuple(ops.shfl(own, first + i * step) for i in range(self.sharing.rows))
+        width: Any = self.sharing.lanes
+        return tuple(ops.shfl(own, lane, width=width) for lane in range(0, width, self._lanes_per_row))
+
+    def row_runs(self, dtype: type[Numeric]) -> tuple[range, int]:
+        """Where the group's rows are neighbours in memory: the first of each access, and the rows in one."""
+        width = min(self.sharing.rows, 128 // dtype.width)
+        return range(0, self.sharing.rows, width), width
+
+    def channel_offsets(self, size: int) -> list[int]:
+        """This lane's channels, counted from its first."""
+        return [start + i for start in self._quad_offsets(size) for i in range(QUAD)]
 
     def _sum_over(self, lanes: int, total: Float32) -> Float32:
         while lanes := lanes // 2:
-            total += ops.shfl(total, lanes * self._spacing, mode="bfly")
+            total += ops.shfl(total, lanes, mode="bfly")
         return total
-
-    def _row_offsets(self) -> list[int]:
-        return [i // self._run * self._run * self._spacing + i % self._run for i in range(self.sharing.rows)]
 
     def _quad_offsets(self, size: int) -> range:
         return range(0, size, QUAD * self.sharing.lanes)
 
-    def _channel_offsets(self, size: int) -> list[int]:
-        return [start + i for start in self._quad_offsets(size) for i in range(QUAD)]
-
     def _channels(self, size: int) -> list[Int32]:
-        return [QUAD * self.lane + offset for offset in self._channel_offsets(size)]
+        return [QUAD * self.lane + offset for offset in self.channel_offsets(size)]
 
     def _accesses(self, state: cute.Tensor) -> tuple[cute.Pointer, list[int], int] | None:
         """This thread's first element, and the offset and width of each access. None if the state is not packed."""
-        (value_size, key_size), rows = state.shape, self._row_offsets()
+        value_size, key_size = state.shape
         if _is_unit(state.stride[1]):
-            offsets = [row * key_size + start for row in rows for start in self._quad_offsets(key_size)]
-            return state.iterator + (self._first_row * key_size + QUAD * self.lane), offsets, QUAD
+            quads = self._quad_offsets(key_size)
+            offsets = [row * key_size + start for row in range(self.sharing.rows) for start in quads]
+            return state.iterator + (self.first_row * key_size + QUAD * self.lane), offsets, QUAD
         if _is_unit(state.stride[0]):
-            offsets = [
-                c * value_size + row for c in self._channel_offsets(key_size) for row in rows[:: self._run]
-            ]
-            return state.iterator + (QUAD * self.lane * value_size + self._first_row), offsets, self._run
+            starts, width = self.row_runs(state.element_type)
+            offsets = [c * value_size + row for c in self.channel_offsets(key_size) for row in starts]
+            return state.iterator + (QUAD * self.lane * value_size + self.first_row), offsets, width
         return None
 
 
@@ -227,15 +208,15 @@ def _is_unit(stride: Any) -> bool:
     return isinstance(stride, int) and stride == 1
 
 
-def _pieces(values: Sequence[Any], size: int) -> Rows:
+def pieces_of(values: Sequence[Any], size: int) -> Rows:
     return tuple(tuple(values[i : i + size]) for i in range(0, len(values), size))
 
 
 def _local_dot(a: Channels, b: Channels) -> Float32:
     """Over one lane's channels. Its quads are paired as the shuffles would pair them, were they in lanes apart."""
-    sums = tuple(reduce(add, quad) for quad in _pieces([x * y for x, y in zip(a, b, strict=True)], QUAD))
+    sums = tuple(reduce(add, quad) for quad in pieces_of([x * y for x, y in zip(a, b, strict=True)], QUAD))
     while len(sums) % 2 == 0:
-        sums = plus(*_pieces(sums, len(sums) // 2))
+        sums = plus(*pieces_of(sums, len(sums) // 2))
     return reduce(add, sums)
 
 
@@ -250,7 +231,7 @@ def _widened(words: Sequence[Any], tensor: cute.Tensor) -> Floats:
 
 
 def _store(first: cute.Pointer, offsets: Sequence[int], values: Sequence[Float32]) -> None:
-    for offset, piece in zip(offsets, _pieces(values, len(values) // len(offsets)), strict=True):
+    for offset, piece in zip(offsets, pieces_of(values, len(values) // len(offsets)), strict=True):
         ops.st_global(first + offset, piece if first.dtype is Float32 else narrow(piece, first.dtype))
 
 

@@ -24,16 +24,9 @@ class PoolForm:
     has_null: bool = False
     """Whether the call names a slot that means padding."""
 
-    @property
-    def run(self) -> int:
-        """The rows in one access, where they are neighbours in memory."""
-        return 128 // self.dtype.width if self.layout == "channels" else 0
-
     def sharing(self, key_size: int) -> Sharing:
         """For a state that passes through once, in blocks of 64 rows."""
-        if self.dtype is Float32:
-            return Sharing.light(key_size, 64, by_channel=self.layout == "channels")
-        return Sharing.dense(key_size, 64, self.run)
+        return (Sharing.light if self.dtype is Float32 else Sharing.dense)(key_size, 64)
 
     def fake(self, state_shape: tuple[int, int, int]) -> cute.Tensor:
         shape = (cute.sym_int64(), *state_shape)

@@ -4,7 +4,6 @@ from collections.abc import Hashable
 from typing import Any, Final
 
 import torch
-from torch.autograd.graph import increment_version
 
 from cula_core import fingerprint
 from cula_kernels.recurrent.decode import DecodeKernel
@@ -13,12 +12,15 @@ from cula_kernels.runtime.arguments import MAX_STATES, NUMERIC, Arguments
 from cula_kernels.runtime.launch import Launch, card_at, card_of, mark_written, new_output
 from cula_kernels.runtime.recurrent import Describe, Given, TokenCall, numeric_of
 
-shortcuts: dict[Hashable, tuple[Launch, int, float]] = {}
+shortcuts: dict[Hashable, tuple[Launch, int, float, bool]] = {}
 """For the few facts that tell one model's decode calls from another's: the latest aligned kernel, the largest batch
-that it takes, and its default scale."""
+that it takes, its default scale, and whether that call's parameters had to be flattened."""
 
-_MISMATCHES = (AttributeError, TypeError, ValueError, BufferError, RuntimeError, IndexError, OverflowError)
-"""What a wrong argument raises on a shortcut: in Python, in TVM-FFI's checks, or as torch hands a tensor over."""
+_increment_versions = torch._C._increment_version
+"""What `mark_written` comes down to, in half the time."""
+
+_MISMATCHES = (AttributeError, TypeError, ValueError, BufferError, RuntimeError, LookupError, OverflowError)
+"""What a missing shortcut or a wrong argument raises: in Python, in TVM-FFI, or as torch hands a tensor over."""
 
 NO_LAYER: Final = (None,) * 7
 """The `layer` of a function that has no fused step."""
@@ -46,7 +48,7 @@ def run_decode(
     """
     q, k, v, g, beta, state, indices, rates, dt_bias, out = tensors
     conv_state, conv_weight, conv_bias, gate, norm_weight, eps, activation = layer
-    like = o = None
+    like = None
     try:
         if (index := state.get_device()) >= 0:
             down, across, heads, key_size = q.shape
@@ -55,40 +57,30 @@ def run_decode(
             # fmt: off
             like = (
                 describe, flags, fingerprint(card_at(index).arch),
-                heads, value_heads, key_size, value_size, q.dtype, state.dtype, state.stride()[3],
+                heads, value_heads, key_size, value_size, q.dtype, state.dtype, state.stride(3),
                 rates is None, dt_bias is None, constant is None, null_slot is None,
                 fused and (
                     conv_state is None, conv_weight is None, conv_bias is None, gate is None, norm_weight is None,
                     activation,
                 ),
             )
-            # fmt: on
-            shortcut = shortcuts.get(like)
-            if (
-                shortcut
-                and (across == 1 or down == 1)
-                and 0 < down * across == indices.shape[0] <= shortcut[1]
-            ):
-                result = new_output(v) if out is None else out
-                # fmt: off
-                values = (
-                    q, k, v, g, beta, state, indices,
-                    rates if rates is None or rates.ndim == 1 else rates.flatten(),
-                    dt_bias if dt_bias is None or dt_bias.ndim == 1 else dt_bias.flatten(),
-                    result, shortcut[2] if scale is None else scale, 0.0 if constant is None else constant, null_slot,
-                )
-                # fmt: on
+            launch, most, factor, flattens = shortcuts[like]
+            if (across == 1 or down == 1) and 0 < down * across == indices.numel() <= most:
+                o = new_output(v) if out is None else out
+                factor, number = factor if scale is None else scale, 0.0 if constant is None else constant
+                by_head, biases = (_flat(rates), _flat(dt_bias)) if flattens else (rates, dt_bias)
                 if fused:
-                    shortcut[0](*values, conv_state, conv_weight, conv_bias, gate, norm_weight, eps)
+                    launch(
+                        q, k, v, g, beta, state, indices, by_head, biases, o, factor, number, null_slot,
+                        conv_state, conv_weight, conv_bias, gate, norm_weight, eps,
+                    )
                 else:
-                    shortcut[0](*values)
-                o = result
+                    launch(q, k, v, g, beta, state, indices, by_head, biases, o, factor, number, null_slot)
+                _increment_versions((state, o) if conv_state is None else (state, o, conv_state))
+                return o
+            # fmt: on
     except _MISMATCHES:
         pass  # Nothing was launched.
-    if o is not None:
-        written = (state,) if conv_state is None else (state, conv_state)
-        increment_version(written if out is None else (*written, out))
-        return o
     required = {"q": q, "k": k, "v": v, "state": state, "indices": indices}
     optional = {"out": out, **dict(zip(_LAYER, layer, strict=False))}
     given = Given(function, required, optional, {"scale": scale, "null_slot": null_slot, "norm_eps": eps})
@@ -97,6 +89,7 @@ def run_decode(
 
 def _decode_checked(call: TokenCall, activation: Any, like: Hashable | None) -> torch.Tensor:
     arguments, tensors = call.arguments, call.arguments.tensors
+    flattens = any(each is not None and each.ndim != 1 for each in call.parameters())
     arguments.check_decode()
     convolution, norm = _convolution_form(arguments), _norm_form(arguments, activation)
     arguments.check_devices("state")
@@ -113,7 +106,8 @@ def _decode_checked(call: TokenCall, activation: Any, like: Hashable | None) -> 
         launch = card_of(pool).launcher(DecodeKernel, variant)
         launch(*values)
     if variant.aligned and variant.pool.layout != "strided" and like is not None:
-        shortcuts[like] = _without_keywords(launch), MAX_STATES // variant.value_heads, variant.key_size**-0.5
+        most = MAX_STATES // variant.value_heads
+        shortcuts[like] = _without_keywords(launch), most, variant.key_size**-0.5, flattens
     mark_written(pool, tensors.get("out"), tensors.get("conv_state"))
     return o
 
@@ -170,6 +164,10 @@ def _norm_form(arguments: Arguments, activation: Any) -> NormForm | None:
         numeric_of(weight),
         size if weight is None else len(weight),
     )
+
+
+def _flat(parameter: Any) -> Any:
+    return None if parameter is None else parameter.flatten()
 
 
 def _without_keywords(launch: Launch) -> Launch:
