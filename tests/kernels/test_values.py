@@ -31,13 +31,29 @@ def test_decode(family, gate):
         pool_cases.assert_matches(call, pool_cases.decode(**call), expected)
 
 
-@pytest.mark.parametrize("length", [3, 8], ids=["few", "many"])
+@pytest.mark.parametrize("by_channel", [False, True])
+@pytest.mark.parametrize(
+    ("family", "sizes", "pool_dtype"),
+    [("kda", (128, 128), torch.bfloat16), ("gdn", (96, 192), torch.float32)],
+    ids=str,
+)
+def test_decode_alone_and_with_its_layer(family, sizes, pool_dtype, by_channel):
+    call = pool_cases.make_call(3, 1, 2, *sizes, family=family, pool_dtype=pool_dtype, by_channel=by_channel)
+    call["null_slot"] = int(call["indices"][1])
+    for each in (call, pool_cases.with_layer(call)):
+        pool_cases.assert_layer_right(each)
+
+
 @pytest.mark.parametrize("family", families())
-def test_verify_and_commit(family, length):
-    call = pool_cases.make_call(2, 1, 2, family=family, length=length)
-    call["counts"] = torch.tensor([length, 2], dtype=torch.int32, device="cuda")
-    expected = pool_cases.reference(call)
-    pool_cases.assert_matches(call, pool_cases.speculate(**call), expected)
+def test_verify_and_commit(family):
+    """Of trees for KDA, and of chains on a bf16 pool stored `[K, V]` for Lightning."""
+    pool = {} if family == "kda" else {"pool_dtype": torch.bfloat16, "by_channel": True}
+    for length in (3, 8, 16):
+        call = pool_cases.make_call(2, 1, 1, family=family, length=length, **pool)
+        call = pool_cases.random_trees(call) if family == "kda" else call
+        call["counts"] = torch.tensor([length, 2], dtype=torch.int32, device="cuda")
+        expected = (pool_cases.tree_reference if family == "kda" else pool_cases.reference)(call)
+        pool_cases.assert_matches(call, pool_cases.speculate(**call), expected)
 
 
 @pytest.mark.parametrize("family", families())

@@ -1,6 +1,6 @@
 """Device code that runs a recurrence token by token, with its state in registers. It knows no recurrence by name.
 
-`share` deals a state out among threads, and `passage` brings it to them. `step` is one token on a share, and holds
+`share` deals a state out among threads, and `transit` brings it to them. `step` is one token on a share, and holds
 `TokenRule`, which is what a recurrence supplies. `variant` says what a kernel is compiled for, `pool` how it reaches a
 pool of states, and `bounds` how it finds a packed sequence. The kernels are in `decode`, `fused` and `sequence`.
 """

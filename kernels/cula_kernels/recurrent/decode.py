@@ -13,10 +13,10 @@ import cula_core
 from cula_kernels.device.flow import branch, pick
 from cula_kernels.device.jit import Bundle, JitFunction
 from cula_kernels.device.ptxas import issue_loads
-from cula_kernels.recurrent.passage import Passage
 from cula_kernels.recurrent.pool import Overlap, is_live
 from cula_kernels.recurrent.share import Share
 from cula_kernels.recurrent.step import TokenTensors, read_out, take_token
+from cula_kernels.recurrent.transit import Transit
 from cula_kernels.recurrent.variant import Variant, strided
 
 
@@ -30,7 +30,7 @@ class DecodeKernel(JitFunction):
     def __init__(self, variant: Variant, overlap: bool = True, either_axis: bool = True) -> None:
         self.variant, self.either_axis = variant, either_axis
         self.sharing = variant.pool.sharing(variant.key_size)
-        self.passage = Passage(variant.pool, self.sharing, variant.key_size)
+        self.transit = Transit(variant.pool, self.sharing, variant.key_size)
         wave = 128 * (512 // self.sharing.threads)
         self.overlap = Overlap(variant.pool, self.sharing, wave, wave // 2) if overlap else None
 
@@ -73,7 +73,7 @@ class DecodeKernel(JitFunction):
             self._overlaps() and self.sharing.threads == 256 and cula_core.current_arch().startswith("sm_90")
         )
         return self.sharing.launch_shape(blocks) | {
-            "smem": 76 << 10 if reserves else self.passage.shared_bytes(),
+            "smem": 76 << 10 if reserves else self.transit.shared_bytes(),
             "use_pdl": self._overlaps(),
         }
 
@@ -105,11 +105,11 @@ class DecodeKernel(JitFunction):
 
         def advance() -> None:
             stored = pool[slot, head, None, None]
-            fetched = self.passage.fetch(share, stored)
+            fetched = self.transit.fetch(share, stored)
             issue_loads()
             prepared = transform(token)
             state = take_token(share, fetched(), prepared, token.v)
-            self.passage.store(share, stored, state)
+            self.transit.store(share, stored, state)
             share.store_own(o, read_out(share, state, prepared.q, scale))
 
         branch(is_live(slot, pool, null_slot), advance, lambda: share.store_own(o, Float32(0)))

@@ -28,10 +28,10 @@ from cula_kernels.device.jit import Bundle, JitFunction
 from cula_kernels.device.math import Floats, mod, sigmoid, times
 from cula_kernels.device.ptxas import issue_loads
 from cula_kernels.recurrent.decode import down_first_axis, fake_decode_arguments
-from cula_kernels.recurrent.passage import Passage
 from cula_kernels.recurrent.pool import Overlap, is_live
 from cula_kernels.recurrent.share import WARP, Share, Sharing
 from cula_kernels.recurrent.step import Token, TokenTensors, read_out, take_token
+from cula_kernels.recurrent.transit import Transit
 from cula_kernels.recurrent.variant import Dtype, Variant, strided
 
 _LARGEST_CLUSTER: Final = 8
@@ -80,7 +80,7 @@ class FusedDecodeKernel(JitFunction):
     def __init__(self, variant: Variant, convolution: ConvolutionForm | None, norm: NormForm | None) -> None:
         self.variant, self.convolution, self.norm = variant, convolution, norm
         self.sharing = Sharing.dense(variant.key_size, variant.value_size)
-        self.passage = Passage(variant.pool, self.sharing, variant.key_size)
+        self.transit = Transit(variant.pool, self.sharing, variant.key_size)
         self.group = variant.value_heads // variant.heads if convolution else 1
         """How many heads read one history."""
         # A wave of whole heads is as much as L2 should be asked for, so no block prefetches for a later one.
@@ -148,7 +148,7 @@ class FusedDecodeKernel(JitFunction):
     def _launch_options(self, batch: Int32) -> dict[str, object]:
         options = self.sharing.launch_shape(batch * (self.variant.value_heads // self.turns()))
         cluster = {"cluster": (self.cluster(), 1, 1)} if self.cluster() > 1 else {}
-        return options | cluster | {"use_pdl": self._overlaps(), "smem": self.passage.shared_bytes()}
+        return options | cluster | {"use_pdl": self._overlaps(), "smem": self.transit.shared_bytes()}
 
     @cute.kernel
     def fused_decode(self, inputs: Bundle, others: Bundle) -> None:
@@ -193,14 +193,14 @@ class FusedDecodeKernel(JitFunction):
         def advance() -> None:
             stored = tensors.pool[slot, head, None, None]
             history = convolution.load_history(slot) if convolution else []
-            fetched = self.passage.fetch(share, stored)
+            fetched = self.transit.fetch(share, stored)
             issue_loads()
             token = (
                 Token(*convolution.run(share, slot, history, convolved), *loaded) if convolution else loaded
             )
             prepared = transform(token)
             state = take_token(share, fetched(), prepared, token.v)
-            self.passage.store(share, stored, state)
+            self.transit.store(share, stored, state)
             issue_loads()
             result = read_out(share, state, prepared.q, tensors.scale)
             if norm:

@@ -9,9 +9,9 @@ from cula_kernels.device.flow import fold
 from cula_kernels.device.jit import Bundle, JitFunction
 from cula_kernels.device.ptxas import issue_loads
 from cula_kernels.recurrent.bounds import clamped, for_unclaimed, packed_span
-from cula_kernels.recurrent.passage import Passage
 from cula_kernels.recurrent.share import Rows, Share, Sharing
 from cula_kernels.recurrent.step import Token, TokenTensors, read_out, take_token
+from cula_kernels.recurrent.transit import Transit
 from cula_kernels.recurrent.variant import PoolForm, Variant, aligned, strided
 
 
@@ -30,7 +30,7 @@ class SequenceKernel(JitFunction):
         self.variant, self.ends = variant, ends
         self.sharing = Sharing.light(variant.key_size, 32)
         form = PoolForm(layout="rows" if ends.v_first else "channels")
-        self.passage = Passage(form, self.sharing, variant.key_size)
+        self.transit = Transit(form, self.sharing, variant.key_size)
 
     def fake_arguments(self) -> tuple[object, ...]:
         variant, ends = self.variant, self.ends
@@ -71,7 +71,7 @@ class SequenceKernel(JitFunction):
         self.sequence(
             (q, k, v, g, beta, rates, dt_bias, constant), (bounds, initial, final, out), scale
         ).launch(
-            **self.sharing.launch_shape(blocks, resident=384), smem=self.passage.shared_bytes(), stream=stream
+            **self.sharing.launch_shape(blocks, resident=384), smem=self.transit.shared_bytes(), stream=stream
         )
 
     @cute.kernel
@@ -106,10 +106,10 @@ class SequenceKernel(JitFunction):
 
         first, transform = load(Int32(0)), variant.rule.transform(share, inputs, head)
         empty = ((Float32(0),) * (variant.key_size // sharing.lanes),) * sharing.rows
-        state = empty if initial is None else self.passage.fetch(share, initial[n, head, None, None])()
+        state = empty if initial is None else self.transit.fetch(share, initial[n, head, None, None])()
         state, _ = fold(0, stop - start, 1, run_token, (state, first))
         if final is not None:
-            self.passage.store(share, final[n, head, None, None], state)
+            self.transit.store(share, final[n, head, None, None], state)
         if bounds is not None:
             for_unclaimed(bounds, n, (start, stop), length, write_zeros)
 

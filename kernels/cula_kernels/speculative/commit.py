@@ -12,10 +12,10 @@ from cula_kernels.device.jit import Bundle, JitFunction
 from cula_kernels.device.math import mod
 from cula_kernels.device.ptxas import issue_loads
 from cula_kernels.recurrent.bounds import clamped
-from cula_kernels.recurrent.passage import Passage
 from cula_kernels.recurrent.pool import is_live
 from cula_kernels.recurrent.share import WARP, Rows, Share
 from cula_kernels.recurrent.step import decayed, written
+from cula_kernels.recurrent.transit import Transit
 from cula_kernels.recurrent.variant import PoolForm, Size, aligned, strided
 
 MAX_DRAFTS: Final = 16
@@ -65,7 +65,7 @@ class CommitKernel(JitFunction):
         """`integers` are the dtypes of the indices and the counts."""
         self.state_shape, self.form, self.integers, self.choice = state_shape, form, integers, choice
         self.sharing = form.sharing(state_shape[2])
-        self.passage = Passage(form, self.sharing, state_shape[2])
+        self.transit = Transit(form, self.sharing, state_shape[2])
 
     def fake_arguments(self) -> tuple[object, ...]:
         batch = cute.sym_int()
@@ -91,7 +91,7 @@ class CommitKernel(JitFunction):
         blocks = drafts.shape[0] * self.sharing.blocks_per_state(self.state_shape)
         self.commit((drafts, pool, indices, counts, tree, null_slot)).launch(
             **self.sharing.launch_shape(blocks, resident=self._resident()),
-            smem=self.passage.shared_bytes(),
+            smem=self.transit.shared_bytes(),
             stream=stream,
         )
 
@@ -137,8 +137,8 @@ class CommitKernel(JitFunction):
 
         def update() -> None:
             stored = pool[slot, head, None, None]
-            carried = fold(1, count, 1, load_and_replay, (self.passage.fetch(share, stored)(), first))
-            self.passage.store(share, stored, replay(*carried))
+            carried = fold(1, count, 1, load_and_replay, (self.transit.fetch(share, stored)(), first))
+            self.transit.store(share, stored, replay(*carried))
 
         first = load(0)
         _prefetch_drafts(drafts, n, head, self.sharing.threads)

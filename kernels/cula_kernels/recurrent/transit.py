@@ -23,7 +23,7 @@ _OTHER_USES: Final = 4 << 10
 
 
 @dataclass(frozen=True)
-class Passage:
+class Transit:
     """All threads of the block call each method."""
 
     form: PoolForm
