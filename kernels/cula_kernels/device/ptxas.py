@@ -88,6 +88,15 @@ def finished(rows: Any) -> Any:
     return rows
 
 
+def fresh_lane() -> Int32:
+    """The lane's index, read anew.
+
+    Symptom: all that follows from the index alone is computed before the loops, and the kernel spills.
+    Builds: all.
+    """
+    return Int32(Uint32(inline_ptx("mov.u32 $0, %laneid;", outputs=Int32)) & 31)
+
+
 def stepped(address: Int64, index: Int32, stride: Uint32) -> Int64:
     """`address + index * stride`, in one instruction.
 

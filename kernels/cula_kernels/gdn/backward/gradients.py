@@ -17,8 +17,9 @@ from cula_core import ops
 from cula_kernels.chunked.backward import BackwardProblem, find_span, store_channels
 from cula_kernels.chunked.checkpoints import Checkpoints, Strip
 from cula_kernels.chunked.problem import CHUNK, Work
-from cula_kernels.device.flow import either, fold, persist, pick, when
+from cula_kernels.device.flow import fold, persist, pick, when
 from cula_kernels.device.math import LOG2_E, minus, mod, plus, running_sum, sum_over_lanes, times, widen
+from cula_kernels.device.ptxas import finished, fresh_lane
 from cula_kernels.device.tiles import (
     Square,
     Tile,
@@ -30,12 +31,18 @@ from cula_kernels.device.tiles import (
     position,
     zeros,
 )
-from cula_kernels.gdn.backward.memory import SCRIBE, SPAN, SPAN_CHUNKS, WARPS, SpanBuffers, SpanInputs
+from cula_kernels.gdn.backward.memory import (
+    SCRIBE,
+    SPAN,
+    SPAN_CHUNKS,
+    SQUARES,
+    WARPS,
+    SpanBuffers,
+    SpanInputs,
+)
 from cula_kernels.gdn.gate import STEEPEST_LOG, head_gate
 from cula_kernels.gdn.prefill import GdnChunkRule
 
-_SQUARES: Final = [(late, early) for late in range(SPAN_CHUNKS) for early in range(late + 1)]
-"""The chunks of t and of j."""
 _WORK: Final = ("sequence", "head", "batch", "first", "count", "skipped", "length")
 
 
@@ -46,7 +53,7 @@ class _Totals(NamedTuple):
     """A square for each chunk."""
     dk: Any
     pairs: Any
-    """For each of the warp's two squares of pairs, `p beta` and `c beta`."""
+    """The warp's square of `p beta`, and that of `c beta`."""
 
 
 class SpanBlock:
@@ -59,13 +66,17 @@ class SpanBlock:
             SpanBuffers.fitting(rule.shape),
             cute.arch.thread_idx()[0],
         )
-        self.warp, self.lane = cute.arch.make_warp_uniform(thread // 32), mod(thread, 32)
+        self.warp = cute.arch.make_warp_uniform(thread // 32)
         self.strips = rule.shape.key_size // 16
         self.strip = cutlass.min(self.warp, self.strips - 1)
         """Spare warps repeat the last one's channels, and store nothing."""
         self.group = Int32(self.problem.group)
         self.key_heads = Int32(self.problem.heads) // self.group
         self.items = Int32(backward.spans) * self.key_heads
+
+    @property
+    def lane(self) -> Int32:
+        return fresh_lane()
 
     def run(self) -> None:
         item, fields = self._find(cute.arch.block_idx()[0])
@@ -92,7 +103,7 @@ class SpanBlock:
             return is_unused, (carried[0] + step, tuple(getattr(work, name) for name in _WORK))
 
         found: tuple[Int32, tuple[Int32, ...]] = persist(one, (first, (Int32(0),) * len(_WORK)))
-        return found
+        return cute.arch.make_warp_uniform(found[0]), tuple(map(cute.arch.make_warp_uniform, found[1]))
 
     def _span(self, item: Int32, fields: Any, turn: Int32, states: Any) -> tuple[Boolean, Any]:
         """`turn` counts the value heads that the block has taken, and `states` are S and dS of the next."""
@@ -119,21 +130,20 @@ class SpanBlock:
             return (dq, dk, pairs), states
 
         nothing = (zeros(),) * SPAN_CHUNKS
-        totals, states = fold(0, self.group, 1, head, ((nothing, nothing, ((zeros(),) * 2,) * 2), states))
+        pairs = self._each_square(lambda *_: nothing[:2], None)
+        totals, states = fold(0, self.group, 1, head, ((nothing, nothing, pairs), states))
         turn += self.group
         self._store_vectors(self.buffers.inputs(turn - 1, self.lane), work, _Totals(*totals))
         return goes_on, (following, later, turn, states)
 
-    def _load_states(self, work: Work) -> tuple[Strip, Strip]:
+    def _load_states(self, work: Work) -> tuple[Strip, ...]:
+        """This warp's channels of S before a span, and of dS after it."""
         backward, shape, index = self.backward, self.rule.shape, work.skipped // SPAN
         before = Checkpoints.of(shape, work, backward.states, SPAN_CHUNKS, self.problem.initial)
         after = Checkpoints.of(shape, work, backward.d_states, SPAN_CHUNKS, backward.d_final)
-        return (
-            before.load(before.number(index, index == 0), self.strip, self.lane),
-            after.load(
-                after.number(index + 1, work.skipped + work.count == work.length), self.strip, self.lane
-            ),
-        )
+        is_last = work.skipped + work.count == work.length
+        numbers = (before, before.number(index, index == 0)), (after, after.number(index + 1, is_last))
+        return tuple(each.load(number, self.strip, self.lane) for each, number in numbers)
 
     def _store_ends(self, inputs: SpanInputs) -> None:
         tokens = 2 * self.lane, 2 * self.lane + 1
@@ -173,31 +183,38 @@ class SpanBlock:
             *factors, beta = zip(*ends, strict=True)
             (query, recall, write), (q, k) = map(times, flows, factors), self._vectors(inputs, chunk)
             self._share_sums(chunk, plus(times(q, query), times(k, recall)), times(k, write))
-            dq.append(plus(totals.dq[chunk], query))
-            dk.append(plus(plus(totals.dk[chunk], recall), times(beta, write)))
+            sums = plus(totals.dq[chunk], query), plus(plus(totals.dk[chunk], recall), times(beta, write))
+            for each, square in zip((dq, dk), finished(sums), strict=True):
+                each.append(square)
         return tuple(dq), tuple(dk)
 
     def _each_square(self, action: Any, pairs: Any) -> Any:
-        """`action(late, early, sums)` for the warp's squares of pairs. Only the first warps have a second."""
+        """`action(late, early, sums)` for the warp's square of pairs. The first warps have a second, in shared memory."""
 
         def run(index: Int32, sums: Any) -> Any:
             late = reduce(
-                add, (pick(index >= _SQUARES.index((each, 0)), Int32(1), 0) for each in range(1, SPAN_CHUNKS))
+                add, (pick(index >= SQUARES.index((each, 0)), Int32(1), 0) for each in range(1, SPAN_CHUNKS))
             )
             return action(late, index - (late * (late + 1) >> 1), sums)
 
-        second = self.warp + WARPS
-        return run(self.warp, pairs[0]), either(
-            second < len(_SQUARES), lambda: run(second, pairs[1]), lambda: pairs[1], pairs[1]
-        )
+        def second() -> None:
+            places = [self.buffers.fields.pairs[self.warp][i][self.lane] for i in range(4)]
+            kept = [x for each in places for x in ops.ld_shared(each, num=4, dtype=Float32)]
+            p, c = run(self.warp + WARPS, (tuple(kept[:8]), tuple(kept[8:])))
+            for i, each in enumerate(places):
+                ops.st_shared(each, (p + c)[4 * i : 4 * i + 4])
+
+        first = run(self.warp, pairs)
+        when(self.warp < len(SQUARES) - WARPS, second)
+        return first
 
     def _through_pairs(
         self, inputs: SpanInputs, late: Int32, early: Int32, sums: Any
     ) -> tuple[Square, Square]:
         """`sums` with this head's (1) added. The sums of the rows and columns of y go to shared memory."""
         lane, shared = self.lane, self.buffers.fields.sums
-        of_do, of_dv = inner_products([inputs.do(late), inputs.dv(late)], inputs.r(early))
-        of_q, of_k = inner_products([inputs.q(late), inputs.k(late)], inputs.k(early))
+        of_do, of_dv = finished(inner_products([inputs.do(late), inputs.dv(late)], inputs.r(early)))
+        of_q, of_k = finished(inner_products([inputs.q(late), inputs.k(late)], inputs.k(early)))
         readers = [inputs.factors(CHUNK * late + lane // 4 + half) for half in (0, 8)]
         writers = by_column(lane, lambda token: inputs.factors(CHUNK * early + token))
         p, c, whole, strict = [], [], [], []
@@ -269,7 +286,7 @@ class SpanBlock:
         cute.arch.sync_threads()
         dq, dk, chunks = list(totals.dq), list(totals.dk), range(SPAN_CHUNKS)
         q, k = ([tiles(chunk).channels(self.strip) for chunk in chunks] for tiles in (inputs.q, inputs.k))
-        for late, early in _SQUARES:
+        for late, early in SQUARES:
             p, c = inputs.p(late), inputs.c(late)
             dq[late] = multiply(k[early], p.right_transposed(early), dq[late])
             dk[late] = multiply(k[early], c.right_transposed(early), dk[late])

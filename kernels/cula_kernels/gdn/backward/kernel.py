@@ -54,6 +54,7 @@ class GdnSweepKernel(BothWaysKernel):
 
 
 class GdnGradientKernel(ChunkedFunction):
+    crowded = True
     rule: GdnChunkRule
 
     def __init__(self, rule: GdnChunkRule) -> None:

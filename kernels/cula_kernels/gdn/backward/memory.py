@@ -18,6 +18,8 @@ SPAN: Final = SPAN_CHUNKS * CHUNK
 WARPS: Final = 8
 SCRIBE: Final = WARPS - 1
 """The warp that looks after the tokens' numbers. Its lane i has the tokens `2 i` and `2 i + 1`."""
+SQUARES: Final = [(late, early) for late in range(SPAN_CHUNKS) for early in range(late + 1)]
+"""The squares of pairs on or below the diagonal, by the chunks of t and of j."""
 
 
 class SpanInputs:
@@ -102,6 +104,9 @@ class SpanBuffers:
                     rows=Array(SPAN_CHUNKS, 4),  # of beta y, without it
                 ),
             ),
+            pairs=Array(
+                len(SQUARES) - WARPS, Array(4, Array(32, 16))
+            ),  # sums for which there are no registers
             passing=Array(WARPS, 4),  # S . dS
         )
 
