@@ -12,7 +12,7 @@ TOKENS = ("q", "k", "v", "g", "beta")
 form = pytest.mark.xdist_group
 
 
-def families(group="", names=("kda", "lightning")):
+def families(group="", names=("kda", "gdn", "lightning")):
     return [pytest.param(family, marks=form(family + group)) for family in names]
 
 

@@ -66,7 +66,7 @@ def test_the_arguments_are_those_of_fla(name, fla):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("family", families())
+@pytest.mark.parametrize("family", families(names=("kda", "lightning")))
 def test_fla_runs_and_trains_on_our_kernels_and_ignores_strays(family, fla, calls):
     function, name = (
         (fla.chunk_kda, "chunk_kda") if family == "kda" else (fla.chunk_lightning_attn, "chunk_simple_gla")

@@ -44,7 +44,7 @@ def test_decode_alone_and_with_its_layer(family, sizes, pool_dtype, by_channel):
         pool_cases.assert_layer_right(each)
 
 
-@pytest.mark.parametrize("family", families())
+@pytest.mark.parametrize("family", families(names=("kda", "lightning")))
 def test_verify_and_commit(family):
     """Of trees for KDA, and of chains on a bf16 pool stored `[K, V]` for Lightning."""
     pool = {} if family == "kda" else {"pool_dtype": torch.bfloat16, "by_channel": True}
@@ -56,7 +56,7 @@ def test_verify_and_commit(family):
         pool_cases.assert_matches(call, pool_cases.speculate(**call), expected)
 
 
-@pytest.mark.parametrize("family", families())
+@pytest.mark.parametrize("family", families(names=("kda", "lightning")))
 def test_sequences_token_by_token(family):
     call = make_call(family, lengths=[5, 0, 3])
     name = "fused_recurrent_kda" if family == "kda" else "fused_recurrent_lightning_attn"

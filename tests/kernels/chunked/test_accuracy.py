@@ -55,7 +55,7 @@ def test_states_with_v_first_and_without_an_initial_one(family):
 def test_segments_drop_no_history(family, shift):
     """With two heads, these sequences are cut into segments. Under weak gates the initial state outlives them."""
     call = make_call(family, lengths=[1500, 0, 5, 2700], shift=shift)
-    if family == "kda":
+    if family != "lightning":
         call["beta"] -= 3
     assert_matches(call)
 

@@ -46,7 +46,7 @@ def test_either_result_alone_and_either_layout(family):
 @pytest.mark.parametrize("family", FAMILIES)
 def test_segments_drop_no_history(family, shift):
     call = make_call(family, lengths=[1500, 0, 5, 2700], shift=shift)
-    if family == "kda":
+    if family != "lightning":
         call["beta"] -= 3
     assert_gradients_match(call)
 

@@ -21,7 +21,7 @@ def seeded():
 def lasting(family, **sizes):
     """A call whose every token, and initial state, shows in its last outputs."""
     call = make_call(family, shift=-10, **sizes)
-    if family == "kda":
+    if family != "lightning":
         return call | {"beta": call["beta"] - 3}
     return call | {"g_gamma": torch.linspace(-0.001, -0.004, call["v"].shape[2], device="cuda")}
 
@@ -39,11 +39,11 @@ def test_a_long_sequence_among_short_ones_is_cut(family, card):
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_history_is_skipped_only_where_it_has_decayed(family, card):
-    """Head 0 forgets. Head 1 does too, but for one channel of KDA's."""
+    """Head 0 forgets. Head 1 does not, though in KDA only one of its channels lasts."""
     card.processors = 6
     call = lasting(family, length=1400)
     call["initial_state"] *= 1e4
-    if family == "kda":
+    if family != "lightning":
         call["dt_bias"][:-1] += 11
     else:
         call["g_gamma"][0] = -1

@@ -7,10 +7,21 @@ import pytest
 torch = pytest.importorskip("torch", exc_type=ImportError)
 
 import cula_kernels
-from tests.kernels.prefill_cases import ERROR, TOKENS, form, make_call, reference, relative_rms, run, same
+from tests.kernels.prefill_cases import (
+    ERROR,
+    TOKENS,
+    families,
+    family_of,
+    form,
+    make_call,
+    reference,
+    relative_rms,
+    run,
+    same,
+)
 
 pytestmark = pytest.mark.gpu
-FAMILIES = [pytest.param(family, marks=form(family + "-pool")) for family in ("kda", "lightning")]
+FAMILIES = families("-pool")
 
 
 @pytest.fixture(autouse=True)
@@ -26,14 +37,14 @@ def batch(family, lengths, heads=1):
     call = make_call(family, lengths=lengths, heads=heads, sizes=(64, 128), shift=-8) | {
         "state_v_first": True
     }
-    if family == "kda":
+    if family != "lightning":
         return call | {"beta": call["beta"] - 3}
     return call | {"g_gamma": torch.full((heads,), -0.002, device="cuda")}
 
 
 def prefill(call, pool, indices, **options):
     others = ("initial_state", "output_final_state", "state_v_first", "layer_idx", "num_layers")
-    function = cula_kernels.kda_prefill if "g" in call else cula_kernels.lightning_prefill
+    function = getattr(cula_kernels, family_of(call) + "_prefill")
     return function(
         **{k: x for k, x in call.items() if k not in others}, state=pool, indices=indices, **options
     )
@@ -95,12 +106,12 @@ def test_repeated_calls_and_pools_of_any_strides(card):
     assert all(same(each, results[0]) for each in results[1:])
 
 
-@form("kda-pool")
 @pytest.mark.parametrize("packed", [False, True])
-def test_intermediate_states_are_those_before_each_chunk(packed, card):
+@pytest.mark.parametrize("family", FAMILIES[:2])
+def test_intermediate_states_are_those_before_each_chunk(family, packed, card):
     card.processors = 5
     lengths = [64, 0, 650] if packed else [70, 70]
-    call = batch("kda", lengths) | {"chunk_size": 64 if packed else 32}
+    call = batch(family, lengths) | {"chunk_size": 64 if packed else 32}
     call["initial_state"] = call["initial_state"].mT
     given = call
     if not packed:

@@ -114,7 +114,7 @@ def test_torch_compile_gives_the_eager_bits(family, backend):
     torch.compiler.reset()
     compiled = torch.compile(run, fullgraph=True, dynamic=True, backend=backend)
     for lengths in ([7, 30], [3, 0, 50]):
-        call = make_call(family, lengths=lengths, value_heads=4 if family == "kda" else 2)
+        call = make_call(family, lengths=lengths, value_heads=2 if family == "lightning" else 4)
         assert_same(gradients(call, seeds := seeds_for(call), compiled), gradients(call, seeds))
     call |= {"initial_state": None, "output_final_state": False}
     assert_same(gradients(call, (seeds[0], None), compiled), gradients(call, (seeds[0], None)))
@@ -160,7 +160,9 @@ def test_two_streams_share_no_scratch(family):
     assert_same(results, expected * 3)
 
 
-@pytest.mark.parametrize("family", [pytest.param(each, marks=form("huge")) for each in ("kda", "lightning")])
+@pytest.mark.parametrize(
+    "family", [pytest.param(each, marks=form("huge")) for each in ("kda", "gdn", "lightning")]
+)
 def test_tensors_past_2_to_the_31_elements(family):
     if torch.cuda.mem_get_info()[0] < 62 << 30:
         pytest.skip("needs 62 GiB of free GPU memory")

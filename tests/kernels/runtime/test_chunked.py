@@ -19,6 +19,9 @@ from tests.kernels.prefill_cases import make_call, run
         ("kda", lambda c: {"v": c["v"][0]}, r"pass \[B, T, HV, V\]"),
         ("kda", lambda c: {"v": c["v"][..., :96]}, "head size 96"),
         ("kda", lambda c: {"g": c["g"][:, 1:]}, r"g has shape \[1, 9, 2, 128\]"),
+        ("gdn", lambda c: {}, "chunk_gated_delta_rule: q is on cpu"),
+        ("gdn", lambda c: {"g": c["g"][:, 1:]}, r"g has shape .*pass \[B, T, HV\]"),
+        ("gdn", lambda c: {"dt_bias": c["dt_bias"].repeat(128)}, "dt_bias has shape"),
         ("kda", lambda c: {"beta": 1.0}, "beta is a float"),
         ("kda", lambda c: {"initial_state": c["initial_state"].half()}, "initial_state is torch.float16"),
         (

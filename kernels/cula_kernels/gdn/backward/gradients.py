@@ -189,7 +189,7 @@ class SpanBlock:
         return tuple(dq), tuple(dk)
 
     def _each_square(self, action: Any, pairs: Any) -> Any:
-        """`action(late, early, sums)` for the warp's square of pairs. The first warps have a second, in shared memory."""
+        """`action(late, early, sums)` for the warp's square of pairs. Two warps have a second, in shared memory."""
 
         def run(index: Int32, sums: Any) -> Any:
             late = reduce(
