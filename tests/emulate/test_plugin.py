@@ -1,5 +1,6 @@
 """The emulator as a plugin."""
 
+import ast
 from importlib.metadata import EntryPoint
 from pathlib import Path
 
@@ -10,7 +11,6 @@ import cula_core
 import cula_emulate
 from cula_core.pytest_plugin.acceptance import why_idle
 from cula_core.testing import conform
-from tests.test_package import imports
 
 OPS = sorted(each.op for each in cula_emulate.backend.implementations)
 
@@ -22,9 +22,16 @@ def test_its_entry_point_is_the_backend():
 
 
 def test_it_uses_only_the_public_api():
-    used = {
-        name for _, name in imports("backends/emulate") if name.startswith(("cula_core", "cula_backends"))
+    sources = Path(cula_emulate.__file__).parent.glob("*.py")
+    nodes = [node for path in sources for node in ast.walk(ast.parse(path.read_text()))]
+    names = {each.name for node in nodes if isinstance(node, ast.Import) for each in node.names}
+    names |= {
+        f"{node.module}.{each.name}"
+        for node in nodes
+        if isinstance(node, ast.ImportFrom)
+        for each in node.names
     }
+    used = {name for name in names if name.startswith(("cula_core", "cula_backends"))}
     assert {name for name in used if not name.startswith("cula_core.plugin.")} == {"cula_core.inline_ptx"}
 
 
