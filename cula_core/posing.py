@@ -24,6 +24,7 @@ FACTORIES = (
     *("empty", "zeros", "ones", "full", "rand", "randn", "randint"),
     *(f"{name}_like" for name in ("empty", "zeros", "ones", "full", "rand", "randn", "randint")),
     *("empty_strided", "arange", "linspace", "logspace", "eye", "randperm", "normal", "tensor", "as_tensor"),
+    *("asarray", "scalar_tensor", "tril_indices", "triu_indices"),
 )
 METHODS = ("to", "new_empty", "new_empty_strided", "new_zeros", "new_ones", "new_full", "new_tensor")
 _MEMORY = 4 << 30
@@ -47,7 +48,8 @@ def posing_as_cuda(card: Card) -> Iterator[None]:
         for owner, names in ((torch, (*FACTORIES, "set_default_device")), (tensor, METHODS)):
             for name in names:
                 replace(owner, name, _on_cpu(getattr(owner, name)))
-        replace(tensor, "cuda", lambda self, *_args, **_kwargs: self)
+        for name in ("cuda", "pin_memory"):
+            replace(tensor, name, lambda self, *_args, **_kwargs: self)
         replace(tensor, "is_cuda", property(lambda self: self.is_cpu and not _torch_asks()))
         replace(tensor, "get_device", lambda self: 0 if self.is_cpu and not _torch_asks() else -1)
         replace(torch, "Generator", _Generator)
@@ -119,6 +121,7 @@ def _answers(card: Card) -> dict[str, Any]:
     stream = SimpleNamespace(cuda_stream=0, **waits)
     return {
         "is_available": True,
+        "is_bf16_supported": True,
         "device_count": 1,
         "current_device": 0,
         "device": nullcontext(),
@@ -174,6 +177,7 @@ def _cpu_for_cuda(value: Any) -> Any:
 def _on_cpu(function: Callable[..., Any]) -> Callable[..., Any]:
     @wraps(function)
     def on_cpu(*args: Any, **kwargs: Any) -> Any:
+        kwargs.pop("pin_memory", None)
         if "device" in kwargs:
             kwargs["device"] = "cpu" if isinstance(kwargs["device"], int) else _cpu_for_cuda(kwargs["device"])
         return function(*map(_cpu_for_cuda, args), **kwargs)

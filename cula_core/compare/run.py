@@ -1,5 +1,6 @@
 """Run one target under one policy, on the GPU if it is the target's and otherwise on the simulator."""
 
+import ctypes
 import inspect
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -52,11 +53,8 @@ def _tensors_of(function: Any, arch: str, options: str) -> list[Any]:
     with _noting_exports() as exported:
         result = function()
     launches = isinstance(result, tuple | list) and result and callable(result[0])
-    if not (
-        tensors := list(
-            {id(each): each for each in _within((exported, result) if launches else result)}.values()
-        )
-    ):
+    by_identity = {id(each): each for each in _within((exported, result) if launches else result)}
+    if not (tensors := list(by_identity.values())):
         raise CulaError(_CONTRACT)
     if launches:
         fn, *arguments = result
@@ -81,7 +79,11 @@ def _noting_exports() -> Iterator[list[Any]]:
     exported: list[Any] = []
 
     def noting(method: Any) -> Any:
-        return lambda tensor, *args, **kwargs: (exported.append(tensor), method(tensor, *args, **kwargs))[1]  # type: ignore[func-returns-value]
+        def export(tensor: Any, *args: Any, **kwargs: Any) -> Any:
+            exported.append(tensor)
+            return method(tensor, *args, **kwargs)
+
+        return export
 
     with patch.multiple(
         torch.Tensor, **{name: noting(getattr(torch.Tensor, name)) for name in ("data_ptr", "__dlpack__")}
@@ -108,6 +110,5 @@ def _plain(tensor: Any) -> Tensor:
     raw, rounds = flat.view(torch.uint8), flat.is_floating_point() and flat.element_size() > 1
     numbers = (flat if flat.element_size() > 1 else raw).double()
     name = f"{str(tensor.dtype).removeprefix('torch.')}{list(tensor.shape)}"
-    return Tensor.of(
-        name, raw.numpy().tobytes(), numbers.numpy().tobytes(), torch.finfo(flat.dtype).eps if rounds else 0
-    )
+    bits, doubles = (ctypes.string_at(each.data_ptr(), each.nbytes) for each in (raw, numbers))
+    return Tensor.of(name, bits, doubles, torch.finfo(flat.dtype).eps if rounds else 0)

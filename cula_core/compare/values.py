@@ -1,9 +1,11 @@
 """`compare --run`: what a target computes under one policy, and whether that agrees with another's."""
 
 import hashlib
+from array import array
 from collections.abc import Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass, field
+from math import inf, isfinite, isnan
 from typing import Literal
 
 from cula_core.child import Child, CrashError
@@ -83,15 +85,11 @@ def _judge(baseline: Outcome, other: Outcome) -> tuple[Verdict, list[str]]:
 
 def _changes(olds: list[Tensor], news: list[Tensor]) -> Iterator[tuple[bool, str]]:
     """For each tensor whose bits differ: whether it is close, and a description."""
-    import numpy as np
-
     for index, (old, new) in enumerate(zip(olds, news, strict=True)):
         if old.digest != new.digest:
-            a, b = np.frombuffer(old.numbers), np.frombuffer(new.numbers)
-            changed = (a != b) & ~(np.isnan(a) & np.isnan(b))
-            gap = np.abs(a[changed] - b[changed]).max(initial=0)
-            limit = ULPS * old.epsilon * np.abs(a[np.isfinite(a)]).max(initial=0)
-            text = (
-                f"tensor {index} ({old.name}): {changed.sum()} of {a.size} values differ, by up to {gap:.3g}"
-            )
+            a, b = array("d", old.numbers), array("d", new.numbers)
+            gaps = [abs(x - y) for x, y in zip(a, b, strict=True) if x != y and not (isnan(x) and isnan(y))]
+            gap = max((inf if isnan(each) else each for each in gaps), default=0)
+            limit = ULPS * old.epsilon * max(map(abs, filter(isfinite, a)), default=0)
+            text = f"tensor {index} ({old.name}): {len(gaps)} of {len(a)} values differ, by up to {gap:.3g}"
             yield bool(old.epsilon and gap <= limit), text

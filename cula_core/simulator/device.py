@@ -14,11 +14,12 @@ from weakref import WeakValueDictionary
 from cula_core.binary import ptx as reader
 from cula_core.card import Card
 from cula_core.simulator import findings, native
-from cula_core.simulator.errors import Hazard, HazardError, SimulationError
+from cula_core.simulator.errors import ORDERING_HAZARDS, Hazard, HazardError, SimulationError
 from cula_core.simulator.kernel import SHARED_START, Kernel, read_kernel
 from cula_core.simulator.translate import stack_size, to_c
 from cula_core.spec import targets
 
+__tracebackhide__ = True  # pytest shows a hazard at the user's call
 Extents = tuple[int, ...]
 
 _LOCK = threading.Lock()
@@ -68,14 +69,11 @@ class Device:
         for index, (offset, size) in enumerate(kernel.parameters):
             ctypes.memmove(parameters + offset, arguments[index], size)
         *extents, shared = geometry
+        checked = sum(1 << findings.KINDS.index(each) for each in self.checked)
         launch = _Launch(
             *(ctypes.cast(library.kernel, ctypes.c_void_p), parameters, ctypes.addressof(places), *extents),
             *(kernel.sizes["param"], kernel.dynamic_shared + shared, shared, stack_size(kernel)),
-            *(
-                self.card.processors,
-                self.reverse,
-                sum(1 << findings.KINDS.index(each) for each in self.checked),
-            ),
+            *(self.card.processors, self.reverse, checked),
         )
         live, runtime = list(storages.values()), native.runtime()
         with _LOCK, ExitStack() as stack:
@@ -85,7 +83,11 @@ class Device:
             library.prepare()
             start = time.thread_time()
             found = self._run(runtime, kernel, launch)
-            if {each.kind for each in found} == {"uninitialised"} and self._is_same_on_noise(kernel, launch):
+            others = [each for each in found if each.kind != "uninitialised"]
+            # A read that is out of order often finds nothing written, and that is no second fault.
+            if any(each.kind in ORDERING_HAZARDS for each in others):
+                found = others
+            elif found and not others and self._is_same_on_noise(kernel, launch):
                 found = []
             if found:
                 raise HazardError(found)

@@ -23,6 +23,7 @@ from cula_core.dsl.interception import remembering_source_lines
 from cula_core.simulator import binaries, host
 from cula_core.simulator.errors import NotModelledError
 
+__tracebackhide__ = True  # pytest shows a hazard at the user's call
 _NO_CACHE = 5
 """The place of `no_cache` among the arguments of `compile_and_cache`."""
 

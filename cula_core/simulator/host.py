@@ -13,6 +13,7 @@ from cula_core.simulator import binaries, device, native
 from cula_core.simulator.errors import NotModelledError, SimulationError
 from cula_core.simulator.tensors import as_tvm_ffi
 
+__tracebackhide__ = True  # pytest shows a hazard at the user's call
 _CLUSTER_DIMENSION = 4
 
 

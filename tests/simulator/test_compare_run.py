@@ -1,6 +1,7 @@
 """`cula compare --run`, and the example of Task Scheduling under it."""
 
 import json
+import sys
 from pathlib import Path
 
 import pytest
@@ -45,10 +46,12 @@ def compare(target, *options):
         ("", "identical", 0),
         ("mul.f32 $0, $0, 1.0000002;", "close", 0),
         ("neg.f32 $0, $0;", "different", 1),
+        ("mov.b32 $0, 0x7fffffff;", "different", 1),
         ("trap;", "failed", 1),
     ],
 )
-def test_a_backends_values_are_judged(afterwards, verdict, status):
+def test_a_backends_values_are_judged(afterwards, verdict, status, monkeypatch):
+    monkeypatch.setitem(sys.modules, "numpy", None)  # the `torch` extra does not bring it
     backend = Backend("other", priority=0, api=1)
 
     @backend.implements()

@@ -92,7 +92,7 @@ def test_the_order_of_the_threads_does_not_matter():
 
 @pytest.mark.parametrize("backend", current_registry().backends)
 def test_every_backends_ops_are_seen_at_the_users_line(backend):
-    hazard = hazards(launch, exchange, "barrier after the read", backend=backend)[0]
+    (hazard,) = hazards(launch, exchange, "barrier after the read", backend=backend)
     assert {line.rpartition(":")[0] for line in hazard.lines} == {protocols.__file__}
     assert "ops.ld_shared(shared + 4 * (63 - thread))" in hazard.message
     assert "ops.st_shared(shared + 4 * thread, word)" in hazard.message

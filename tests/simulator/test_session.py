@@ -138,7 +138,7 @@ def test_the_command(tmp_path):
     assert (done.exit_code, done.stdout) == (0, "63.0\n")
     done = CliRunner().invoke(app, ["simulate", scripts.__file__, "--json", "--", "racy"])
     assert done.exit_code == 1
-    assert "race" in [each["kind"] for each in json.loads(done.stdout)["hazards"]]
+    assert [each["kind"] for each in json.loads(done.stdout)["hazards"]] == ["race"]
     (tmp_path / "idle.py").touch()
     for name, status, message in (("idle.py", 1, "launched no kernel"), ("missing.py", 2, "no file")):
         done = CliRunner().invoke(app, ["simulate", str(tmp_path / name)])
@@ -167,3 +167,4 @@ def test_the_pytest_option(tmp_path):
     done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=False)
     assert "1 failed, 2 passed" in done.stdout, done.stdout + done.stderr
     assert "race: nothing orders" in done.stdout
+    assert "simulator/device.py" not in done.stdout

@@ -12,10 +12,10 @@ u32 sim_finding_count;
 
 int is_news(Finding kind, u32 other) {
   const u32 *places = sim_launch.places;
-  for (u32 i = 0; i < sim_finding_count; i++)
-    if (sim_findings[i].kind == kind && places[sim_findings[i].line] == places[sim_line] &&
-        places[sim_findings[i].other] == places[other])
-      return 0;
+  for (u32 i = 0, here = places[sim_line], there = places[other]; i < sim_finding_count; i++) {
+    u32 first = places[sim_findings[i].line], second = places[sim_findings[i].other];
+    if (sim_findings[i].kind == kind && ((first == here && second == there) || (first == there && second == here))) return 0;
+  }
   return kind >= OUT_OF_BOUNDS || (sim_launch.checked >> kind & 1 && sim_finding_count < MAX_HAZARDS);
 }
 
