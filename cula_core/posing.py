@@ -17,6 +17,7 @@ from typing import Any
 from unittest.mock import patch
 
 import torch
+from torch.utils import _device
 
 from cula_core.card import Card
 
@@ -40,6 +41,7 @@ _capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c
 def posing_as_cuda(card: Card) -> Iterator[None]:
     """In this block `device="cuda"` makes a CPU tensor, which says that it is on `card`."""
     tensor = torch.Tensor
+    _device._device_constructors()  # it remembers the factories, and must see the real ones
     with ExitStack() as stack:
 
         def replace(owner: Any, name: str, value: Any) -> None:
@@ -52,6 +54,7 @@ def posing_as_cuda(card: Card) -> Iterator[None]:
             replace(tensor, name, lambda self, *_args, **_kwargs: self)
         replace(tensor, "is_cuda", property(lambda self: self.is_cpu and not _torch_asks()))
         replace(tensor, "get_device", lambda self: 0 if self.is_cpu and not _torch_asks() else -1)
+        replace(_device.DeviceContext, "__init__", _on_cpu(_device.DeviceContext.__init__))
         replace(torch, "Generator", _Generator)
         for name, answer in _answers(card).items():
             replace(torch.cuda, name, _outside_torch(answer, getattr(torch.cuda, name)))

@@ -49,9 +49,7 @@ def collect(
                     measure(child, name, replace(job, arch=columns.arch, policy=each)) for each in spelt
                 ]
                 for m in (m for m in results if run and not m.error):
-                    outcomes[m.policy] = values.outcome(
-                        child, replace(job, arch=columns.arch, policy=m.policy)
-                    )
+                    outcomes[m.policy] = _outcome(child, replace(job, arch=columns.arch, policy=m.policy))
         except CulaError as error:
             errors.append(error)
             results = [Measurement("", "", name, error=str(error))]
@@ -77,3 +75,18 @@ def measure(
             return child.call(task, job)
         except CrashError as error:
             return Measurement(job.policy or "default", job.policy, build, error=str(error), crashed=True)
+
+
+def _outcome(child: Child, job: Job) -> values.Outcome:
+    """Run `job` in `child`, whose death is the outcome's `error`."""
+    with closing(child):
+        try:
+            return child.call(_run, job)
+        except CrashError as error:
+            return values.Outcome(error=str(error))
+
+
+def _run(job: Job) -> values.Outcome:
+    from cula_core.compare.run import run
+
+    return run(job)

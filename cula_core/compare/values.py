@@ -3,13 +3,9 @@
 import hashlib
 from array import array
 from collections.abc import Iterator, Sequence
-from contextlib import closing
 from dataclasses import dataclass, field
 from math import inf, isfinite, isnan
 from typing import Literal
-
-from cula_core.child import Child, CrashError
-from cula_core.compare.measurement import Job
 
 ULPS = 8
 """Two tensors are close if they differ by at most this many units in the last place of the largest finite value."""
@@ -49,21 +45,6 @@ class Agreement:
     device: str
     verdict: Verdict
     details: list[str]
-
-
-def outcome(child: Child, job: Job) -> Outcome:
-    """Run `job` in `child`, whose death is the outcome's `error`."""
-    with closing(child):
-        try:
-            return child.call(_run, job)
-        except CrashError as error:
-            return Outcome(error=str(error))
-
-
-def _run(job: Job) -> Outcome:
-    from cula_core.compare.run import run
-
-    return run(job)
 
 
 def agreements(outcomes: Sequence[tuple[str, Outcome]]) -> list[Agreement]:

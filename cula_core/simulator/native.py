@@ -43,7 +43,7 @@ def compiler() -> str:
     return path
 
 
-def build(files: dict[str, bytes], *flags: str, needs: Path | None = None) -> Path:
+def build(files: dict[str, bytes], *flags: str, needs: tuple[str, ...] = ()) -> Path:
     """The library made of `files`: C sources, headers and objects, by name. Load what it `needs` first."""
     digest = hashlib.sha256(repr((_FLAGS, flags, sorted(files.items()))).encode()).hexdigest()
     library = directory() / f"{digest[:32]}.so"
@@ -52,17 +52,7 @@ def build(files: dict[str, bytes], *flags: str, needs: Path | None = None) -> Pa
             for name, content in files.items():
                 Path(scratch, name).write_bytes(content)
             inputs = [name for name in files if not name.endswith(".h")]
-            command = [
-                compiler(),
-                *_FLAGS,
-                *_FLAGS_OF_ERRORS,
-                *inputs,
-                *flags,
-                *([needs] if needs else []),
-                "-lm",
-                "-o",
-                "out.so",
-            ]
+            command = [compiler(), *_FLAGS, *_FLAGS_OF_ERRORS, *inputs, *flags, *needs, "-lm", "-o", "out.so"]
             done = subprocess.run(command, cwd=scratch, capture_output=True, text=True, check=False)
             if done.returncode:
                 raise SimulationError(
@@ -76,15 +66,8 @@ def build(files: dict[str, bytes], *flags: str, needs: Path | None = None) -> Pa
 def load_kernel(source: str) -> ctypes.CDLL:
     """Optimising a kernel takes gcc far longer than it saves on tests."""
     runtime()
-    return ctypes.CDLL(
-        str(
-            build(
-                {"kernel.c": source.encode(), "simulator.h": _runtime_files()["simulator.h"]},
-                "-O0",
-                needs=_runtime_path(),
-            )
-        )
-    )
+    files = {"kernel.c": source.encode(), "simulator.h": _runtime_files()["simulator.h"]}
+    return ctypes.CDLL(str(build(files, "-O0", needs=(str(_runtime_path()),))))
 
 
 @cache

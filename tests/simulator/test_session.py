@@ -75,6 +75,14 @@ def test_streams_are_done_at_once_and_times_are_not_numbers():
     assert (len(launches), x[0], math.isnan(time), math.isnan(start.elapsed_time(end))) == (1, 63, True, True)
 
 
+def test_a_default_device_holds():
+    with cula_core.simulate():
+        with torch.device("meta"):
+            assert torch.zeros(2).is_meta
+        with torch.device("cuda"):
+            assert torch.zeros(2, pin_memory=True).pin_memory().tolist() == [0, 0]
+
+
 def test_what_is_patched_is_restored():
     def state():
         owners = (torch, torch.Tensor, torch.cuda, torch.cuda.Stream, torch.device, BaseDSL, cute.runtime)
