@@ -35,7 +35,7 @@ def test_the_card_agrees(name, tmp_path):
     ulps = gap / (torch.finfo(real.dtype).eps * real.abs().max())
     print(f"{name}: {same:.2%} of the values are equal, and the others within {ulps:.2f} ulp of the largest")
     assert ulps <= 2
-    assert same > 0.5
+    assert same > 0.8
 
 
 if __name__ == "__main__":
