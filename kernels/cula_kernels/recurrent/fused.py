@@ -83,10 +83,9 @@ class FusedDecodeKernel(JitFunction):
         self.transit = Transit(variant.pool, self.sharing, variant.key_size)
         self.group = variant.value_heads // variant.heads if convolution else 1
         """How many heads read one history."""
-        # A wave of whole heads is as much as L2 should be asked for, so no block prefetches for a later one.
-        self.overlap = Overlap(
-            variant.pool, self.sharing, wave=132 * (512 // self.sharing.threads), leaders=0
-        )
+        # A wave of whole heads nearly fills L2, so few blocks prefetch for a later one.
+        wave = 132 * (512 // self.sharing.threads)
+        self.overlap = Overlap(variant.pool, self.sharing, wave, wave // 8)
 
     def fake_arguments(self) -> tuple[object, ...]:
         variant, convolution, norm = self.variant, self.convolution, self.norm
@@ -160,8 +159,7 @@ class FusedDecodeKernel(JitFunction):
         sizes = (2 * variant.key_size + variant.value_size, variant.value_size)
         convolved, outputs = (cute.arch.alloc_smem(Float32, size, alignment=16) for size in sizes)
         if self._overlaps():
-            meanwhile = self.convolution and partial(_prefetch_convolution, self, tensors, head)
-            self.overlap.await_previous_kernel(tensors.pool, tensors.indices, meanwhile)
+            self.overlap.await_previous_kernel(tensors.pool, tensors.indices)
         slot = Int64(tensors.indices[n])
 
         def take_turn(turn: Int32) -> None:
@@ -183,10 +181,9 @@ class FusedDecodeKernel(JitFunction):
         outputs: cute.Pointer,
     ) -> None:
         variant, (n, head, slot) = self.variant, at
-        share, o = Share(self.sharing, Int32(0), aligned=variant.aligned), tensors.out[n, 0, head, None]
+        share = Share(self.sharing, Int32(0), aligned=variant.aligned)
         convolution = self.convolution and _Convolution(self, inputs, tensors, n, head)
         loaded = inputs.gates(share, n, 0, head) if convolution else inputs.token(share, n, 0, head)
-        norm = self.norm and _Norm(self.norm, tensors, n, head)
         transform = variant.rule.transform(share, inputs, head)
         issue_loads()
 
@@ -198,11 +195,14 @@ class FusedDecodeKernel(JitFunction):
             token = (
                 Token(*convolution.run(share, slot, history, convolved), *loaded) if convolution else loaded
             )
+            norm = self.norm and _Norm(self.norm, tensors, n, head)  # not before: the registers are full
+            issue_loads()
             prepared = transform(token)
             state = take_token(share, fetched(), prepared, token.v)
             self.transit.store(share, stored, state)
             issue_loads()
             result = read_out(share, state, prepared.q, tensors.scale)
+            o = tensors.out[n, 0, head, None]
             if norm:
                 share.store_own(cute.make_tensor(outputs, cute.make_layout(variant.value_size)), result)
                 ops.barrier_sync(0)
@@ -211,7 +211,7 @@ class FusedDecodeKernel(JitFunction):
                 share.store_own(o, result)
 
         live = is_live(slot, tensors.pool, tensors.null_slot)
-        branch(live, advance, lambda: share.store_own(o, Float32(0)))
+        branch(live, advance, lambda: share.store_own(tensors.out[n, 0, head, None], Float32(0)))
 
 
 class _Channel(NamedTuple):
@@ -241,14 +241,6 @@ class _Channel(NamedTuple):
             )
             channels.append(cls(place, start + within, within, in_q, in_v))
         return channels
-
-
-def _prefetch_convolution(kernel: FusedDecodeKernel, tensors: _Tensors, head: Int32, slot: Int64) -> None:
-    """Without this the first wave would wait for DRAM here, though its states are in L2."""
-    for each in _Channel.all_of(kernel, head):
-        for vector in (tensors.conv_weight[each.index, None], tensors.conv_state[slot, each.index, None]):
-            for i in range(cute.size(vector)):
-                ops.prefetch(vector.iterator + i * vector.stride[0])
 
 
 class _Convolution:

@@ -1,6 +1,5 @@
 """Reaching a pool of states: which slots are real, and asking L2 for a state before it is needed."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -53,27 +52,22 @@ class Overlap:
     def is_possible() -> bool:
         return cula_core.supports("griddepcontrol")
 
-    def await_previous_kernel(
-        self, pool: cute.Tensor, indices: cute.Tensor, meanwhile: Callable[[Int64], None] | None = None
-    ) -> None:
+    def await_previous_kernel(self, pool: cute.Tensor, indices: cute.Tensor) -> None:
         """Wait until the previous kernel's writes are visible, then let the next kernel's blocks start.
 
-        In that order no kernel overlaps any but its neighbour. The first wave of blocks runs `meanwhile` before it
-        waits, with its guess of the slot.
+        In that order no kernel overlaps any but its neighbour.
         """
         block, thread = cute.arch.block_idx()[0], cute.arch.thread_idx()[0]
         if can_prefetch(self.form):
-            guess = self._prefetch(pool, indices, block)
-            if meanwhile is not None:
-                when((block < self.wave) & is_live(guess, pool, None), lambda: meanwhile(guess))
+            self._prefetch(pool, indices, block)
         ops.griddepcontrol("wait")
         ops.griddepcontrol("launch_dependents")
-        if can_prefetch(self.form) and self.leaders:
+        if can_prefetch(self.form):
             # The first wave finds its rows in L2 already, so DRAM would idle until the second wave starts.
             leads = (thread == 0) & (block < self.leaders) & (block + self.wave < cute.arch.grid_dim()[0])
             when(leads, lambda: self._prefetch(pool, indices, block + self.wave))
 
-    def _prefetch(self, pool: cute.Tensor, indices: cute.Tensor, block: Int32) -> Int64:
+    def _prefetch(self, pool: cute.Tensor, indices: cute.Tensor, block: Int32) -> None:
         """Ask L2 for the state rows of `block`, in the slot that its index holds at the moment.
 
         The previous kernel may yet write the index or the state. Neither does harm: the slot is only a
@@ -83,4 +77,3 @@ class Overlap:
         n, head, first_row = self.sharing.locate(block, pool.shape[1:])
         guess = Int64(ops.ld_global(indices.iterator + n * indices.stride[0], sem="relaxed")[0])
         prefetch_rows(pool, guess, head, first_row, self.sharing.block_rows)
-        return guess

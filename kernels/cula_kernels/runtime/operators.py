@@ -85,9 +85,15 @@ def operator_of(
         return _packed([_new(name, arguments) for name in results])
 
     schema = f"({declarations(function, written, with_defaults=detaches)}) -> ({', '.join(['Tensor'] * len(results))})"
-    torch.library.custom_op(
-        f"cula::{function.__name__}", run, mutates_args=written, schema=schema
-    ).register_fake(describe)
+    qualified = f"cula::{function.__name__}"
+    if detaches:
+        # In torch 2.11 `custom_op` fails where a written argument is left at its default. It would only add the bump of
+        # the version counters, which the functions do themselves.
+        torch.library.define(qualified, schema, tags=(torch.Tag.pt2_compliant_tag,))
+        torch.library.impl(qualified, "CompositeExplicitAutograd", torch.no_grad()(run))
+    else:
+        torch.library.custom_op(qualified, run, mutates_args=written, schema=schema)
+    torch.library.register_fake(qualified, describe)
     operator = getattr(torch.ops.cula, function.__name__).default
 
     def traced(*args: Any, **kwargs: Any) -> Any:

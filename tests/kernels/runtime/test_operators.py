@@ -119,4 +119,5 @@ def test_an_operator_takes_a_call_that_leaves_out_its_last_arguments():
         *map(call.get, ("q", "k", "v", "g_gamma", "state", "indices")), None, None
     )
     assert torch.equal(o, expected)
+    assert call["state"]._version > 0
     assert torch.equal(call["state"], eager["state"])
