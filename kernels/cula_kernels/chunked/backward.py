@@ -92,7 +92,7 @@ class BothWays(ABC):
     """The chunks from one checkpoint of S to the next."""
 
     @property
-    def back_dtype(self) -> type[Numeric]:
+    def back_dtype(self) -> Any:
         """That of the outputs of `step_back`."""
         return BFloat16
 

@@ -1,6 +1,6 @@
 """Gated DeltaNet's backward pass, in the notation of `chunked` and `gdn.prefill`.
 
-`sweeps` leaves every token's r and dv, and for each span of 64 tokens the state S before it and the gradient dS of the
+The sweeps leave every token's r and dv, and for each span of 64 tokens the state S before it and the gradient dS of the
 state after it. In a span no state has to be carried, so `gradients` is nothing but products. Count tokens from the
 span's start, and take q and k as they were given. A pair of tokens exchanges
 
@@ -27,5 +27,5 @@ and leave out the diagonal, so a steep gate's tiny gradient keeps its digits. La
 
     dk_t <- dk_t - n_t^2 (dk_t . k_t) k_t                                                                   (7)
 
-`kernel` launches the two kernels, and `memory` is what the second works on.
+`kernel` launches the two kernels. `scribe` has (5) and (6), and `memory` is what the second kernel works on.
 """

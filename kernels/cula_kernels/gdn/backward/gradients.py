@@ -18,7 +18,7 @@ from cula_kernels.chunked.backward import BackwardProblem, find_span, store_chan
 from cula_kernels.chunked.checkpoints import Checkpoints, Strip
 from cula_kernels.chunked.problem import CHUNK, Work
 from cula_kernels.device.flow import fold, persist, pick, when
-from cula_kernels.device.math import LOG2_E, minus, mod, plus, running_sum, sum_over_lanes, times, widen
+from cula_kernels.device.math import minus, mod, plus, sum_over_lanes, times, widen
 from cula_kernels.device.ptxas import finished, fresh_lane
 from cula_kernels.device.tiles import (
     Square,
@@ -40,7 +40,7 @@ from cula_kernels.gdn.backward.memory import (
     SpanBuffers,
     SpanInputs,
 )
-from cula_kernels.gdn.gate import STEEPEST_LOG, head_gate
+from cula_kernels.gdn.backward.scribe import Scribe
 from cula_kernels.gdn.prefill import GdnChunkRule
 
 _WORK: Final = ("sequence", "head", "batch", "first", "count", "skipped", "length")
@@ -60,13 +60,10 @@ class SpanBlock:
     def __init__(
         self, rule: GdnChunkRule, backward: BackwardProblem, scale: Float32, lower_bound: Float32
     ) -> None:
-        self.rule, self.backward, self.scale, self.lower_bound = rule, backward, scale, lower_bound
-        self.problem, self.buffers, thread = (
-            backward.problem,
-            SpanBuffers.fitting(rule.shape),
-            cute.arch.thread_idx()[0],
-        )
-        self.warp = cute.arch.make_warp_uniform(thread // 32)
+        self.rule, self.backward, self.scale = rule, backward, scale
+        self.problem, self.buffers = backward.problem, SpanBuffers.fitting(rule.shape)
+        self.scribe = Scribe(rule, backward, self.buffers, scale, lower_bound)
+        self.warp = cute.arch.make_warp_uniform(cute.arch.thread_idx()[0] // 32)
         self.strips = rule.shape.key_size // 16
         self.strip = cutlass.min(self.warp, self.strips - 1)
         """Spare warps repeat the last one's channels, and store nothing."""
@@ -119,14 +116,14 @@ class SpanBlock:
             fetched.fetch(self.backward, ahead if depth > 1 else own, self.warp)
             inputs = self.buffers.inputs(turn + index, self.lane)
             inputs.settle(self.warp, depth - 1)
-            when(self.warp == SCRIBE, lambda: self._store_ends(inputs))
+            when(self.warp == SCRIBE, lambda: self.scribe.store_ends(inputs))
             cute.arch.sync_threads()
             totals = _Totals(*carried[0])
-            dq, dk = self._from_ends(inputs, *carried[1], totals)
+            dq, dk = self._from_ends(inputs, carried[1], totals)
             states = self._load_states(ahead)
             pairs = self._each_square(partial(self._through_pairs, inputs), totals.pairs)
             cute.arch.sync_threads()
-            when(self.warp == SCRIBE, lambda: self._store_numbers(inputs, own))
+            when(self.warp == SCRIBE, lambda: self.scribe.store_numbers(inputs, own))
             return (dq, dk, pairs), states
 
         nothing = (zeros(),) * SPAN_CHUNKS
@@ -145,23 +142,9 @@ class SpanBlock:
         numbers = (before, before.number(index, index == 0)), (after, after.number(index + 1, is_last))
         return tuple(each.load(number, self.strip, self.lane) for each, number in numbers)
 
-    def _store_ends(self, inputs: SpanInputs) -> None:
-        tokens = 2 * self.lane, 2 * self.lane + 1
-        factors = [inputs.factors(token) for token in tokens]
-        _, logs = self._running([each[3] for each in factors])
-        total = ops.shfl(logs[1], 31)
-        for token, (n, beta, m, _), log in zip(tokens, factors, logs, strict=True):
-            decay, to_end = ops.ex2(log, ftz=True), ops.ex2(total - log, ftz=True)
-            ops.st_shared(inputs.fields.factors[token] + 12, log)
-            ops.st_shared(
-                self.buffers.fields.ends[token], (self.scale * m * decay, -n * decay, n * to_end, beta)
-            )
-
-    def _from_ends(
-        self, inputs: SpanInputs, state: Strip, d_state: Strip, totals: _Totals
-    ) -> tuple[Any, Any]:
+    def _from_ends(self, inputs: SpanInputs, states: tuple[Strip, ...], totals: _Totals) -> tuple[Any, Any]:
         """dq and dk with (2) added. The sums over channels that (5) and (6) need go to shared memory."""
-        lane, shared, both, dq, dk = self.lane, self.buffers.fields, zeros(), [], []
+        lane, shared, (state, d_state), both = self.lane, self.buffers.fields, states, zeros()
         for words, others in zip(state, d_state, strict=True):
             both = multiply(words, tuple(others[i] for i in (0, 2, 1, 3)), both)
         passing = pick(mod(lane, 4) == lane // 8, reduce(add, on_diagonal(both, lane)), 0)
@@ -169,24 +152,19 @@ class SpanBlock:
             passing += ops.shfl(passing, distance, mode="bfly")
         when(lane == 0, lambda: ops.st_shared(shared.passing[self.warp], passing))
 
+        added = []
         for chunk in range(SPAN_CHUNKS):
             flows = [zeros()] * 3
             for block, (words, others) in enumerate(zip(state, d_state, strict=True)):
                 rights = [each(chunk).right_transposed(block) for each in (inputs.do, inputs.dv, inputs.r)]
                 flows = list(map(multiply, (words, words, others), rights, flows))
-            ends = by_column(
-                lane,
-                lambda token, first=CHUNK * chunk: ops.ld_shared(
-                    shared.ends[first + token], num=4, dtype=Float32
-                ),
-            )  # type: ignore[misc]
-            *factors, beta = zip(*ends, strict=True)
+            *factors, beta = zip(*by_column(lane, partial(self.buffers.ends, chunk)), strict=True)
             (query, recall, write), (q, k) = map(times, flows, factors), self._vectors(inputs, chunk)
             self._share_sums(chunk, plus(times(q, query), times(k, recall)), times(k, write))
             sums = plus(totals.dq[chunk], query), plus(plus(totals.dk[chunk], recall), times(beta, write))
-            for each, square in zip((dq, dk), finished(sums), strict=True):
-                each.append(square)
-        return tuple(dq), tuple(dk)
+            added.append(finished(sums))
+        dq, dk = zip(*added, strict=True)
+        return dq, dk
 
     def _each_square(self, action: Any, pairs: Any) -> Any:
         """`action(late, early, sums)` for the warp's square of pairs. Two warps have a second, in shared memory."""
@@ -240,40 +218,6 @@ class SpanBlock:
         )
         return plus(sums[0], times(beta, tuple(p))), plus(sums[1], times(beta, tuple(c)))
 
-    def _store_numbers(self, inputs: SpanInputs, work: Work) -> None:
-        """(5) and (6), and the gate's derivatives."""
-        backward, shared, tokens = self.backward, self.buffers.fields, (2 * self.lane, 2 * self.lane + 1)
-        gate, chunk = head_gate(self.rule.gate, work, self.lower_bound), self.lane // 8
-        g = [
-            work.cursor(self.problem.g, 0).load_number(token, self.rule.g_dtype).to(Float32)
-            for token in tokens
-        ]
-        ceiling, reads, writes, logs = Float32(self.problem.beta_ceiling), [], [], []
-
-        def some(address: Int32, counts: Any) -> Float32:
-            values = ops.ld_shared(address, num=SPAN_CHUNKS, dtype=Float32)
-            return reduce(add, (pick(counts(i), x, 0) for i, x in enumerate(values)))
-
-        for token in tokens:
-            sums, (_, beta, _, log) = shared.sums[token], inputs.factors(token)
-            read, write = (self._sum_strips(sums.channels[i][0]) for i in (0, 1))
-            whole, strict = (write + some(sums.columns[i][0], lambda late: late >= chunk) for i in (0, 1))
-            slope = pick(ceiling != 0, beta - beta * beta * ops.rcp(ceiling, ftz=True), 1)
-            work.cursor(backward.dbeta, 0).store(token, (whole * slope,))
-            reads.append(read)
-            writes.append(beta * strict - some(sums.rows[0], lambda early: early <= chunk))
-            logs.append(log)
-
-        passing = ops.ex2(ops.shfl(logs[1], 31), ftz=True) * self._sum_strips(shared.passing[0])
-        _, mirrored = self._running([ops.shfl(x, 31, mode="bfly") for x in reads[::-1]])
-        after, (before, _) = [ops.shfl(x, 31, mode="bfly") for x in mirrored[::-1]], self._running(writes)
-        for token, raw, dg in zip(tokens, g, plus(before, tuple(after)), strict=True):
-            (own,) = gate.log_decay((raw,), unit=LOG2_E)
-            by_input, by_rate = gate.gradients((raw,), (pick(own <= STEEPEST_LOG, Float32(0), passing + dg),))
-            work.cursor(backward.dg, 0).store(token, by_input)
-            if gate.kind != "ready":
-                work.cursor(backward.dg._replace(address=backward.gate_sums), 0).store(token, by_rate)
-
     def _store_vectors(self, inputs: SpanInputs, work: Work, totals: _Totals) -> None:
         """(3), (4) and (7)."""
 
@@ -302,7 +246,7 @@ class SpanBlock:
             squared.append(pick(which == 0, m * m, n * n))
         cute.arch.sync_threads()
         for chunk in chunks:
-            total = squared[chunk] * self._sum_strips(
+            total = squared[chunk] * self.buffers.sum_strips(
                 self.buffers.fields.sums[CHUNK * chunk + token].channels[which][0]
             )
             total = pick(self.problem.l2norm != 0, total, 0)
@@ -333,18 +277,6 @@ class SpanBlock:
         return *self._summed_column(), sum_over_lanes(values, self.lane, 4)
 
     def _share_sums(self, chunk: int, *squares: Square) -> None:
-        """Sum two squares over this warp's channels, for `_sum_strips`."""
+        """Sum two squares over this warp's channels, for `SpanBuffers.sum_strips`."""
         which, token, total = self._sum_columns(*squares)
         ops.st_shared(self.buffers.fields.sums[CHUNK * chunk + token].channels[which][self.warp], total)
-
-    def _sum_strips(self, address: Int32) -> Float32:
-        values = [
-            x for i in range(0, self.strips, 4) for x in ops.ld_shared(address + 4 * i, num=4, dtype=Float32)
-        ]
-        return reduce(add, values[: self.strips])
-
-    def _running(self, values: list[Float32]) -> tuple[Square, Square]:
-        """For the scribe's two tokens: the sums over the tokens before each, and those that include it."""
-        last = running_sum(values[0] + values[1], self.lane, 32)
-        first = pick(self.lane > 0, ops.shfl(last, 1, mode="up"), 0)
-        return (first, first + values[0]), (first + values[0], last)

@@ -1,5 +1,7 @@
 """The shared memory of a block of `gradients`, and the copies that fill it."""
 
+from functools import reduce
+from operator import add
 from typing import Any, Final
 
 import cutlass
@@ -17,7 +19,7 @@ SPAN_CHUNKS: Final = 4
 SPAN: Final = SPAN_CHUNKS * CHUNK
 WARPS: Final = 8
 SCRIBE: Final = WARPS - 1
-"""The warp that looks after the tokens' numbers. Its lane i has the tokens `2 i` and `2 i + 1`."""
+"""The warp that looks after the tokens' numbers."""
 SQUARES: Final = [(late, early) for late in range(SPAN_CHUNKS) for early in range(late + 1)]
 """The squares of pairs on or below the diagonal, by the chunks of t and of j."""
 
@@ -123,3 +125,14 @@ class SpanBuffers:
 
     def inputs(self, turn: Int32, lane: Int32) -> SpanInputs:
         return SpanInputs(self.shape, self.fields.inputs[mod(turn, self.depth)], lane)
+
+    def ends(self, chunk: int, token: Int32) -> Floats:
+        return tuple(ops.ld_shared(self.fields.ends[CHUNK * chunk + token], num=4, dtype=Float32))
+
+    def sum_strips(self, address: Int32) -> Float32:
+        """The sum of an array that has a number for each warp's 16 channels."""
+        strips = self.shape.key_size // 16
+        values = [
+            x for i in range(0, strips, 4) for x in ops.ld_shared(address + 4 * i, num=4, dtype=Float32)
+        ]
+        return reduce(add, values[:strips])
