@@ -21,6 +21,9 @@ SHIPPED = {
     "kda.prefill:example": "sm_90a",
     "kda.backward.kernel:sweep_example": "sm_90a",
     "kda.backward.kernel:gradient_example": "sm_90a",
+    "gdn.prefill:example": "sm_90a",
+    "gdn.backward.kernel:sweep_example": "sm_90a",
+    "gdn.backward.kernel:gradient_example": "sm_90a",
     "lightning.prefill:example": "sm_90a",
     "blackwell.nvfp4:example": "sm_120a",
     **dict.fromkeys(
