@@ -253,8 +253,12 @@ def _recurrent_gdn(
         raise ArgumentError(
             "`out`, `inplace_final_state` and options by position are not served; call gdn_decode."
         )
-    gate = {"A_log": A_log, "use_gate_in_kernel": A_log is not None}
-    return fused_recurrent_gated_delta_rule(*args, **kwargs, **gate, initial_state=_single(initial_state))
+    kwargs |= {
+        "A_log": A_log,
+        "use_gate_in_kernel": A_log is not None,
+        "initial_state": _single(initial_state),
+    }
+    return fused_recurrent_gated_delta_rule(*args, **kwargs)
 
 
 def _chunk_simple_gla(q: Any, k: Any, v: Any, g: Any, g_gamma: Any, *options: Any) -> Any:

@@ -183,7 +183,7 @@ class FusedDecodeKernel(JitFunction):
         variant, (n, head, slot) = self.variant, at
         share = Share(self.sharing, Int32(0), aligned=variant.aligned)
         convolution = self.convolution and _Convolution(self, inputs, tensors, n, head)
-        loaded = inputs.gates(share, n, 0, head) if convolution else inputs.token(share, n, 0, head)
+        loaded: Any = inputs.gates(share, n, 0, head) if convolution else inputs.token(share, n, 0, head)
         transform = variant.rule.transform(share, inputs, head)
         issue_loads()
 

@@ -30,7 +30,8 @@ def run_verify(call: TokenCall) -> tuple[torch.Tensor, torch.Tensor]:
         drafts.zero_()[..., -sizes["K"] :] = 1
         return o.zero_(), drafts
     _check_alignment(arguments, drafts)
-    launch = card_of(pool).launcher(VerifyKernel, call.variant(), numeric_of(bounds), numeric_of(parents))
+    dtypes: Any = (numeric_of(bounds), numeric_of(parents))
+    launch = card_of(pool).launcher(VerifyKernel, call.variant(), *dtypes)
     buffers = (pool, tensors["indices"], o, drafts)
     launch(*call.tokens(), *call.parameters(), *buffers, *call.numbers(), bounds, parents, call.null_slot())
     mark_written(tensors.get("out"), tensors.get("drafts"))
@@ -88,7 +89,7 @@ def commit_drafts(
         tree = parents if path is None else path
         choice = None if tree is None else Choice("parents" if path is None else "path", NUMERIC[tree.dtype])
         integers = (NUMERIC[indices.dtype], NUMERIC[counts.dtype])
-        settings = (tuple(state.shape[1:]), pool_form(state, null_slot), integers, choice)
+        settings: Any = (tuple(state.shape[1:]), pool_form(state, null_slot), integers, choice)
         launch = card_of(state).launcher(CommitKernel, *settings)
         launch(drafts, state, indices, counts, tree, None if null_slot is None else int(null_slot))
         mark_written(state)
