@@ -8,8 +8,6 @@ from cuda.bindings.driver import CUstream
 from cutlass import Float32, Int32, Int64, Uint8, cute
 from cutlass.cute.runtime import make_fake_compact_tensor
 
-import cula_core
-from cula_core import ops
 from cula_kernels.chunked import plan
 from cula_kernels.chunked.problem import NO_PROBLEM, Problem, flatten, unflatten
 from cula_kernels.chunked.rule import ChunkRule, Retracer
@@ -75,9 +73,7 @@ class PrefillKernel(ChunkedFunction):
         problem, shape, arguments = self.problem(integers), self.rule.shape, (integers, scale, constant)
 
         def start(kernel: Any, blocks: Any, threads: int, shared: int, resident: int | None = None) -> None:
-            launch_blocks(
-                kernel, stream, self.directions * Int32(blocks), threads, shared, resident, early=True
-            )
+            launch_blocks(kernel, stream, self.directions * Int32(blocks), threads, shared, resident)
 
         def find_entry_states() -> None:
             ring = summary_ring(shape)
@@ -92,22 +88,18 @@ class PrefillKernel(ChunkedFunction):
 
     @cute.kernel
     def plan(self, integers: Bundle) -> None:
-        _follow(waits=False)
         plan.Planner(self.problem(integers), self.rule.costs).run()
 
     @cute.kernel
     def summarise(self, integers: Bundle, scale: Float32, constant: Float32) -> None:
-        _follow()
         summarise(self.retracer(), *self.own_problem(integers), scale, constant, queries=self.directions > 1)
 
     @cute.kernel
     def chain(self, integers: Bundle) -> None:
-        _follow()
         chain(self.rule, *self.own_problem(integers))
 
     @cute.kernel
     def sweep(self, integers: Bundle, scale: Float32, constant: Float32) -> None:
-        _follow(leads=False)
         Sweep(self.rule, self.task(integers), *self.own_problem(integers)).run(scale, constant)
 
 
@@ -125,28 +117,8 @@ def without_pool(problem: Problem) -> Problem:
 
 
 def launch_blocks(
-    kernel: Any,
-    stream: CUstream,
-    blocks: Int32,
-    threads: int,
-    shared: int,
-    resident: int | None = None,
-    *,
-    early: bool = False,
+    kernel: Any, stream: CUstream, blocks: Int32, threads: int, shared: int, resident: int | None = None
 ) -> None:
-    """An `early` kernel may start before the one before it has ended, and must call `_follow`."""
-    options = launch_bounds(resident) | {"use_pdl": early and _overlaps_launches()}
-    kernel.launch(grid=(blocks, 1, 1), block=(threads, 1, 1), smem=shared, stream=stream, **options)
-
-
-def _follow(*, waits: bool = True, leads: bool = True) -> None:
-    """Let the next kernel start, and wait for the results of the one before."""
-    if _overlaps_launches():
-        if leads:
-            ops.griddepcontrol("launch_dependents")
-        if waits:
-            ops.griddepcontrol("wait")
-
-
-def _overlaps_launches() -> bool:
-    return cula_core.supports("griddepcontrol", action="wait", arch=cula_core.current_arch())
+    kernel.launch(
+        grid=(blocks, 1, 1), block=(threads, 1, 1), smem=shared, stream=stream, **launch_bounds(resident)
+    )

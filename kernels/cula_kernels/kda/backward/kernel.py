@@ -25,7 +25,6 @@ class SweepKernel(BothWaysKernel):
 
 
 class GradientKernel(ChunkedFunction):
-    crowded = True
     rule: KdaChunkRule
 
     def __init__(self, rule: KdaChunkRule) -> None:
