@@ -25,7 +25,7 @@ from cula_core import ops
 from cula_kernels.device.flow import branch, pick, repeat, when
 from cula_kernels.device.jit import Bundle, JitFunction
 from cula_kernels.device.math import Floats, mod
-from cula_kernels.device.ptxas import issue_loads
+from cula_kernels.device.ptxas import finished, issue_loads
 from cula_kernels.recurrent.bounds import clamped, for_unclaimed, packed_span
 from cula_kernels.recurrent.pool import can_prefetch, is_live, prefetch_rows
 from cula_kernels.recurrent.share import QUAD, WARP, PerRow, Rows, Share, Sharing, fewest_lanes, most_lanes
@@ -157,13 +157,15 @@ class _Verifier:
         self.channels = Share(Sharing(lanes, 1, groups), Int32(0), aligned=variant.aligned)
         self.prepared = [first + self.thread // lanes for first in range(0, capacity, groups)]
         self.loads_early = len(self.prepared) * variant.key_size <= QUAD * lanes and capacity < MAX_DRAFTS
-        """Whether the registers can hold the state beside the tokens. If not, it waits for them in L2."""
+        """Whether the registers can hold the state beside the tokens. If not, it and the values wait in L2."""
 
     def run(self) -> None:
         inputs, tensors, head = self.inputs, self.tensors, self.head
         tokens = [inputs.token(self.channels, self.batch, self._within(t), head) for t in self.prepared]
         parents = [self._parent(t) for t in self.prepared]
         early_values = self._values() if self.loads_early else None
+        if early_values is None:
+            self._prefetch_values()
         transform = self.variant.rule.transform(self.channels, inputs, head)
         issue_loads()
 
@@ -174,10 +176,11 @@ class _Verifier:
                 prefetch_rows(tensors.pool, self.slot, head, 0, self.variant.value_size)
             issue_loads()
             self._prepare([transform(token) for token in tokens], parents)
-            state, values = (fetched or self.rows.fetch_state(stored))(), early_values or self._values()
+            fetched = fetched or self.rows.fetch_state(stored)
+            issue_loads()
             is_exact = self.variant.pool.dtype is not Float32
-            recalled, outputs = _answers(self.board, state, mod(self.thread, WARP), is_exact=is_exact)
-            corrects = inputs.beta is not None
+            recalled, outputs = _answers(self.board, fetched(), mod(self.thread, WARP), is_exact=is_exact)
+            values, corrects = early_values or self._values(), inputs.beta is not None
             u, o = _substitute(self.board, self.rows.lane, values, recalled if corrects else None, outputs)
             self._store_rows(u, [[tensors.scale * x for x in each] for each in o])
 
@@ -188,8 +191,16 @@ class _Verifier:
             for_unclaimed(tensors.bounds, self.n, (self.start, self.stop), tensors.out.shape[1], zeros)
 
     def _values(self) -> list[PerRow]:
-        vectors = [self.inputs.v[self.batch, self._within(t), self.head, None] for t in self.answered]
+        vectors = map(self._value, self.answered)
         return [tuple(vector[row].to(Float32) for row in self.rows.rows()) for vector in vectors]
+
+    def _prefetch_values(self) -> None:
+        row = self.channels.lane * (self.variant.value_size // self.channels.sharing.lanes)
+        for vector in map(self._value, self.prepared):
+            ops.prefetch(vector.iterator + row * vector.stride[0])
+
+    def _value(self, t: Int32) -> cute.Tensor:
+        return self.inputs.v[self.batch, self._within(t), self.head, None]
 
     def _parent(self, t: Int32) -> Int32 | None:
         if (parents := self.tensors.parents) is None:
@@ -251,8 +262,8 @@ class _Verifier:
 def _answers(board: Board, state: Rows, thread_lane: Int32, *, is_exact: bool) -> tuple[Answers, Answers]:
     """The state times the key probes and times the query probes. An exact state is one that tf32 holds.
 
-    Each factor is the sum of two tf32, and three of their four products count. The two small ones share an accumulator
-    where there are many tokens, to spare registers.
+    Each factor is the sum of two tf32, and three of their four products count. With many tokens they share an
+    accumulator, to spare registers.
     """
     groups, zero = board.capacity // _LANES, (Float32(0),) * 4
     sums: list[dict[int, Any]] = [{} for _ in range(groups)]
@@ -266,10 +277,13 @@ def _answers(board: Board, state: Rows, thread_lane: Int32, *, is_exact: bool) -
             )
             for i, (a_high, a_low) in zip((0, 2), of_state, strict=True):
                 b_high, b_low = _split(channels[i : i + 2])
-                for term, a, b in ((0, a_low, b_high), (int(groups < 4), a_high, b_low), (2, a_high, b_high)):
+                for product, (a, b) in enumerate(((a_low, b_high), (a_high, b_low), (a_high, b_high))):
+                    term = product if groups < 4 else 0
                     if a is not None:
                         terms[term] = ops.mma_sync(a, b, terms.get(term, zero), shape="m16n8k8", atype="tf32")
     totals = [[reduce(add, each) for each in zip(*terms.values(), strict=True)] for terms in sums]
+    if groups == 4:
+        totals = list(map(list, finished(totals)))
     return [each[0::2] for each in totals], [each[1::2] for each in totals]
 
 
