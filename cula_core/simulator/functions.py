@@ -1,10 +1,9 @@
 """Has CuTeDSL compile with no driver, and its compiled functions run on the simulator."""
 
 import copy
-import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from functools import cache, wraps
+from functools import cache
 from importlib.util import find_spec
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -17,11 +16,11 @@ from cutlass.base_dsl import compiler as options
 from cutlass.base_dsl.dsl import BaseDSL
 from cutlass.cutlass_dsl.cuda_jit_executor import CudaDialectJitCompiledFunction
 
-from cula_core.dsl import mlir, trace
+from cula_core.dsl import trace
 from cula_core.dsl.host_code import exporting, gpu_binaries, tvm_ffi_object
-from cula_core.dsl.interception import remembering_source_lines
 from cula_core.simulator import binaries, host
 from cula_core.simulator.errors import NotModelledError
+from cula_core.simulator.source_lines import keeping_source_lines, with_true_files
 
 __tracebackhide__ = True  # pytest shows a hazard at the user's call
 _NO_CACHE = 5
@@ -36,12 +35,9 @@ def simulating_functions() -> Iterator[None]:
             stack.enter_context(patch.object(owner, name, value))
 
         directory = stack.enter_context(TemporaryDirectory(prefix="cula-"))
-        stack.enter_context(remembering_source_lines())
+        stack.enter_context(keeping_source_lines())
         replace(BaseDSL, "_func", _keeping_ptx(BaseDSL._func, directory))
         replace(BaseDSL, "compile_and_cache", _remembering_ptx(BaseDSL.compile_and_cache))
-        replace(mlir.llvm, "inline_asm", _located(mlir.llvm.inline_asm))
-        for name in ("load_ext", "store_ext"):
-            replace(mlir.nvvm, name, _marked(getattr(mlir.nvvm, name)))
         replace(CudaDialectJitCompiledFunction, "to", lambda function, device=None: _Executor(function))
         for module in (cute.runtime, getattr(cutlass, "runtime", None)):
             if hasattr(module, "load_module"):
@@ -83,33 +79,10 @@ def _remembering_ptx(original: Callable[..., Any]) -> Callable[..., Any]:
             named = Path(dsl.compile_options.full_ptx_path)
             dumps = [named] if named.exists() else named.parent.glob("*.ptx")
             newest = max(dumps, key=lambda path: path.stat().st_mtime_ns)
-            binaries.remember(binary, newest.read_text().replace("\0", ""))
+            binaries.remember(binary, with_true_files(newest.read_text().replace("\0", "")))
         return function if no_cache else called.setdefault(key, function)
 
     return compile_and_cache
-
-
-def _located(original: Callable[..., Any]) -> Callable[..., Any]:
-    """A library's inline assembly often has no location, and would be reported at some earlier line."""
-
-    @wraps(original)
-    def inline_asm(*args: Any, loc: Any = None, **kwargs: Any) -> Any:
-        ours = sys._getframe(1).f_globals.get("__name__", "").startswith(("cula_core.", "cutlass."))
-        return original(*args, loc=loc or (None if ours else trace.caller_location()), **kwargs)
-
-    return inline_asm
-
-
-def _marked(original: Callable[..., Any]) -> Callable[..., Any]:
-    """The compiler gives these accesses the location of whatever follows them, so a comment follows at their own."""
-
-    @wraps(original)
-    def access(*args: Any, loc: Any = None, ip: Any = None, **kwargs: Any) -> Any:
-        result = original(*args, loc=loc, ip=ip, **kwargs)
-        mlir.llvm.inline_asm(None, [], "// accessed", "", has_side_effects=True, loc=loc, ip=ip)
-        return result
-
-    return access
 
 
 class _Executor:
