@@ -51,7 +51,8 @@ def compare(target, *options):
     ],
 )
 def test_a_backends_values_are_judged(afterwards, verdict, status, monkeypatch):
-    monkeypatch.setitem(sys.modules, "numpy", None)  # the `torch` extra does not bring it
+    if not current_build().before("4.9"):  # it no longer brings NumPy, and no extra does
+        monkeypatch.setitem(sys.modules, "numpy", None)
     backend = Backend("other", priority=0, api=1)
 
     @backend.implements()
@@ -62,6 +63,7 @@ def test_a_backends_values_are_judged(afterwards, verdict, status, monkeypatch):
         code, output = compare(
             f"{__file__}:powers", "--run", "--json", "--backend=asm", "--backend=ex2=other"
         )
+    assert [each["error"] for each in json.loads(output)["measurements"]] == [None, None]
     assert ([each["verdict"] for each in json.loads(output)["values"]], code) == (
         ["identical", verdict],
         status,
