@@ -79,7 +79,7 @@ def _index(families: dict[str, list[Op[...]]], executed: Runs, simulated: Runs) 
     return (
         f"# Op reference\n\n`pytest tests/ops` checks the ops' values against independent references, under the "
         f"builds and backends below. Of the {len(ops.CATALOGUE)} ops, {counts['H100']} were executed on an H100, "
-        f"{counts['simulated']} that one H100 cannot run were [simulated](../simulator.md), and "
+        f"{counts['simulated']} more were [simulated](../simulator.md), and "
         f"{counts['compiled'] or 'none'} were compiled only. No form that sm_90a lacks has run on a card. "
         "[Writing kernels](../usage.md) has the rules that all ops share. "
         "Each op's table shows some of its forms; `cula explain` answers for any.\n\n"

@@ -1,6 +1,7 @@
 """`cula compare --run`, and the example of Task Scheduling under it."""
 
 import json
+import re
 import sys
 from pathlib import Path
 
@@ -93,4 +94,7 @@ def test_the_scheduled_kernel_is_right():
 @needs_task_scheduling
 def test_a_fault_in_the_schedule_stops_the_compile():
     status, output = compare(f"{EXAMPLE}:never_released", "--backend=asm")
-    assert (status, "missing ConsumerRelease" in " ".join(output.split())) == (1, True)
+    assert status == 1
+    assert re.search(
+        r"missing\s+ConsumerRelease|ring\s+ConsumerWait\s+0 is blocked", output
+    )  # 4.9's words, or 4.7's
