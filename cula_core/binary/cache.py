@@ -12,7 +12,7 @@ from importlib import import_module
 from importlib.metadata import PackageNotFoundError, version
 from inspect import isclass, isfunction
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from cutlass import cute
 
@@ -104,7 +104,7 @@ class CachedFunction:
         parts = (fingerprint, code, platform.machine(), _tvm_ffi_version(), _spelled(key))
         if not (switch("CULA_CACHE", default=True) and all(self._sources)):
             return None
-        label = next((each.__name__ for each in key if isclass(each)), self._describe.__name__)
+        label = next((each for each in cast(Any, key) if isclass(each)), self._describe).__name__
         digest = hashlib.sha256(repr(parts).encode()).hexdigest()[:32]
         return Entry(cache_directory("kernels"), f"{label}-{digest}")
 

@@ -117,7 +117,8 @@ def _context_fault(form: Form, context: Context, body: str) -> str | None:
     scalars = [bits for each in values.values() for bits in each]
     events, stores, _ = _observe(form, body, values, branches=True)
     for ptx in (form.ptx, *form.also):
-        wanted, results = [], context.start(form, scalars, lambda _: 0)
+        wanted: list[Any] = []
+        results = context.start(form, scalars, lambda _: 0)
         for _ in range(turns(_OUT) if context.loops else 1):
             dealt = form.deal(context.operands(scalars, results))
             operands = {name: list(x) if isinstance(x, tuple) else [x] for name, x in dealt.items()}

@@ -86,7 +86,7 @@ class Parallel:
     ) -> list[torch.Tensor | None]:
         """For each of the rank's parts, the state that flows into it, or in reverse the state's gradient."""
         v, shape, bounds = call.inputs["v"], call.rule.shape, context.bounds
-        own = Description(self.name, reverse, *v.shape[1:3], shape.key_size, shape.value_size)
+        own = Description(self.name, reverse, v.shape[1], v.shape[2], shape.key_size, shape.value_size)
         exchange = Exchange(self.name, context, v.device, own)
         summaries = []
         for part in context.parts:
