@@ -27,6 +27,7 @@ from cula_core.ops.synchronisation import *
 from cula_core.ops.tensor_memory import *
 from cula_core.ops.warp import *
 from cula_core.ops.warp_matrix import *
+from cula_core.ops.warpgroup_matrix import *
 from cula_core.spec import Op
 
 CATALOGUE: tuple[Op[...], ...] = tuple(value for value in list(globals().values()) if isinstance(value, Op))

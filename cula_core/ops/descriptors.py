@@ -1,4 +1,4 @@
-"""Builders for the descriptors that `tcgen05_mma`, its variants and `tcgen05_cp` take.
+"""Builders for the descriptors that `tcgen05_mma`, its variants, `tcgen05_cp` and `wgmma_mma_async` take.
 
 They are plain arithmetic, so no backend is involved. From Python constants they give a Python `int`, inside a
 kernel or outside, and every op accepts that. With a runtime field they give an `Int64` or an `Int32`.
@@ -17,7 +17,12 @@ from cula_core.spec import Slot, address, require, scalar
 from cula_core.spec.op import choices
 from cula_core.spec.operands import kind_of, spell
 
-__all__ = ["tcgen05_block_scale_descriptor", "tcgen05_instruction_descriptor", "tcgen05_matrix_descriptor"]
+__all__ = [
+    "tcgen05_block_scale_descriptor",
+    "tcgen05_instruction_descriptor",
+    "tcgen05_matrix_descriptor",
+    "wgmma_matrix_descriptor",
+]
 
 P = ParamSpec("P")
 
@@ -74,6 +79,30 @@ def tcgen05_matrix_descriptor(
     and otherwise bits 7 to 9 of the address where it starts. Adding `n // 16` to a descriptor moves it on by
     `n` bytes.
     """
+    return _matrix_descriptor(ptr, leading_byte_offset, stride_byte_offset, swizzle, base_offset, version=1)
+
+
+@_builder
+def wgmma_matrix_descriptor(
+    ptr: Any,
+    *,
+    leading_byte_offset: int,
+    stride_byte_offset: int,
+    swizzle: Literal["32B", "64B", "128B"] | None = None,
+    base_offset: int = 0,
+) -> Any:
+    """`tcgen05_matrix_descriptor` for Hopper's `wgmma_mma_async`."""
+    return _matrix_descriptor(ptr, leading_byte_offset, stride_byte_offset, swizzle, base_offset, version=0)
+
+
+def _matrix_descriptor(
+    ptr: Any,
+    leading_byte_offset: int,
+    stride_byte_offset: int,
+    swizzle: str | None,
+    base_offset: int,
+    version: int,
+) -> Any:
     _require_among("leading_byte_offset", leading_byte_offset, _BYTE_OFFSETS)
     _require_among("stride_byte_offset", stride_byte_offset, _BYTE_OFFSETS)
     _require_among("base_offset", base_offset, range(8))
@@ -82,7 +111,7 @@ def tcgen05_matrix_descriptor(
         {
             16: leading_byte_offset // 16,
             32: stride_byte_offset // 16,
-            46: 1,
+            46: version,
             49: base_offset,
             61: _SWIZZLES[swizzle],
         }

@@ -10,6 +10,7 @@ from cula_backends.cute import (  # noqa: F401
     tensor_memory,
     warp,
     warp_matrix,
+    warpgroup_matrix,
 )
 from cula_backends.cute._common import backend
 

@@ -9,6 +9,7 @@ from cula_backends.primitives import (  # noqa: F401
     tensor_memory,
     warp,
     warp_matrix,
+    warpgroup_matrix,
 )
 from cula_backends.primitives._common import backend
 
