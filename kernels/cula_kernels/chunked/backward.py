@@ -35,7 +35,7 @@ from cula_kernels.device.flow import either, pick, when
 from cula_kernels.device.jit import Bundle
 from cula_kernels.device.math import ceil_div, mod, narrow
 from cula_kernels.device.ptxas import seldom
-from cula_kernels.device.tiles import Square, position
+from cula_kernels.device.tiles import Square
 
 
 class BackwardProblem(NamedTuple):
@@ -211,13 +211,13 @@ def store_channels(
     """Write the `strip`th 16 channels of a chunk, from a square with a row a channel. `cursor` takes an offset."""
     lane = cute.arch.lane_idx()
     if dtype is Float32:
-        for e, value in enumerate(square):
-            own = cursor(4 * (16 * strip + lane // 4) + 32 * (e // 2 % 2))
-            own.store(chunk * CHUNK + position(lane, e)[1], (value,))
+        pieces = ((e % 2 + e // 4 * 8, 32 * (e // 2 % 2), (value,)) for e, value in enumerate(square))
+        cursor(4 * (16 * strip + lane // 4)).store_each(chunk * CHUNK + 2 * mod(lane, 4), pieces)
         return
     # Transposed, a lane has two channels of each 8. It trades with its neighbour to have four in a row.
     words, odd = [ops.movmatrix(word) for word in narrow(square, dtype)], (lane & 1) != 0
-    own = cursor(32 * strip + (lane & 1) * 16 + (lane & 2) * 4)
+    halves = []
     for first, (low, high) in ((0, words[:2]), (8, words[2:])):
         traded = ops.shfl(pick(odd, low, high), 1, mode="bfly")
-        own.store(chunk * CHUNK + first + lane // 4, (pick(odd, traded, low), pick(odd, high, traded)))
+        halves.append((first, 0, (pick(odd, traded, low), pick(odd, high, traded))))
+    cursor(32 * strip + (lane & 1) * 16 + (lane & 2) * 4).store_each(chunk * CHUNK + lane // 4, halves)

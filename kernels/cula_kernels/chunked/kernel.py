@@ -9,7 +9,7 @@ from cutlass import Float32, Int32, Int64, Uint8, cute
 from cutlass.cute.runtime import make_fake_compact_tensor
 
 from cula_kernels.chunked import plan
-from cula_kernels.chunked.problem import NO_PROBLEM, Problem, flatten, unflatten
+from cula_kernels.chunked.problem import NO_POOL, NO_PROBLEM, Problem, flatten, unflatten
 from cula_kernels.chunked.rule import ChunkRule, Retracer
 from cula_kernels.chunked.summary import chain, chain_layout, summarise, summary_ring
 from cula_kernels.chunked.sweep import Forward, Sweep, Task, sweep_ring
@@ -50,13 +50,15 @@ class PrefillKernel(ChunkedFunction):
     """The forward pass. A backward pass overrides the methods that say what runs, and may run both ways at once."""
 
     directions = 1
+    width = len(flatten(NO_PROBLEM)) - len(flatten(NO_POOL))
+    """How many of a problem's integers it takes. Each costs a launch host time, and those of the pool come last."""
 
-    def __init__(self, rule: ChunkRule, problem: Any = NO_PROBLEM) -> None:
-        super().__init__(rule, problem)
+    def __init__(self, rule: ChunkRule, problem: Any = None) -> None:
+        super().__init__(rule, problem or (0,) * self.width)
 
     def problem(self, integers: Bundle) -> Problem:
         """What is planned."""
-        problem = without_pool(unflatten(NO_PROBLEM, integers))
+        problem = without_pool(unflatten(NO_PROBLEM, (*integers, *flatten(NO_POOL))))
         return problem if self.rule.reverses else problem._replace(reverse=0)
 
     def own_problem(self, integers: Bundle) -> tuple[Problem, Int32]:
@@ -76,14 +78,14 @@ class PrefillKernel(ChunkedFunction):
             launch_blocks(kernel, stream, self.directions * Int32(blocks), threads, shared, resident)
 
         def find_entry_states() -> None:
-            ring = summary_ring(shape)
+            ring = summary_ring(self.retracer())
             start(self.summarise(*arguments), problem.summaries, ring.threads, ring.layout.size)
             blocks = cutlass.min(problem.sequences * problem.heads, problem.blocks) * (shape.value_size // 16)
             start(self.chain(integers), blocks, 2 * shape.key_size, chain_layout(shape).size, 512)
 
         launch_blocks(self.plan(integers), stream, Int32(1), plan.THREADS, plan.SHARED.size)
         when(problem.summaries > 0, find_entry_states)
-        ring = sweep_ring(shape)
+        ring = sweep_ring(self.rule)
         start(self.sweep(*arguments), problem.blocks, ring.threads, ring.layout.size)
 
     @cute.kernel
@@ -106,6 +108,8 @@ class PrefillKernel(ChunkedFunction):
 class PoolKernel(PrefillKernel):
     """The forward pass with a `Pool`."""
 
+    width = len(flatten(NO_PROBLEM))
+
     def problem(self, integers: Bundle) -> Problem:
         return unflatten(NO_PROBLEM, integers)._replace(reverse=0)
 
@@ -119,6 +123,7 @@ def without_pool(problem: Problem) -> Problem:
 def launch_blocks(
     kernel: Any, stream: CUstream, blocks: Int32, threads: int, shared: int, resident: int | None = None
 ) -> None:
+    """Not a dependent launch: on an H100 that left blocks badly placed, and some sweeps took twice as long."""
     kernel.launch(
         grid=(blocks, 1, 1), block=(threads, 1, 1), smem=shared, stream=stream, **launch_bounds(resident)
     )

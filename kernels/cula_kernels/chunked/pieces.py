@@ -42,7 +42,7 @@ class PieceKernel(ChunkedFunction):
         self.reverse = reverse
 
     def launch(self, integers: Bundle, scale: Float32, constant: Float32, stream: CUstream) -> None:
-        pieces, ring = unflatten(Pieces(), integers), summary_ring(self.rule.shape)
+        pieces, ring = unflatten(Pieces(), integers), summary_ring(self.rule)
         blocks = Int32(pieces.count * pieces.problem.heads)
         launch_blocks(
             self.summarise(integers, scale, constant), stream, blocks, ring.threads, ring.layout.size

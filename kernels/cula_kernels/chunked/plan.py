@@ -51,12 +51,14 @@ SHARED: Final = Struct(totals=Array(THREADS // 32, 4), long=Array(THREADS, 16), 
 
 
 class Costs(NamedTuple):
-    """What cutting costs a recurrence."""
+    """How a recurrence's time goes, as measured on an H100."""
 
     summary: float
     """Of summarising a chunk."""
     link: float
     """Of chaining a summary."""
+    prefers_warpgroups: bool = False
+    """Whether its sweep is faster with the state in two warpgroups than in four warps. See `Retracer.is_lean`."""
 
 
 class Segment(NamedTuple):
@@ -256,6 +258,8 @@ class Planner:
         time = (
             Float32(waves) * (Float32(size) * self.costs.summary + _CUT_COST)
             + Float32(links) * self.costs.link
+            # With more segments than blocks, most blocks take a state over and hand one on.
+            + pick((count + long) * self.heads > self.blocks, Float32(2 * _STATE_COST), 0)
         )
         # Positive floats order as their bits do, so one maximum finds the least time and the thread that has it.
         rank = pick(fits, (0x7F000000 - ops.bitcast(time, Int32)) & -THREADS | self.thread, 0)

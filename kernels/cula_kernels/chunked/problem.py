@@ -5,6 +5,7 @@ Every size, address and stride is a runtime value, so none causes a compile.
 
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, Final, NamedTuple, TypeVar
 
 import cutlass
@@ -295,18 +296,27 @@ class Cursor:
         address = self.at(token)
         when(token <= self.last, lambda: ops.st_global(address, values))
 
-    def load_chunk(self, chunk: Int32, words: int) -> tuple[Words, ...]:
-        return tuple(self.load(chunk * CHUNK + token, words) for token in range(CHUNK))
+    def store_each(self, first: Int32, pieces: Iterable[tuple[int, int, Any]]) -> None:
+        """`store`, with one address worked out for all. A piece is tokens past `first`, an offset, and values."""
+        address, left = self.at(first), self.last - first
+        for later, offset, values in pieces:
+            when(later <= left, partial(ops.st_global, address + later * self.pitch + offset, values))
+
+    @property
+    def pitch(self) -> Int64:
+        """The bytes from a token to the next."""
+        return Int64(self.stride)
 
     def copy_chunk(self, chunk: Int32, tile: Tile, columns: int) -> None:
-        """Start a warp's copy of each token's first `columns` 16-bit channels to a row of `tile`."""
+        """Start a warp's copy of each token's first `columns` 16-bit channels to a row of `tile`, or of zeros."""
         first = 0
         for width in (each for each in (256, 128, 64, 32) if each & columns):
             lanes = width // 8
             token, column = tile.lane // lanes, first + mod(tile.lane, lanes) * 8
-            own, first = self.skipping(chunk * CHUNK, 2 * column), first + width
+            own, first = self.skipping(chunk * CHUNK + token, 2 * column), first + width
             for step in range(0, CHUNK, 32 // lanes):
-                ops.cp_async(tile.at(token + step, column), own.at(step + token), size=16, cop="cg")
+                source, size = own.address + step * self.pitch, pick(step <= own.last, Int32(16), 0)
+                ops.cp_async(tile.at(token + step, column), source, size=16, cop="cg", src_size=size)
 
     def prefetch_chunk(self, chunk: Int32, lane: Int32, size: int) -> None:
         """Have a warp bring the first `size` bytes of each token into the L2 cache."""
@@ -322,6 +332,10 @@ class DenseCursor(Cursor):
     row: Int32
     heads: Int32
     offset: Any
+
+    @property
+    def pitch(self) -> Int64:
+        return Int64(self.stride * Uint32(self.heads))
 
     def at(self, token: Any) -> Int64:
         row = cutlass.min(token, self.last) * self.heads + self.row

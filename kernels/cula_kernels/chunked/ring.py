@@ -1,6 +1,8 @@
 """The ring of shared-memory stages through which the preparing warps hand chunks to the state's warps."""
 
-from functools import partial
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 from cutlass import Float32, Int32, Uint32, cute
@@ -8,40 +10,47 @@ from cutlass import Float32, Int32, Uint32, cute
 from cula_core import ops
 from cula_kernels.chunked.problem import CHUNK, Shape
 from cula_kernels.chunked.solve import SYSTEM
-from cula_kernels.device.flow import await_phase, when
+from cula_kernels.device.flow import await_phase, branch, when
 from cula_kernels.device.math import Floats, mod
+from cula_kernels.device.ptxas import lane_index
 from cula_kernels.device.shared import Array, Struct, dynamic_shared, shared_capacity
-from cula_kernels.device.tiles import Fragment, Tile, has_channels
+from cula_kernels.device.tiles import Fragment, Tile
+from cula_kernels.device.warpgroup import PanelTile
 
 
 class Stage:
     """All that the state's warps need to know of one chunk. No part of it depends on the state."""
 
     @staticmethod
-    def layout(shape: Shape) -> Struct:
-        key_size = shape.key_size
-        tile = Tile.size(key_size)
+    def layout(shape: Shape, *, panels: bool) -> Struct:
+        key_size, width = shape.key_size, max(shape.key_size, shape.value_size)
+        tiles = (
+            PanelTile.panel_size(4 * CHUNK, width) if panels else 3 * Tile.size(key_size) + Tile.size(width)
+        )
         return Struct(
-            queries=tile,  # G(-1, t) q_t
-            keys=tile,  # G(-1, t) k_t, which read the state
-            updates=tile,  # G(t, 15) k_t, which write to it
-            values=Tile.size(max(key_size, shape.value_size)),  # v_t, and until that is copied, scratch
+            tiles=tiles,
             inverse=Tile.size(CHUNK),  # see `solve`
             scores=Array(32, 16),  # a fragment: what each token's write adds to each output
             factors=Array(CHUNK, Array(2, 8)),  # four fp32 a token, of the rule's choice
-            decay=Array(
-                key_size // 16, Array(4, Array(2, 8))
-            ),  # G(-1, 15): by square, by lane % 4, in two pairs
+            decay=Array(key_size // 16, Array(4, 16)),  # G(-1, 15): by square, and by lane % 4
             votes=Struct(vanished=Array(8, 4), stop=16),  # see `summary`
         )
 
-    def __init__(self, fields: Any, shape: Shape, lane: Int32) -> None:
+    def __init__(self, fields: Any, shape: Shape, lane: Int32, *, panels: bool) -> None:
+        def tile(index: int, columns: int) -> Tile:
+            if panels:
+                return PanelTile(fields.tiles, columns, lane, index * CHUNK, 4 * CHUNK)
+            return Tile(fields.tiles + index * Tile.size(shape.key_size), columns, lane)
+
         self._fields, self.lane = fields, lane
-        self.queries, self.keys, self.updates = (
-            Tile(each, shape.key_size, lane) for each in (fields.queries, fields.keys, fields.updates)
-        )
-        self.values = Tile(fields.values, max(shape.key_size, shape.value_size), lane)
-        self.scratch = Tile(fields.values, shape.key_size, lane)
+        self.keys = tile(0, shape.key_size)
+        """G(-1, t) k_t, which read the state."""
+        self.queries = tile(1, shape.key_size)
+        """G(-1, t) q_t"""
+        self.updates = tile(2, shape.key_size)
+        """G(t, 15) k_t, which write to it."""
+        self.values = tile(3, max(shape.key_size, shape.value_size))
+        """v_t, and until that is copied, scratch."""
         self.votes = fields.votes
         self.inverse = Tile(fields.inverse, CHUNK, lane)
 
@@ -58,32 +67,45 @@ class Stage:
     def factors(self, token: Int32) -> Floats:
         return tuple(ops.ld_shared(self._fields.factors[token][0], num=4, dtype=Float32))
 
-    def store_decay(self, decay: list[Float32]) -> None:
-        """Write the decay over the chunk of this lane's channels."""
-        for i in range(0, len(decay), 2):
-            pair = (len(decay) * self.lane + i) // 2
-            address = self._fields.decay[pair // 8][mod(pair, 4)][mod(pair // 4, 2)]
-            is_own = has_channels(self.lane, len(decay), self.keys.columns)
-            when(is_own, partial(ops.st_shared, address, decay[i : i + 2]))
+    def store_decay(self, block: Int32, decay: Floats) -> None:
+        """The inverse of `decay`."""
+        address = self._fields.decay[block][mod(self.lane, 4)]
+        when(self.lane < 4, lambda: ops.st_shared(address, decay))
 
     def decay(self, block: int) -> Floats:
         """The decay of this lane's four columns of the `block`th square of the state."""
-        return tuple(ops.ld_shared(self._fields.decay[block][mod(self.lane, 4)][0], num=4, dtype=Float32))
+        return tuple(ops.ld_shared(self._fields.decay[block][mod(self.lane, 4)], num=4, dtype=Float32))
 
 
+@dataclass(frozen=True)
 class Ring:
     """The chunk of turn `c` goes through stage `c % stages`. There are at least as many stages as preparing warps.
 
     The block's first `holders` warps hold the state, and the `preparers` after them prepare.
     """
 
-    def __init__(self, shape: Shape, holders: int, preparers: int, stages: int) -> None:
-        self.shape, self.holders, self.preparers, self.stages = shape, holders, preparers, stages
-        self.threads = 32 * (holders + preparers)
-        self.layout = Struct(
-            stages=Array(stages, Stage.layout(shape)),
-            systems=Array(preparers, SYSTEM.size),
-            barriers=Array(stages, Struct(filled=8, empty=8)),
+    shape: Shape
+    holders: int
+    preparers: int
+    stages: int
+    registers: tuple[int, int] | None = None
+    """Those of a holder and of a preparer, if the two trade."""
+    panels: bool = False
+    """Whether the holders multiply as warpgroups."""
+
+    @property
+    def threads(self) -> int:
+        return 32 * (self.holders + self.preparers)
+
+    @cached_property
+    def layout(self) -> Struct:
+        stage = Stage.layout(self.shape, panels=self.panels)
+        return Struct(
+            stages=Array(
+                self.stages, Struct(stage=stage, padding=-stage.size % (1024 if self.panels else 16))
+            ),
+            systems=Array(self.preparers, SYSTEM.size),
+            barriers=Array(self.stages, Struct(filled=8, empty=8)),
         )
 
     @classmethod
@@ -104,11 +126,19 @@ class Ring:
 
         def initialise() -> None:
             ops.mbarrier_init(self._shared.barriers[thread].filled, 32)
-            ops.mbarrier_init(self._shared.barriers[thread].empty, 32 * self.holders)
+            ops.mbarrier_init(self._shared.barriers[thread].empty, self.holders)
 
         when(thread < self.stages, initialise)
         cute.arch.sync_threads()
-        return cute.arch.make_warp_uniform(thread // 32), mod(thread, 32)
+        return cute.arch.make_warp_uniform(thread // 32), lane_index()
+
+    def divide(self, warp: Int32, prepare: Callable[[], None], hold: Callable[[], None]) -> None:
+        def role(work: Callable[[], None], action: Any, index: int) -> None:
+            if self.registers:
+                ops.setmaxnreg(action, self.registers[index])
+            work()
+
+        branch(warp >= self.holders, lambda: role(prepare, "dec", 1), lambda: role(hold, "inc", 0))
 
     def system(self, preparer: Int32) -> Int32:
         """Room for a triangular system, which one preparing warp has to itself."""
@@ -122,16 +152,23 @@ class Ring:
         await_phase(self._barriers(turn).filled, self._parity(turn))
         return self._stage(turn, lane)
 
+    def show_tiles(self) -> None:
+        """Let the tensor cores see what this thread has seen. It waits for the thread's stores to global memory too."""
+        if self.panels:
+            ops.fence_proxy("async", space="shared")
+
     def mark_filled(self, turn: Int32) -> None:
         """The stage counts as filled once this thread's asynchronous copies have landed too."""
         ops.cp_async_mbarrier_arrive(self._barriers(turn).filled)
         ops.mbarrier_arrive(self._barriers(turn).filled)
 
-    def mark_empty(self, turn: Int32) -> None:
-        ops.mbarrier_arrive(self._barriers(turn).empty)
+    def mark_empty(self, turn: Int32, lane: Int32) -> None:
+        barrier = self._barriers(turn).empty
+        cute.arch.sync_warp()
+        when(lane == 0, lambda: ops.mbarrier_arrive(barrier))
 
     def _stage(self, turn: Int32, lane: Int32) -> Stage:
-        return Stage(self._shared.stages[mod(turn, self.stages)], self.shape, lane)
+        return Stage(self._shared.stages[mod(turn, self.stages)].stage, self.shape, lane, panels=self.panels)
 
     def _barriers(self, turn: Int32) -> Any:
         return self._shared.barriers[mod(turn, self.stages)]
@@ -141,4 +178,4 @@ class Ring:
 
     @property
     def _shared(self) -> Any:
-        return self.layout.at(dynamic_shared())
+        return self.layout.at(dynamic_shared(1024 if self.panels else 16))

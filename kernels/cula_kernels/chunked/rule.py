@@ -12,6 +12,7 @@ from cula_kernels.chunked.ring import Stage
 from cula_kernels.chunked.state import PerToken, Place, State
 from cula_kernels.device.flow import when
 from cula_kernels.device.tiles import Square
+from cula_kernels.device.warpgroup import has_warpgroups
 
 
 @dataclass(frozen=True)
@@ -51,6 +52,10 @@ class Retracer(Protocol):
     def mixes_channels(self) -> bool:
         """Whether a chunk multiplies the state by a matrix, and not by a number."""
 
+    @property
+    def is_lean(self) -> bool:
+        """Whether its preparer fits in about 100 registers. That leaves enough for two warpgroups to hold the state."""
+
     def preparer(self, job: Job) -> Preparer: ...
 
     def retrace(self, work: Work, place: Place, stage: Stage, transition: State) -> tuple[State, Square]:
@@ -73,6 +78,10 @@ class ChunkRule(Retracer, Hashable, Protocol):
 
     def step(self, place: Place, stage: Stage, state: State) -> tuple[State, PerToken]:
         """Advance a warp's rows of the state by one chunk, and give that chunk's outputs."""
+
+
+def uses_warpgroups(rule: Retracer) -> bool:
+    return has_warpgroups() and rule.is_lean and rule.shape.key_size % 64 == 0
 
 
 def fill(

@@ -16,6 +16,7 @@ from cula_kernels.chunked.problem import CHUNK, Cursor, Shape, Stored
 from cula_kernels.device.flow import either
 from cula_kernels.device.math import mod, narrow, widen
 from cula_kernels.device.tiles import Fragment, Square, Tile, column, multiply, position, zeros
+from cula_kernels.device.warpgroup import PanelTile, multiply_into, multiply_transposed
 
 State = tuple[tuple[Square, ...], ...]
 """For each band of 16 rows, its squares along K."""
@@ -39,11 +40,11 @@ class Place:
         return [position(self.lane, element)[1] for element in (0, 1, 4, 5)]
 
     def zeros(self) -> State:
-        return ((zeros(),) * (self.shape.key_size // 16),) * self.bands
+        return ((zeros(),) * (self.shape.key_size // 16),) * int(self.bands)
 
     def load(self, stored: Stored) -> State:
         def load(v_first: bool, dtype: type[Numeric]) -> State:
-            found = {}
+            found: dict[tuple[int, int, int], Float32] = {}
             for where, entries in self._accesses(stored.address, v_first, dtype):
                 # Another block may have written it, so the load goes past this one's L1 cache.
                 words = ops.ld_global(where, num=len(entries) * dtype.width // 32, cop="cg")
@@ -75,9 +76,11 @@ class Place:
         ]
 
     def store_outputs(self, o: Cursor, chunk: Int32, outputs: PerToken, dtype: type[Numeric]) -> None:
-        for token, element in zip(self.tokens, (0, 1, 4, 5), strict=True):
-            words = narrow([square[element + half] for square in outputs for half in (0, 2)], dtype)
-            o.store(chunk * CHUNK + token, words)
+        pieces = (
+            (token, 0, narrow([square[element + half] for square in outputs for half in (0, 2)], dtype))
+            for token, element in zip((0, 1, 8, 9), (0, 1, 4, 5), strict=True)
+        )
+        o.store_each(chunk * CHUNK + self.tokens[0], pieces)
 
     def _accesses(
         self, address: Int64, v_first: bool, dtype: type[Numeric]
@@ -110,6 +113,10 @@ def _by_form(stored: Stored, access: Callable[[bool, type[Numeric]], Any], like:
 
 def read_state(state: State, tiles: list[Tile]) -> list[PerToken]:
     """`S X^T` for each tile X: what the state answers to each token's vector."""
+    if isinstance(first := tiles[0], PanelTile):
+        assert all(each.first == first.first + CHUNK * i for i, each in enumerate(tiles))  # type: ignore[attr-defined]
+        (squares,) = state
+        return [[each] for each in multiply_transposed(squares, first, len(tiles))]
     answers = [[zeros() for _ in state] for _ in tiles]
     for block in range(len(state[0])):
         fragments = [narrow(squares[block]) for squares in state]
@@ -120,16 +127,26 @@ def read_state(state: State, tiles: list[Tile]) -> list[PerToken]:
 
 
 def update_state(state: State, decay: Any, *writes: tuple[list[Fragment], Tile]) -> State:
-    """`S Diag(decay)`, plus `U X` for the columns U and the tile X of each write. `decay(block)` gives four factors."""
-    blocks = []
-    for block in range(len(state[0])):
-        factors = decay(block)
-        squares = [tuple(x * factors[column(e)] for e, x in enumerate(each[block])) for each in state]
+    """`S Diag(decay)`, plus `U X` for the columns U and the tile X of each write.
+
+    `decay(block)` gives four factors. A `decay` of None keeps all.
+    """
+
+    def decayed(block: int) -> list[Square]:
+        squares = [each[block] for each in state]
+        return squares if decay is None else scaled(squares, decay(block))
+
+    blocks = range(len(state[0]))
+    if terms := [(values[0], tile) for values, tile in writes if isinstance(tile, PanelTile)]:
+        return (tuple(multiply_into([decayed(block)[0] for block in blocks], terms)),)
+    updated = []
+    for block in blocks:
+        squares = decayed(block)
         for values, keys in writes:
             vectors = keys.right(block)
             squares = [multiply(u, vectors, square) for u, square in zip(values, squares, strict=True)]
-        blocks.append(squares)
-    return tuple(zip(*blocks, strict=True))
+        updated.append(squares)
+    return tuple(zip(*updated, strict=True))
 
 
 def scaled(columns: PerToken, factors: Sequence[Float32]) -> PerToken:

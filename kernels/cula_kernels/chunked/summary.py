@@ -9,7 +9,7 @@ That test is on what the call's inputs really gave, and assumes nothing of the g
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial, reduce
 from typing import Any, Final
 
@@ -20,13 +20,14 @@ from cula_core import ops
 from cula_kernels.chunked.plan import Plan
 from cula_kernels.chunked.pool import has_initial_state, slot_of
 from cula_kernels.chunked.problem import Integer, Problem, Shape, Work, load_number
-from cula_kernels.chunked.ring import Ring, Stage
-from cula_kernels.chunked.rule import Job, Retracer, fill
-from cula_kernels.chunked.state import Place, State
+from cula_kernels.chunked.ring import Ring
+from cula_kernels.chunked.rule import Job, Retracer, fill, uses_warpgroups
+from cula_kernels.chunked.state import Place, State, update_state
 from cula_kernels.device.flow import branch, either, fold, persist, pick, when
 from cula_kernels.device.math import magnitude, mod, narrow, plus, remainder, widen
+from cula_kernels.device.ptxas import seldom_else
 from cula_kernels.device.shared import Array, dynamic_shared
-from cula_kernels.device.tiles import Square, Tile, multiply, position, zeros
+from cula_kernels.device.tiles import Fragment, Square, Tile, multiply, position, zeros
 
 _VANISHED: Final = 2.0**-48
 
@@ -70,9 +71,12 @@ def entry_address(rule: Retracer, problem: Problem, previous: Int32, head: Int32
     return pick(previous < 0, workspace.initial(index), workspace.summary(index))
 
 
-def summary_ring(shape: Shape) -> Ring:
+def summary_ring(rule: Retracer) -> Ring:
     """Each holding warp has 16 rows of `M^T` and of `E^T`, which leaves the registers for four preparers."""
-    return Ring.fitting(shape, shape.key_size // 16, 4)
+    shape, holders = rule.shape, rule.shape.key_size // 16
+    if uses_warpgroups(rule):
+        return Ring(shape, holders, 4, 6, registers=(200, 104) if holders > 4 else None, panels=True)
+    return Ring.fitting(shape, holders, 4)
 
 
 def summarise(
@@ -99,14 +103,27 @@ def summarise_work(
     queries: bool,
 ) -> None:
     """`record(warp, lane)` stores a warp's part of the summary, as a `_Record` does."""
-    ring = summary_ring(rule.shape)
+    ring = summary_ring(rule)
     warp, lane = ring.start()
     own = warp - ring.holders
     job = Job(work, lane, ring.system(own), scale, constant, queries)
-    branch(
-        own >= 0,
+
+    def retrace(reverse: Any) -> None:
+        _retrace(
+            rule, ring, replace(work, problem=work.problem._replace(reverse=reverse)), record(warp, lane)
+        )
+
+    def hold() -> None:
+        """A rule whose transition is a matrix is told the direction while it is traced."""
+        if isinstance(reverse := work.problem.reverse, int) or not rule.mixes_channels:
+            retrace(reverse)
+        else:
+            branch(reverse == 0, partial(retrace, 0), partial(retrace, 1))
+
+    ring.divide(
+        warp,
         lambda: when(own < work.chunks, lambda: _prepare(rule, ring, job, own)),
-        lambda: _retrace(rule, ring, work, record(warp, lane)),
+        hold,
     )
 
 
@@ -138,23 +155,26 @@ def _retrace(rule: Retracer, ring: Ring, work: Work, record: "_Record") -> None:
     shape, warp, lane = rule.shape, record.warp, record.lane
     place = Place(shape, 1, lane, 16 * warp)
 
-    def values(stage: Stage, block: int) -> Any:
-        words = stage.values.right(block)
-        return words if shape.dtype is BFloat16 else narrow(widen(words, shape.dtype))
+    def add_values(added: Any, left: Fragment, tile: Tile) -> Any:
+        if shape.dtype is BFloat16:
+            return update_state((added,), None, ([left], tile))[0]
+        return tuple(
+            multiply(left, narrow(widen(tile.right(i), shape.dtype)), each) for i, each in enumerate(added)
+        )
 
     def one(carried: Any) -> tuple[Boolean, Any]:
         turn, stage = carried[0], ring.await_filled(carried[0], lane)
 
         def take_in() -> Any:
             _, vanished, transition, added = carried
+            ring.show_tiles()
             transition, weights = rule.retrace(work, place, stage, transition)
-            left = narrow(weights)
-            added = tuple(multiply(left, values(stage, block), each) for block, each in enumerate(added))
-            vanished = either(
-                mod(turn, 8) == 0, lambda: vanished | _has_vanished(transition), lambda: vanished, vanished
-            )
+            added = add_values(added, narrow(weights), stage.values)
+            # History that goes at all mostly goes soon.
+            is_due = turn & pick(turn < 32, Int32(1), 15) == 1
+            vanished = seldom_else(is_due, lambda zero: vanished | _has_vanished(transition, zero), vanished)
             when(lane == 0, lambda: ops.st_shared(stage.votes.vanished[warp], vanished))
-            ring.mark_empty(turn)
+            ring.mark_empty(turn, lane)
             return turn + 1, vanished, transition, added
 
         goes_on = ops.ld_shared(stage.votes.stop)[0] == 0
@@ -174,9 +194,11 @@ def _retrace(rule: Retracer, ring: Ring, work: Work, record: "_Record") -> None:
     record.store_transition([tuple(pick(vanished == 0, x, 0) for x in square) for square in transition[0]])
 
 
-def _has_vanished(transition: State) -> Int32:
+def _has_vanished(transition: State, zero: Int32) -> Int32:
     entries = [x for square in transition[0] for x in square]
-    largest = reduce(lambda most, x: ops.fmax(most, magnitude(x), nan=True), entries, Float32(0))
+    largest = reduce(
+        lambda most, x: ops.fmax(most, magnitude(x), nan=True), entries, ops.bitcast(zero, Float32)
+    )
     return pick(ops.vote(largest < _VANISHED, mode="all"), Int32(1), 0)
 
 
@@ -255,7 +277,7 @@ def chain(rule: Retracer, problem: Problem, block: Int32) -> None:
                     load_number(address + each * (dtype.width // 8), dtype).to(Float32) for each in places
                 )
 
-            def either_dtype() -> Square:
+            def either_dtype() -> Any:
                 return either(in_bf16, lambda: load(BFloat16), lambda: load(Float32), zeros())
 
             state: Square = either(has_initial_state(problem, sequence), either_dtype, zeros, zeros())
@@ -268,7 +290,7 @@ def chain(rule: Retracer, problem: Problem, block: Int32) -> None:
             if rule.mixes_channels:
                 tiles = chain_layout(shape).at(dynamic_shared())[segment & 1]
                 for term, values in enumerate((state, remainder(state))):
-                    Tile(tiles[warp][term], 16, lane).store_square(values)
+                    Tile(tiles[warp][term], 16, lane).store(0, values)
                 cute.arch.sync_threads()
                 sums, loaded = [added, zeros(), zeros()], []
                 for b, (high, low) in enumerate(transition):

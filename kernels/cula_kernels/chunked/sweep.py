@@ -6,7 +6,7 @@ Both kinds go through the block's stints in the same order, and the ring never d
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any, Final, Protocol
+from typing import Any, Protocol
 
 import cutlass
 from cutlass import Boolean, Float32, Int32, Int64, Numeric, cute
@@ -15,19 +15,13 @@ import cula_core
 from cula_core import ops
 from cula_kernels.chunked.plan import BlockShare, Plan, Stint
 from cula_kernels.chunked.pool import NO_SLOT, Stop, has_initial_state, is_pooled, slot_of
-from cula_kernels.chunked.problem import CHUNK, Problem, Shape, Stored, Tokens, Work
+from cula_kernels.chunked.problem import CHUNK, Problem, Stored, Tokens, Work
 from cula_kernels.chunked.ring import Ring, Stage
-from cula_kernels.chunked.rule import ChunkRule, Job, Preparer, Retracer, fill
+from cula_kernels.chunked.rule import ChunkRule, Job, Preparer, fill, uses_warpgroups
 from cula_kernels.chunked.state import PerToken, Place, State
 from cula_kernels.chunked.summary import Workspace, entry_address
-from cula_kernels.device.flow import branch, either, fold, persist, pick, repeat, spin, when
+from cula_kernels.device.flow import either, fold, persist, pick, repeat, spin, when
 from cula_kernels.device.math import mod
-
-_HOLDERS: Final = 4
-_PREPARERS: Final = 8
-_HOLDER_REGISTERS: Final = 216
-_PREPARER_REGISTERS: Final = 144
-"""With eight preparing warps a thread starts with 168 registers, and the two kinds of warp trade."""
 
 Step = Callable[[Int32, Stage, State], tuple[State, PerToken]]
 """From a chunk, its stage and the state before it, to the state after it and its outputs."""
@@ -63,29 +57,30 @@ class Forward:
         zero_padding(problem, problem.o, 2 * self.rule.shape.value_size, thread, threads)
 
 
-def sweep_ring(shape: Shape) -> Ring:
+def sweep_ring(rule: ChunkRule) -> Ring:
     """Eight warps prepare where they can give registers to those that hold the state, and four elsewhere."""
-    trades = cula_core.supports(
-        "setmaxnreg", action="inc", count=_HOLDER_REGISTERS, arch=cula_core.current_arch()
-    )
-    return Ring.fitting(shape, _HOLDERS, _PREPARERS if trades else 4)
+    shape = rule.shape
+    if uses_warpgroups(rule) and rule.costs.prefers_warpgroups:
+        holders = shape.value_size // 16
+        return Ring(shape, holders, 8, 11, registers=(152, 104) if holders > 4 else None, panels=True)
+    trades = cula_core.supports("setmaxnreg", action="inc", count=216, arch=cula_core.current_arch())
+    ring = Ring.fitting(shape, 4, 8 if trades else 4)
+    return replace(ring, registers=(216, 144)) if ring.preparers > 4 else ring
 
 
 class Sweep:
     """The kernel that writes the outputs and the final states."""
 
-    def __init__(self, rule: Retracer, task: Task, problem: Problem, block: Int32) -> None:
+    def __init__(self, rule: ChunkRule, task: Task, problem: Problem, block: Int32) -> None:
         self.rule, self.task, self.problem, self.block = rule, task, problem, block
-        self.shape, self.ring = rule.shape, sweep_ring(rule.shape)
+        self.shape, self.ring = rule.shape, sweep_ring(rule)
         self.warp, self.lane = self.ring.start()
 
     def run(self, scale: Float32, constant: Float32) -> None:
-        branch(self.warp >= _HOLDERS, lambda: self._prepare(scale, constant), self._hold)
+        self.ring.divide(self.warp, lambda: self._prepare(scale, constant), self._hold)
 
     def _prepare(self, scale: Float32, constant: Float32) -> None:
-        ring, own = self.ring, self.warp - _HOLDERS
-        if ring.preparers > 4 and _HOLDERS == 4:
-            ops.setmaxnreg("dec", _PREPARER_REGISTERS)
+        ring, own = self.ring, self.warp - self.ring.holders
         share = BlockShare(self.problem, self.block)
 
         def stint(index: Int32, passed: Int32) -> Int32:
@@ -109,6 +104,7 @@ class Sweep:
                     loaded = preparer.load(chunk := work.chunk(turn))
                     stage = ring.await_empty(passed + turn, self.lane)
                     fill(self.shape, work, preparer, loaded, stage, chunk, work.chunk(turn + ring.preparers))
+                    ring.show_tiles()
                     ring.mark_filled(passed + turn)
 
                 repeat(first, work.chunks, ring.preparers, one)
@@ -123,9 +119,7 @@ class Sweep:
         )
 
     def _hold(self) -> None:
-        ring, bands = self.ring, self.shape.value_size // (16 * _HOLDERS)
-        if ring.preparers > 4 and _HOLDERS == 4:
-            ops.setmaxnreg("inc", _HOLDER_REGISTERS)
+        bands = self.shape.value_size // (16 * self.ring.holders)
         share = BlockShare(self.problem, self.block)
         place = Place(self.shape, bands, self.lane, (8 * self.warp + self.lane // 4) * 2 * bands)
 
@@ -153,7 +147,7 @@ class Sweep:
                 def one(turn: Int32, state: State) -> State:
                     chunk = work.chunk(turn)
                     state, outputs = step(chunk, ring.await_filled(passed + turn, self.lane), state)
-                    ring.mark_empty(passed + turn)
+                    ring.mark_empty(passed + turn, self.lane)
                     place.store_outputs(o, chunk, outputs, dtype)
                     return state
 

@@ -64,17 +64,13 @@ def seldom(condition: Boolean, then: Callable[[], Any]) -> None:
     repeat(0, _rounds(condition), 1, lambda _: then())
 
 
-def seldom_else(condition: Boolean, then: Callable[[Int32, Any], Any], inputs: Any, otherwise: Any) -> Any:
-    """`seldom` with a result: that of `then(zero, inputs)` if `condition` holds, and else the values `otherwise`.
+def seldom_else(condition: Boolean, then: Callable[[Int32], Any], otherwise: Any) -> Any:
+    """`seldom` with a result: that of `then(zero)` if `condition` holds, and else `otherwise`.
 
-    `zero` and `inputs`, which are rows of scalars, seem to change from round to round.
-
-    Symptom: that of `seldom`. And without `zero`, what `then` computes is hoisted out of the loop, and spills.
+    Symptom: that of `seldom`. And what does not depend on `zero` is hoisted out of the loop.
     Builds: all.
     """
-    rounds = _rounds(condition)
-    spent = tuple(tuple(type(x)(0) for x in row) for row in inputs)
-    return fold(0, rounds, 1, lambda zero, carried: (then(zero, carried[1]), spent), (otherwise, inputs))[0]
+    return fold(0, _rounds(condition), 1, lambda zero, _: then(zero), otherwise)
 
 
 def finished(rows: Any) -> Any:
@@ -104,6 +100,15 @@ def stepped(address: Int64, index: Int32, stride: Uint32) -> Int64:
     Builds: all.
     """
     return inline_ptx("mad.wide.u32 $0, $1, $2, $3;", index, stride, address, outputs=Int64, pure=True)
+
+
+def lane_index() -> Int32:
+    """Symptom: ptxas reads the special register again in each round of a loop, and waits for it.
+
+    Builds: all.
+    """
+    lane = cute.arch.lane_idx()
+    return ops.shfl(lane, lane) & 31
 
 
 def _rounds(condition: Boolean) -> Int32:

@@ -11,8 +11,9 @@ from typing import Any
 
 from cutlass import BFloat16, Float16, Float32, Int32, Numeric, cute
 
+import cula_core
 from cula_core import ops
-from cula_kernels.device.flow import either, pick, when
+from cula_kernels.device.flow import pick
 from cula_kernels.device.math import Floats, Words, mod, narrow, plus, widen
 
 Square = Floats
@@ -46,10 +47,10 @@ def on_diagonal(square: Square, lane: Int32) -> Square:
     return tuple(pick((lane & 4) == 0, square[e], square[e + 1]) for e in (0, 6))
 
 
-def multiply(a: Fragment, b: Fragment, c: Square) -> Square:
+def multiply(a: Fragment, b: Fragment, c: Square, atype: Any = "bf16") -> Square:
     """`a b + c`."""
     left, right = (
-        ops.mma_sync(a, b[i : i + 2], c[2 * i : 2 * i + 4], shape="m16n8k16", atype="bf16") for i in (0, 2)
+        ops.mma_sync(a, b[i : i + 2], c[2 * i : 2 * i + 4], shape="m16n8k16", atype=atype) for i in (0, 2)
     )
     return (*left, *right)
 
@@ -65,11 +66,6 @@ def flipped(fragment: Fragment) -> Fragment:
     return tuple(ops.movmatrix(fragment[i]) for i in (0, 2, 1, 3))
 
 
-def has_channels(lane: Int32, count: int, channels: int) -> Any:
-    """Whether any of `channels` are left for this lane, when each takes `count`."""
-    return 32 * count == channels or lane < channels // count
-
-
 @dataclass(frozen=True)
 class Tile:
     """16 rows of `columns` bf16 at a shared `address`. The padding of its rows spreads them over the banks."""
@@ -82,39 +78,31 @@ class Tile:
     def size(columns: int) -> int:
         return 16 * (2 * columns + 16)
 
-    def load_row(self, row: int, count: int, dtype: type[Numeric]) -> Floats:
-        """The lane's `count` neighbouring columns of a row, or zeros if none are left for it."""
-        load = partial(ops.ld_shared, self.at(row, count * self.lane), num=count // 2)
-        is_own, nothing = has_channels(self.lane, count, self.columns), (Int32(0),) * (count // 2)
-        return widen(load() if is_own is True else either(is_own, load, lambda: nothing, nothing), dtype)
-
-    def store_square(self, square: Square) -> None:
-        """Write the first 16 columns."""
-        for element, word in zip(range(0, 8, 2), narrow(square), strict=True):
-            ops.st_shared(self.at(*position(self.lane, element)), word)
-
-    def store_row(self, row: int, values: Any) -> None:
-        """Write a row, of which each lane holds the same number of neighbouring columns."""
-        address, words = self.at(row, len(values) * self.lane), narrow(values)
-        when(has_channels(self.lane, len(values), self.columns), lambda: ops.st_shared(address, words))
+    def store(self, block: Any, square: Square) -> Fragment:
+        """Write the `block`th 16 columns, and return them as a left fragment."""
+        words = narrow(square)
+        if cula_core.supports("stmatrix", Int32, (Int32,) * 4, arch=cula_core.current_arch()):
+            ops.stmatrix(self._along(block), words)
+        else:
+            for element, word in zip(range(0, 8, 2), words, strict=True):
+                ops.st_shared(self.at(*position(self.lane, element), block), word)
+        return words
 
     def to_bf16(self, dtype: type[Numeric]) -> None:
         """Convert the tile in place, from `dtype`."""
         if dtype is not BFloat16:
             for block in range(self.columns // 16):
-                address = self.at(mod(self.lane, 16), self.lane // 16 * 8) + 32 * block
+                address = self._along(block)
                 ops.st_shared(address, narrow(widen(ops.ld_shared(address, num=4), dtype)))
             cute.arch.sync_warp()
 
-    def left(self, block: int) -> Fragment:
+    def left(self, block: Any) -> Fragment:
         """The `block`th 16 columns, as a left fragment."""
-        return tuple(ops.ldmatrix(self.at(mod(self.lane, 16), self.lane // 16 * 8) + 32 * block, num=4))
+        return tuple(ops.ldmatrix(self._along(block), num=4))
 
-    def right(self, block: int) -> Fragment:
+    def right(self, block: Any) -> Fragment:
         """The `block`th 16 columns, as a right fragment."""
-        return tuple(
-            ops.ldmatrix(self.at(mod(self.lane, 16), self.lane // 16 * 8) + 32 * block, num=4, trans=True)
-        )
+        return tuple(ops.ldmatrix(self._along(block), num=4, trans=True))
 
     def right_transposed(self, block: int) -> Fragment:
         """The transpose of the `block`th 16 columns, as a right fragment."""
@@ -124,11 +112,15 @@ class Tile:
         """The transpose of the `block`th 16 columns, as a left fragment: a row a channel and a column a token."""
         return tuple(ops.ldmatrix(self._across(block), num=4, trans=True))
 
-    def _across(self, block: Any) -> Int32:
-        return self.at(mod(self.lane, 8) + self.lane // 16 * 8, mod(self.lane // 8, 2) * 8) + 32 * block
+    def _along(self, block: Any) -> Int32:
+        return self.at(mod(self.lane, 16), self.lane // 16 * 8, block)
 
-    def at(self, row: Any, column: Any) -> Int32:
-        return self.address + 2 * column + row * (2 * self.columns + 16)
+    def _across(self, block: Any) -> Int32:
+        return self.at(mod(self.lane, 8) + self.lane // 16 * 8, mod(self.lane // 8, 2) * 8, block)
+
+    def at(self, row: Any, column: Any, block: Any = 0) -> Int32:
+        """With a `block`, `column` is one of that block's 16."""
+        return self.address + 2 * column + row * (2 * self.columns + 16) + 32 * block
 
 
 def inner_products(lefts: list[Tile], right: Tile) -> list[Square]:

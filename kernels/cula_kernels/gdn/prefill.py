@@ -61,6 +61,7 @@ class GdnChunkRule:
     g_dtype: type[Numeric]
     beta_dtype: type[Numeric]
     reverses = False
+    is_lean = False
     mixes_channels = True
     costs = Costs(summary=1.0, link=1.6)
 

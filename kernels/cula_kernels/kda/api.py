@@ -23,6 +23,8 @@ from cula_kernels.runtime.pool_prefill import PoolCall, pool_function
 _SPAN_CHUNKS = (64, 32, 16, 8, 4)
 _INVARIANT_SPAN = 16
 """A span starts from a rounded gradient, so with `batch_invariant` its length may not follow the batch."""
+_SPAN_COST = 1.5
+"""Of starting a span, in chunks."""
 _WAVES = 6
 """The blocks that each multiprocessor should get, so that the last wave of them is a small share."""
 
@@ -130,11 +132,7 @@ def _gradients(call: ChunkedCall[KdaChunkRule], do: torch.Tensor, d_final: torch
     dq, dk, dv, dg = q.new_empty(g.shape), q.new_empty(g.shape), new_output(v), new_output(g)
     dbeta = v.new_zeros(v.shape[:3], dtype=torch.float32)
 
-    span = (
-        _INVARIANT_SPAN
-        if call.batch_invariant
-        else _span_chunks(batch * length * heads, card_of(v).processors)
-    )
+    span = _INVARIANT_SPAN if call.batch_invariant else _span_chunks(call)
     spans = spans_of(call, span)
     span_blocks = min(
         spans, 2 * (batch * length // (span * CHUNK)) + -(-_WAVES * card_of(v).processors // heads)
@@ -154,11 +152,17 @@ def _gradients(call: ChunkedCall[KdaChunkRule], do: torch.Tensor, d_final: torch
     return found
 
 
-def _span_chunks(tokens: int, processors: int) -> int:
-    """The longest span that leaves enough of them, given the tokens of all heads."""
-    return next(
-        (each for each in _SPAN_CHUNKS if tokens >= each * CHUNK * _WAVES * processors), _SPAN_CHUNKS[-1]
-    )
+def _span_chunks(call: ChunkedCall[KdaChunkRule]) -> int:
+    """The length of span with which the card ends soonest. Long ones start less often, and short ones end together."""
+    v = call.inputs["v"]
+    (batch, length, heads, _), processors = v.shape, max(card_of(v).processors, 1)
+
+    def time(span: int) -> float:
+        spans = batch * -(-length // (span * CHUNK)) * heads
+        waves = -(-spans // processors) if call.sequences == batch else spans / processors + 1
+        return float(waves * (min(span, length / CHUNK) + _SPAN_COST))
+
+    return min(_SPAN_CHUNKS, key=time)
 
 
 def delta_differentiated(arguments: dict[str, Any]) -> list[str]:

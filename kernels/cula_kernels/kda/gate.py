@@ -7,19 +7,16 @@ With `x = g + dt_bias` for each channel, and `rate = exp(A_log)` for each head:
     bounded     lower_bound * sigmoid(rate * x)
 """
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator
 from typing import Any, Literal, NamedTuple
 
-from cutlass import Float32, Int32
+from cutlass import Float32
 
 from cula_core import ops
 from cula_kernels.device.flow import pick
 from cula_kernels.device.math import LOG2_E, Floats, binary_softplus, sigmoid, softplus
 
 GateKind = Literal["ready", "softplus", "bounded"]
-
-_FLUSHED_BITS = 150.0
-"""A decay of this many bits is zero in fp32."""
 
 
 def gate_kind(use_gate_in_kernel: bool, lower_bound: float | None) -> GateKind:
@@ -46,20 +43,15 @@ class Gate(NamedTuple):
             logs = [x * unit for x in g]
         return tuple(pick(is_token, x, 0) for x in logs)
 
-    def running_logs(self, g: Sequence[Floats], count: Int32) -> list[Floats]:
-        """The base-2 logarithm of G(-1, t) for each token t of a chunk, of which only the first `count` decay.
-
-        A token takes at most `_FLUSHED_BITS`, so the sums stay small enough for their differences to be accurate.
-        """
-        unit = {"ready": Float32(-LOG2_E), "softplus": -self.rate, "bounded": LOG2_E * self.lower_bound}[
-            self.kind
-        ]
-        most, logs = -_FLUSHED_BITS * ops.rcp(unit, ftz=True), [(Float32(0),) * len(g[0])]
-        for token, entries in enumerate(g):
-            weight = pick(token < count, unit, 0)
-            amounts = (ops.fmin(x, most, nan=True) for x in self._amounts(entries))
-            logs.append(tuple(before + weight * x for before, x in zip(logs[-1], amounts, strict=True)))
-        return logs[1:]
+    def amounts(self, g: Floats, step: float) -> Floats:
+        """How many times each entry decays by `step` bits."""
+        if self.kind == "bounded":
+            unit = ops.rcp(self.lower_bound * (-LOG2_E / step), ftz=True)
+            return tuple(ops.rcp(unit * power + unit, ftz=True) for power in self._powers(g))
+        if self.kind == "softplus":
+            pairs, rate = zip(g, self.biases or (0.0,) * len(g), strict=True), self.rate * (1 / step)
+            return tuple(rate * binary_softplus(x * LOG2_E + bias * LOG2_E) for x, bias in pairs)
+        return tuple(x * (-LOG2_E / step) for x in g)
 
     def gradients(self, g: Floats, of_log_decay: Floats) -> tuple[Floats, Floats]:
         """The gradient of g, which is also each entry's term in that of `dt_bias`; and its term in that of `A_log`."""
@@ -76,19 +68,14 @@ class Gate(NamedTuple):
                 by_rate.append(by_input[-1] * x)
         return tuple(by_input), tuple(by_rate)
 
-    def _amounts(self, g: Floats) -> Iterable[Float32]:
-        """The log-decay but for a negative factor, which is the same for all of a head's channels."""
-        if self.kind == "softplus":
-            biases = self.biases or (0.0,) * len(g)
-            return [binary_softplus(x * LOG2_E + bias * LOG2_E) for x, bias in zip(g, biases, strict=True)]
-        return self._fractions(g) if self.kind == "bounded" else [-x for x in g]
-
     def _biased(self, g: Floats) -> Floats:
         return g if self.biases is None else tuple(x + bias for x, bias in zip(g, self.biases, strict=True))
 
     def _fractions(self, g: Floats) -> Iterator[Float32]:
-        """`sigmoid(rate * x)`. The bias is scaled apart from g, which leaves one multiply-add for each token."""
-        slope = -LOG2_E * self.rate
-        biases = self.biases or (0.0,) * len(g)
-        powers = [ops.ex2(x * slope + bias * slope, ftz=True) for x, bias in zip(g, biases, strict=True)]
-        return (ops.rcp(1.0 + power, ftz=True) for power in powers)
+        """`sigmoid(rate * x)`"""
+        return (ops.rcp(1.0 + power, ftz=True) for power in self._powers(g))
+
+    def _powers(self, g: Floats) -> list[Float32]:
+        """`exp(-rate * x)`. The bias is scaled apart from g, which leaves one multiply-add for each token."""
+        slope, biases = -LOG2_E * self.rate, self.biases or (0.0,) * len(g)
+        return [ops.ex2(x * slope + bias * slope, ftz=True) for x, bias in zip(g, biases, strict=True)]

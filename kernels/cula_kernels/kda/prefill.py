@@ -24,7 +24,8 @@ from dataclasses import dataclass
 from functools import partial, reduce
 from typing import Any, Final, Protocol
 
-from cutlass import BFloat16, Boolean, Float32, Int32, Int64, Numeric, cute
+import cutlass
+from cutlass import BFloat16, Boolean, Float32, Int32, Int64, Numeric, Uint32, cute
 
 from cula_core import ops
 from cula_kernels.chunked.kernel import PrefillKernel
@@ -34,40 +35,42 @@ from cula_kernels.chunked.ring import Stage
 from cula_kernels.chunked.rule import Job
 from cula_kernels.chunked.solve import solve, store_inverse
 from cula_kernels.chunked.state import PerToken, Place, State, read_state, scaled, update_state
-from cula_kernels.device.flow import either, pick
+from cula_kernels.device.flow import either, fold, pick
 from cula_kernels.device.math import (
-    Channels,
+    Floats,
     exp,
     inverse_norm,
     magnitude,
-    minus,
     mod,
     narrow,
-    plus,
     powers_of_two,
     sigmoid,
+    sum_over_lanes,
     times,
     widen,
 )
-from cula_kernels.device.ptxas import finished
 from cula_kernels.device.tiles import (
+    Fragment,
     Square,
-    Tile,
     by_column,
     column,
-    has_channels,
-    inner_products,
     multiply,
     position,
-    squared_norms,
     transposed,
     zeros,
 )
 from cula_kernels.kda.gate import Gate, GateKind
 
+_LATE: Final = (2, 3, 6, 7)
+"""A lane's elements in the second half of a square's rows."""
 _SAFE_BITS: Final = 120.0
 """How far a factor's exponent may be from zero, in bf16's 127."""
-_STEEPEST_BITS: Final = 26.0
+_STEP: Final = 2.0**-8
+"""The bits of decay that count as 1 in fp16, which then holds a token's to 11 bits from 2^-22 up to 255."""
+_HALF_STEP: Final = 0x1C00
+"""`_STEP` in fp16."""
+_STEEPEST: Final = 0x6E806E80
+"""26 bits in `_STEP`s, twice in fp16."""
 
 
 @dataclass(frozen=True)
@@ -79,6 +82,7 @@ class KdaChunkRule:
     g_dtype: type[Numeric]
     beta_dtype: type[Numeric]
     reverses = False
+    is_lean = True
     mixes_channels = True
     costs = Costs(summary=0.85, link=0.8)
 
@@ -90,8 +94,8 @@ class KdaChunkRule:
 
     def retrace(self, work: Work, place: Place, stage: Stage, transition: State) -> tuple[State, Square]:
         """The transpose of (4) and then of (2)."""
-        of_value, of_recalled, _, _ = zip(*map(stage.factors, place.tokens), strict=True)
         ((by_write,),) = read_state(transition, [stage.updates])
+        of_value, of_recalled, _, _ = zip(*map(stage.factors, place.tokens), strict=True)
         by_side = [solve(by_write, stage.inverse.right_transposed(0))]
         erased = [narrow(each) for each in scaled(by_side, [-x for x in of_recalled])]
         return update_state(transition, stage.decay, (erased, stage.keys)), scaled(by_side, of_value)[0]
@@ -99,8 +103,8 @@ class KdaChunkRule:
 
 def advance(place: Place, stage: Stage, state: State, v: PerToken) -> tuple[State, PerToken]:
     """The state after a chunk whose values are `v`, and its outputs."""
-    of_value, of_recalled, of_output, _ = zip(*map(stage.factors, place.tokens), strict=True)
     recalled, answers = read_state(state, [stage.keys, stage.queries])
+    of_value, of_recalled, of_output, _ = zip(*map(stage.factors, place.tokens), strict=True)
     inverse, scores, u = stage.inverse.right(0), stage.scores(), []
     for values, old in zip(v, recalled, strict=True):
         side = tuple(of_value[column(e)] * values[e] - of_recalled[column(e)] * old[e] for e in range(8))
@@ -129,20 +133,24 @@ class _ForwardWeighting:
 
 
 class KdaPreparer:
-    """One warp's work on a chunk. Lane `t` also looks after token t's key, and lane `16 + t` after its query."""
+    """One warp's work on a chunk, in squares with a row a token and a column a channel.
+
+    k, q and g are copied to their tiles as they are, and replaced there. The tensor cores sum the log-decays over the
+    tokens. Lane `t` also looks after token t's key, and lane `16 + t` after its query.
+    """
 
     def __init__(self, rule: KdaChunkRule, job: Job, weighting: Weighting) -> None:
         self.rule, self.shape, self.job, self.weighting = rule, rule.shape, job, weighting
-        work, problem, channels = job.work, job.work.problem, 2 if rule.shape.key_size == 64 else 4
-        self.channels, self.g = channels, work.cursor(problem.g, 0)
+        work, problem, channels = job.work, job.work.problem, rule.shape.key_size
+        self.g = work.cursor(problem.g, 0)
         self.vectors = [
             work.cursor(each, 0, grouped=True) for each in (problem.k, problem.q)[: 1 + job.queries]
         ]
-        rate = exp(load_parameters(problem.rates, Int64(work.head), 1)[0])
-        self.first = pick(has_channels(job.lane, channels, rule.shape.key_size), channels * job.lane, 0)
-        """The lane's first channel. A lane with none repeats the gate of the first."""
-        first = Int64(work.head) * rule.shape.key_size + self.first
-        self.gate = Gate(rule.gate, rate, load_parameters(problem.dt_bias, first, channels), job.constant)
+        self.rate = exp(load_parameters(problem.rates, Int64(work.head), 1)[0])
+        firsts = () if rule.gate == "ready" else range(0, channels, 32)
+        own = Int64(work.head) * channels + job.lane
+        self.biases = tuple(load_parameters(problem.dt_bias, own + first, 1)[0] for first in firsts)
+        """The lane's one of each 32 channels."""
 
     def prefetch(self, chunk: Int32) -> None:
         self.g.prefetch_chunk(chunk, self.job.lane, self.shape.key_size * self.rule.g_dtype.width // 8)
@@ -150,113 +158,167 @@ class KdaPreparer:
             each.prefetch_chunk(chunk, self.job.lane, 2 * self.shape.key_size)
 
     def load(self, chunk: Int32) -> Any:
-        work, lane, size = self.job.work, self.job.lane, self.rule.g_dtype.width // 8
-        beta = work.cursor(work.problem.beta, 0).load_number(
-            chunk * CHUNK + mod(lane, 16), self.rule.beta_dtype
-        )
-        return work.cursor(work.problem.g, size * self.first).load_chunk(
-            chunk, size * self.channels // 4
-        ), beta
+        work, token = self.job.work, chunk * CHUNK + mod(self.job.lane, 16)
+        return work.cursor(work.problem.beta, 0).load_number(token, self.rule.beta_dtype)
 
     def prepare(self, chunk: Int32, loaded: Any, stage: Stage, copy_values: Callable[[], None]) -> None:
-        """k and q are copied to their tiles as they are, and then decayed in place."""
-        job, lane, (g, beta) = self.job, self.job.lane, loaded
-        count, lefts = job.work.count - chunk * CHUNK, [stage.keys, stage.queries][: len(self.vectors)]
-        for cursor, tile in zip(self.vectors, lefts, strict=True):
-            cursor.copy_chunk(chunk, tile, self.shape.key_size)
-        ops.cp_async_commit_group()
-        logs = self.gate.running_logs([widen(words, self.rule.g_dtype) for words in g], count)
+        job, lane, sources = self.job, self.job.lane, range(len(self.vectors))
+        count = job.work.count - chunk * CHUNK
+        self._copy(chunk, stage)
+        up_to = _spans(lane, count, lambda t: (0, t + 1))
 
-        logs = list(finished(logs))
-        ops.cp_async_wait_group(0)
-        cute.arch.sync_warp()
-        squared = squared_norms(lefts, self.shape.dtype)
+        def take(block: Int32, amounts: Fragment, vectors: list[Square], carried: Any) -> Any:
+            """The decayed vectors of (2), (3) and (4), and the block's terms of (1) and of the norms."""
+            pairs, squares, steepest = carried
+            logs = multiply(up_to, amounts, zeros(), "f16")
+            decay, grown = powers_of_two(logs), times(vectors[0], powers_of_two([-x for x in logs]))
+            total = tuple(ops.shfl(decay[e], lane | 28) for e in _LATE)
+            stage.store_decay(block, total)
+            stage.updates.store(block, scaled([grown], total)[0])
+            lefts, right = self._store_decayed(stage, block, vectors, decay), transposed(grown)
+            rows = [[each[e + first] for e in (0, 1, 4, 5)] for each in vectors for first in (0, 2)]
+            return (
+                tuple(multiply(left, right, each) for left, each in zip(lefts, pairs, strict=True)),
+                tuple(reduce(lambda s, x: s + x * x, row, s) for row, s in zip(rows, squares, strict=True)),
+                reduce(lambda most, e: ops.fmax(most, magnitude(logs[e]), nan=True), _LATE, steepest),
+            )
+
+        nothing = tuple(zeros() for _ in sources), zeros()[: 2 * len(sources)], Float32(0)
+        pairs, squares, steepest = self._each_block(stage, take, nothing, together=2)
+        squared = ops.shfl(sum_over_lanes(list(squares * 2)[:4], lane), mod(lane, 8) * 4 + lane // 8)
         s = self.weighting.store_factors(
-            chunk, stage, *self._beta_and_norm(beta, squared, mod(lane, 16) < count)
+            chunk, stage, *self._beta_and_norm(loaded, squared, mod(lane, 16) < count)
         )
-
-        # (1)
-        in_range, nothing = _is_in_range(logs[-1], squared), (zeros(),) * len(lefts)
-        steep = either(
-            in_range, lambda: nothing, lambda: self._steep_products(stage, lefts, logs, squared), nothing
+        pairs = either(
+            _is_in_range(steepest, squared),
+            lambda: pairs,
+            lambda: self._steep_products(chunk, stage, squared),
+            pairs,
         )
-        cute.arch.sync_warp()
-        self._store_decayed(stage, lefts, logs)
-        cute.arch.sync_warp()
-        pairs = either(in_range, lambda: tuple(inner_products(lefts, stage.scratch)), lambda: steep, nothing)
-        cute.arch.sync_warp()
-
         copy_values()
         if job.queries:
             causal = [row >= column for row, column in (position(lane, e) for e in range(8))]
             stage.store_scores(transposed(tuple(map(pick, causal, pairs[1], zeros()))))
         store_inverse(stage.inverse, job.system, pairs[0], partial(self.weighting.weights, s))
 
-    def _store_decayed(self, stage: Stage, lefts: list[Tile], logs: list[Channels]) -> None:
-        """The decayed vectors of (2), (3) and (4). The scratch gets `k_j / G(-1, j)`, the other factor of (1)."""
-        total = logs[-1]
-        stage.store_decay(list(powers_of_two(total)))
-        growth = powers_of_two([-each for each in total])
-        for token, log in enumerate(logs):
-            vectors = [tile.load_row(token, self.channels, self.shape.dtype) for tile in lefts]
-            decay = powers_of_two(log)
-            for tile, vector in zip(lefts, vectors, strict=True):
-                tile.store_row(token, times(vector, decay))
-            key = vectors[0] if log is total else times(vectors[0], powers_of_two(minus(total, log)))
-            stage.updates.store_row(token, key)
-            stage.scratch.store_row(token, times(key, growth))
+    def _steep_products(self, chunk: Int32, stage: Stage, squared: Float32) -> tuple[Square, ...]:
+        """A and P, arbitrary above the diagonal. It makes the tiles again, since one of them may have overflowed.
 
-    def _steep_products(
-        self, stage: Stage, sources: list[Tile], logs: list[Channels], squared: Float32
-    ) -> tuple[Square, ...]:
-        """A, and P if `sources` has the queries as well as the keys. Entries above the diagonal are arbitrary.
-
-        Each half of the chunk takes one product, whose left factor has its 8 keys and then its 8 queries. All vectors
-        are scaled to a length of 1 for it, so their size takes none of the range.
+        All vectors are scaled to a length of 1 for the products, so their size takes none of the range.
         """
-        lane, left, right = self.job.lane, stage.updates, stage.scratch
+        chunk = ops.shfl(chunk, 0)
+        lane, count, sources = self.job.lane, self.job.work.count - chunk * CHUNK, range(len(self.vectors))
+        cute.arch.sync_warp()
+        self._copy(chunk, stage)
         shrink = pick(squared > 0, ops.rsqrt(squared), 1)
+        shrinks = [[ops.shfl(shrink, 16 * i + half + lane // 4) for half in (0, 8)] for i in sources]
+        ends = (
+            (lambda t: (0, t + 1)),
+            (lambda j: (j + 1, CHUNK)),
+            (lambda t: (t & 8 | 4, t + 1)),
+            (lambda j: (j + 1, 12)),
+        )
+        up_to, after, middle, across = (_spans(lane, count, each) for each in ends)
 
-        def unit(source: int, token: int) -> Channels:
-            factor = ops.shfl(shrink, 16 * source + token)
-            return tuple(x * factor for x in sources[source].load_row(token, self.channels, self.shape.dtype))
+        def take(block: Int32, amounts: Fragment, vectors: list[Square], pairs: Any) -> Any:
+            decay, to_end = (
+                powers_of_two(multiply(each, amounts, zeros(), "f16")) for each in (up_to, after)
+            )
+            self._store_decayed(stage, block, vectors, decay)
+            stage.updates.store(block, times(vectors[0], to_end))
 
-        def step(token: int) -> Channels:
+            amounts = tuple(ops.packed_min(x, Int32(_STEEPEST), fmt="f16x2", nan=True) for x in amounts)
+            logs, to_middle = (multiply(each, amounts, zeros(), "f16") for each in (middle, across))
+            units = [tuple(x * shrinks[i][e // 2 % 2] for e, x in enumerate(vectors[i])) for i in sources]
+            near, far = (
+                transposed(times(units[0], powers_of_two(each))) for each in ([-x for x in logs], to_middle)
+            )
+            decay = powers_of_two(logs)
+            lefts = (narrow(times(each, decay)) for each in units)
             return tuple(
-                ops.fmax(x, Float32(-_STEEPEST_BITS), nan=True) for x in minus(logs[token], logs[token - 1])
+                (multiply(left, near, within), multiply(left, far, between)[:4] + zeros()[:4])
+                for left, (within, between) in zip(lefts, pairs, strict=True)
             )
 
-        def store_pair(token: int, log: Channels) -> None:
-            """`log` is that of the decay from the middle of the token's half to the token."""
-            key, decay = unit(0, token), powers_of_two(log)
-            left.store_row(token % 8, times(key, decay))
-            left.store_row(token % 8 + 8, times(unit(1, token) if len(sources) > 1 else key, decay))
-            right.store_row(token, times(key, powers_of_two([-x for x in log])))
-
-        halves = []
-        for middle in (11, 3):
-            log = here = (Float32(0),) * self.channels
-            for token in range(middle, middle + 5):
-                store_pair(token, log := plus(log, step(token)) if token > middle else here)
-            log = here
-            for token in range(middle - 1, -1, -1):
-                log = minus(log, step(token + 1))
-                if token // 8 == middle // 8:
-                    store_pair(token, log)
-                else:
-                    right.store_row(token, times(unit(0, token), powers_of_two([-x for x in log])))
-            cute.arch.sync_warp()
-            halves.append(inner_products([left], right)[0])
-            cute.arch.sync_warp()
-
-        (late, early), length = halves, ops.rcp(shrink)
-        of_column = by_column(lane, lambda token: ops.shfl(length, token))
-        products = []
-        for source in range(len(sources)):
-            e, rows = 2 * source, [ops.shfl(length, 16 * source + lane // 4 + first) for first in (0, 8)]
-            square = (*early[e : e + 2], *late[e : e + 2], *zeros()[:2], *late[e + 4 : e + 6])
-            products.append(tuple(x * rows[i // 2 % 2] * of_column[i] for i, x in enumerate(square)))
+        pairs, length = (
+            self._each_block(stage, take, tuple((zeros(), zeros()) for _ in sources), together=1),
+            ops.rcp(shrink),
+        )
+        of_column, products = by_column(lane, lambda token: ops.shfl(length, token)), []
+        for (within, between), rows in zip(pairs, shrinks, strict=True):
+            square = within[:2] + between[2:4] + within[4:]
+            products.append(
+                tuple(x * ops.rcp(rows[e // 2 % 2], ftz=True) * of_column[e] for e, x in enumerate(square))
+            )
         return tuple(products)
+
+    def _copy(self, chunk: Int32, stage: Stage) -> None:
+        """g goes where the updates will be. The second half of one in fp32 goes to the scratch."""
+        columns = self.shape.key_size
+        for cursor, tile in zip(self.vectors, (stage.keys, stage.queries), strict=False):
+            cursor.copy_chunk(chunk, tile, columns)
+        self.g.copy_chunk(chunk, stage.updates, columns)
+        if self.rule.g_dtype is Float32:
+            self.g.skipping(Int32(0), 2 * columns).copy_chunk(chunk, stage.values, columns)
+        ops.cp_async_commit_group()
+
+    def _each_block(self, stage: Stage, take: Callable[..., Any], carried: Any, *, together: int) -> Any:
+        """`carried = take(block, amounts, vectors, carried)` for each 16 channels, once the copies have landed.
+
+        `amounts` says how much each token decays, in `_STEP`s and as a right fragment in fp16.
+        """
+        lane, tiles = self.job.lane, (stage.keys, stage.queries)[: len(self.vectors)]
+        ops.cp_async_wait_group(0)
+        cute.arch.sync_warp()
+
+        def some(index: Int32, both: Any) -> Any:
+            (biases, carried), blocks = both, [together * index + i for i in range(together)]
+            loaded = [(self._load_g(stage, block), [tile.left(block) for tile in tiles]) for block in blocks]
+            firsts = [(block & 1) * 16 + half for block in blocks for half in (0, 8)]
+            own = [ops.shfl(x, first + lane // 4) for x in biases[:1] for first in firsts]
+            cute.arch.sync_warp()
+            for i, (g, vectors) in enumerate(loaded):
+                gate = Gate(
+                    self.rule.gate,
+                    self.rate,
+                    tuple(x for x in own[2 * i : 2 * i + 2] for _ in range(4)),
+                    self.job.constant,
+                )
+                amounts = gate.amounts(g, _STEP)
+                words = tuple(
+                    ops.pack(*amounts[e : e + 2], fmt="f16x2", satfinite=True) for e in range(0, 8, 2)
+                )
+                carried = take(blocks[i], words, [widen(each, self.shape.dtype) for each in vectors], carried)
+            is_used = (blocks[-1] & 1) == 1
+            return tuple(
+                pick(is_used, new, old) for new, old in zip(biases[1:] + biases[-1:], biases, strict=True)
+            ), carried
+
+        return fold(0, self.shape.key_size // (16 * together), 1, some, (self.biases, carried))[1]
+
+    def _load_g(self, stage: Stage, block: Int32) -> Floats:
+        """In the order of a right fragment: four tokens of channel `lane // 4`, and then of the one 8 further."""
+        if self.rule.g_dtype is not Float32:
+            return widen(stage.updates.right(block), self.rule.g_dtype)
+        lane, half = self.job.lane, self.shape.key_size // 32
+        places = [(position(lane, e)[1], lane // 4 * 2, i) for i in (0, 1) for e in (0, 1, 4, 5)]
+        addresses = (
+            pick(
+                block < half,
+                stage.updates.at(t, c, 2 * block + i),
+                stage.values.at(t, c, 2 * (block - half) + i),
+            )
+            for t, c, i in places
+        )
+        return tuple(ops.ld_shared(each, dtype=Float32)[0] for each in addresses)
+
+    def _store_decayed(
+        self, stage: Stage, block: Int32, vectors: list[Square], decay: Square
+    ) -> list[Fragment]:
+        return [
+            tile.store(block, times(x, decay))
+            for tile, x in zip((stage.keys, stage.queries), vectors, strict=False)
+        ]
 
     def _beta_and_norm(self, beta: Any, squared: Float32, is_token: Any) -> tuple[Float32, Float32]:
         """Beta in lane t and the scale in lane 16 + t, or 0 past the end; and what normalises the lane's vector."""
@@ -267,10 +329,23 @@ class KdaPreparer:
         return pick(is_token, pick(job.lane < 16, beta, job.scale), 0), norm
 
 
-def _is_in_range(total: Channels, squared_norm: Float32) -> Boolean:
-    """Whether one product gives (1), from the base-2 logarithm of G(-1, 15)."""
+def _spans(lane: Int32, count: Int32, ends: Callable[[Int32], tuple[Any, Any]]) -> Fragment:
+    """The left fragment that makes base-2 log-decays of amounts. Only the first `count` tokens decay.
+
+    Row t gets that from before one token to before another, the two `ends(t)`. They may come in either order.
+    """
+    words = []
+    for row, first in (position(lane, e) for e in range(0, 8, 2)):
+        start, stop = (cutlass.min(each, count) for each in ends(row))
+        masks = (ops.shr(Uint32(0xFFFFFFFF), 16 * cutlass.max(first + 2 - each, 0)) for each in (start, stop))
+        step = pick(start < stop, Int32(0x8000 | _HALF_STEP), _HALF_STEP) * 0x10001
+        words.append(step & Int32(next(masks) ^ next(masks)))
+    return tuple(words)
+
+
+def _is_in_range(steepest: Float32, squared_norm: Float32) -> Boolean:
+    """Whether one product gives (1), from the bits by which a lane's channels decay at most."""
     # Non-negative floats order as their bits do, and a NaN ranks above them all.
-    steepest = reduce(partial(ops.fmax, nan=True), map(magnitude, total))
     spread = ops.bitcast(ops.redux(ops.bitcast(steepest, Int32), op="max"), Float32)
     size = pick(squared_norm > 0, ops.lg2(squared_norm, ftz=True) / 2, 0)
     return ops.vote(spread + magnitude(size) <= _SAFE_BITS, mode="all")

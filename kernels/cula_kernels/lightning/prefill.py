@@ -36,8 +36,9 @@ class LightningChunkRule:
 
     shape: Shape
     reverses = True
+    is_lean = True
     mixes_channels = False
-    costs = Costs(summary=0.5, link=0.5)
+    costs = Costs(summary=0.6, link=1.0, prefers_warpgroups=True)
 
     def preparer(self, job: Job) -> "LightningPreparer":
         return LightningPreparer(self.shape, job)

@@ -89,7 +89,7 @@ def differentiable(
 
     class Eager(torch.autograd.Function):
         @staticmethod
-        def forward(ctx: Any, *values: Any) -> OutputAndState:
+        def forward(ctx: Any, *values: Any) -> Any:
             keep(ctx, values)
             # Autograd has threads of its own, which would not see a policy that `use` has set.
             ctx.context = copy_context()
@@ -116,6 +116,10 @@ def differentiable(
             kwargs = {
                 key: _autocast(each) if key in ("q", "k", "v") else each for key, each in kwargs.items()
             }
+        if not is_dynamo_compiling() and (
+            found := shortcuts.repeat_call(plan, args, kwargs, detached=torch.is_grad_enabled())
+        ):
+            return found
         if (args[context_at] if len(args) > context_at else kwargs.get("cp_context")) is not None:
             return torch.compiler.disable(across_ranks)(args, kwargs)
         if is_dynamo_compiling():

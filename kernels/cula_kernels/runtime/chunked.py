@@ -1,6 +1,6 @@
 """From checked torch tensors to a launch of a chunked kernel."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Generic, NamedTuple, TypeVar, cast
 
@@ -54,8 +54,8 @@ def tokens_of(tensor: torch.Tensor) -> Tokens:
 def table_of(tensor: torch.Tensor | None) -> Table:
     if tensor is None:
         return Table()
-    size, (row, column, *_) = tensor.element_size(), (*tensor.stride(), 0)
-    return Table(address_of(tensor), row * size, column * size, size)
+    size, strides = tensor.element_size(), (*tensor.stride(), 0)
+    return Table(address_of(tensor), strides[0] * size, strides[1] * size, size)
 
 
 def states_of(tensor: torch.Tensor | None, v_first: bool) -> States:
@@ -102,8 +102,9 @@ class Shortcut(NamedTuple):
     addresses: list[tuple[int, int, int]]
     """For each address among the integers: its place there, which tensor it points into, and how far."""
     numbers: tuple[float, float]
-    output: Sequence[int] | int
-    """Its shape, or which of the arguments it is."""
+    output: int
+    """Which of the arguments it is, or else that it is like."""
+    makes_output: Callable[[torch.Tensor], torch.Tensor] | None
     final: Sequence[int] | None
     scratch: int
     written: list[int]
@@ -113,7 +114,8 @@ class Shortcut(NamedTuple):
     def of(
         cls,
         launched: Launched,
-        arguments: list[torch.Tensor],
+        arguments: Sequence[torch.Tensor],
+        v: torch.Tensor,
         o: torch.Tensor,
         final: torch.Tensor | None,
         written: Sequence[torch.Tensor] = (),
@@ -130,18 +132,19 @@ class Shortcut(NamedTuple):
             list(map(int, launched.integers)),
             [(place, known[id(each.tensor)], each.offset) for place, each in found],
             launched.numbers,
-            given.get(id(o), tuple(o.shape)),
+            given.get(id(o), given[id(v)]),
+            None if id(o) in given else torch.empty_like if v.is_contiguous() else new_output,
             None if final is None else tuple(final.shape),
             len(launched.scratch),
             [given[id(each)] for each in written],
         )
 
-    def run(self, q: torch.Tensor, tensors: list[torch.Tensor], pointers: list[int]) -> Any:
+    def run(self, tensors: Sequence[torch.Tensor], pointers: list[int]) -> Any:
         """`tensors` are those among the arguments, and `pointers` their addresses."""
-        launch, integers, addresses, numbers, output, final_shape, size, written = self
-        o = tensors[output] if isinstance(output, int) else q.new_empty(output)
-        scratch = q.new_empty(size, dtype=torch.uint8)
-        final = None if final_shape is None else q.new_empty(final_shape, dtype=torch.float32)
+        launch, integers, addresses, numbers, output, make, final_shape, size, written = self
+        o = tensors[output] if make is None else make(tensors[output])
+        scratch = o.new_empty(size, dtype=torch.uint8)
+        final = None if final_shape is None else o.new_empty(final_shape, dtype=torch.float32)
         pointers += (o.data_ptr(), scratch.data_ptr(), 0 if final is None else final.data_ptr())
         integers = integers.copy()
         for place, tensor, offset in addresses:
@@ -196,7 +199,7 @@ class ChunkedCall(Generic[R]):
         result: OutputAndState = self.record([])[0]
         return result
 
-    def record(self, arguments: list[torch.Tensor]) -> tuple[Any, Shortcut | None]:
+    def record(self, arguments: Sequence[torch.Tensor]) -> tuple[Any, Shortcut | None]:
         """Run the call. Unless it read a tensor that is not among `arguments`, also give a way to run its like."""
         o, final = new_output(self.inputs["v"]), self.new_states() if self.output_final_state else None
         states = states_of(self.initial_state, self.state_v_first), states_of(final, self.state_v_first)
@@ -205,7 +208,7 @@ class ChunkedCall(Generic[R]):
             self.launch(PoolKernel, o, *states, pool)
             return (o, final, kept.to(o.dtype)), None
         launched = self.launch(PrefillKernel, o, *states)
-        return (o, final), launched and Shortcut.of(launched, arguments, o, final)
+        return (o, final), launched and Shortcut.of(launched, arguments, self.inputs["v"], o, final)
 
     def launch(
         self,
@@ -231,9 +234,12 @@ class ChunkedCall(Generic[R]):
         scratch = o.new_empty(room.tables + room.workspace, dtype=torch.uint8)
         integers = flatten(self.problem(room, scratch, o)._replace(initial=initial, final=final, pool=pool))
         launched = Launched(
-            self.launcher(kernel), scratch, integers, (self.output_scale, float(self.constant))
+            self.launcher(kernel),
+            scratch,
+            integers[: kernel.width],
+            (self.output_scale, float(self.constant)),
         )
-        launched.launch(scratch, list(map(int, integers)), *launched.numbers)
+        launched.launch(scratch, list(map(int, launched.integers)), *launched.numbers)
         return launched
 
     def sliced(self, rows: slice, whole_size: int = 0) -> "ChunkedCall[R]":

@@ -1,6 +1,6 @@
 """A chunked call that takes its states from a pool, and leaves them there."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from numbers import Integral
 from typing import Any, ParamSpec
@@ -90,7 +90,7 @@ class PoolCall:
             out,
         )
 
-    def record(self, arguments: list[torch.Tensor]) -> tuple[torch.Tensor, Shortcut | None]:
+    def record(self, arguments: Sequence[torch.Tensor]) -> tuple[torch.Tensor, Shortcut | None]:
         """As `ChunkedCall.record`. A pool or an `out` that the kernel cannot reach goes through a copy."""
         call, tensors, given = self.call, self.tensors, self.tensors["state"]
         pool = given if whole_states(given) else copied(given.detach())
@@ -114,7 +114,7 @@ class PoolCall:
                 given.copy_(pool)
             if self.out is not None and o is not self.out:
                 return self.out.copy_(o), None
-        return o, launched and Shortcut.of(launched, arguments, o, None, written)
+        return o, launched and Shortcut.of(launched, arguments, call.inputs["v"], o, None, written)
 
 
 def pool_function(name: str, plan: Callable[P, PoolCall]) -> Callable[P, torch.Tensor]:

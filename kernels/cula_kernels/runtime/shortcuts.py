@@ -4,8 +4,10 @@ A model's layers repeat one call on new tensors. Two calls are alike if their se
 the same shapes, strides, dtypes, devices and alignment. Those decide every check and every integer but the addresses.
 """
 
-from collections.abc import Callable, Hashable
-from functools import wraps
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass
+from functools import lru_cache, wraps
+from operator import attrgetter, itemgetter
 from typing import Any, Final, ParamSpec, Protocol
 
 import torch
@@ -18,40 +20,74 @@ P = ParamSpec("P")
 _MOST: Final = 1024
 _SETTINGS: Final = frozenset({type(None), bool, int, float})
 _TENSORS: Final = frozenset({torch.Tensor, torch.nn.Parameter})
+_REQUIRES_GRAD, _SHAPE_AND_DTYPE = attrgetter("requires_grad"), attrgetter("shape", "dtype")
 
 known: dict[Hashable, Shortcut] = {}
 
 
 class _Checked(Protocol):
-    def record(self, arguments: list[torch.Tensor]) -> tuple[Any, Shortcut | None]: ...
+    def record(self, arguments: Sequence[torch.Tensor]) -> tuple[Any, Shortcut | None]: ...
+
+
+def repeat_call(
+    plan: Hashable, args: tuple[Any, ...], kwargs: dict[str, Any], *, detached: bool = False
+) -> Any:
+    """The results, if there is a shortcut. With `detached`, also only if no tensor requires a gradient."""
+    key, tensors, pointers = _likeness(plan, args, kwargs)
+    if (shortcut := known.get(key)) is None or (detached and any(map(_REQUIRES_GRAD, tensors))):
+        return None
+    return shortcut.run(tensors, pointers)
 
 
 def run(plan: Callable[..., _Checked], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    """The results of the call that `plan` makes of these arguments, the first of which is q."""
-    facts: list[Hashable] = [plan, *kwargs]
-    tensors, pointers = [], []
-    for value in (*args, *kwargs.values()):
-        if (kind := type(value)) in _SETTINGS:
-            facts += (kind, value)
-        elif kind in _TENSORS and value.layout is torch.strided:
-            tensors.append(value)
-            pointers.append(pointer := value.data_ptr())
-            facts += (value.shape, value.stride(), value.dtype, value.get_device(), pointer & 15)
-        else:
-            return plan(*args, **kwargs).record([])[0]
-    q = args[0] if args else kwargs.get("q")
-    if type(q) not in _TENSORS or (index := q.get_device()) < 0:
-        return plan(*args, **kwargs).record([])[0]
-    card = card_at(index)
-    key = (card, fingerprint(card.arch), *facts)
+    """The results of the call that `plan` makes of these arguments."""
+    key, tensors, pointers = _likeness(plan, args, kwargs)
     if (shortcut := known.get(key)) is not None:
-        return shortcut.run(q, tensors, pointers)
+        return shortcut.run(tensors, pointers)
     result, shortcut = plan(*args, **kwargs).record(tensors)
     if shortcut is not None:
         if len(known) >= _MOST:
             known.clear()
         known[key] = shortcut
     return result
+
+
+def _likeness(
+    plan: Hashable, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> tuple[Hashable, Any, list[int]]:
+    """What like calls have in common, the tensors, and their addresses. A call with no like has no tensors here."""
+    values = (*args, *kwargs.values())
+    if (form := _form(plan, *kwargs, *map(type, values))) is None:
+        return None, (), []
+    tensors = form.tensors(values)
+    try:
+        pointers, devices = [x.data_ptr() for x in tensors], [x.get_device() for x in tensors]
+        facts = (*map(_SHAPE_AND_DTYPE, tensors), *[x.stride() for x in tensors], *[x & 15 for x in pointers])
+    except RuntimeError:  # a sparse or nested tensor
+        return None, (), []
+    if (index := max(devices)) < 0:
+        return None, (), []
+    card = card_at(index)
+    return (form, card, fingerprint(card.arch), form.settings(values), facts, *devices), tensors, pointers
+
+
+@dataclass(frozen=True, eq=False)
+class _Form:
+    """Picks the tensors, and the other arguments, of the calls that have the same keywords and types."""
+
+    tensors: Callable[[Any], Any]
+    settings: Callable[[Any], Hashable]
+
+
+@lru_cache(maxsize=_MOST)
+def _form(_plan: Hashable, *names_and_types: Any) -> _Form | None:
+    types = [each for each in names_and_types if not isinstance(each, str)]
+    tensors, settings = (
+        [i for i, each in enumerate(types) if each in kinds] for kinds in (_TENSORS, _SETTINGS)
+    )
+    if len(tensors) < 3 or len(tensors) + len(settings) < len(types):
+        return None
+    return _Form(itemgetter(*tensors), itemgetter(*settings) if settings else len)
 
 
 def function_of(name: str, plan: Callable[P, _Checked]) -> Callable[P, Any]:

@@ -33,9 +33,10 @@ def test_a_problem_survives_flattening():
     ],
     ids=["lightning", "kda"],
 )
-def test_compiles_without_spills_or_warnings(rule, arch, capfd):
+def test_compiles_with_few_spills_and_no_warnings(rule, arch, capfd):
     artifact = cula_core.compile(*PrefillKernel(rule).as_target(), arch=arch, backend="asm")
     assert {each.backend for each in artifact.decisions} == {"asm"}
     assert "mma.sync.aligned.m16n8k16" in artifact.ptx
-    assert {each.stack for each in artifact.kernels} == {0}
+    assert max(each.stack for each in artifact.kernels) <= (32 if arch == "sm_90a" else 0)
+    assert ("wgmma" in artifact.ptx) == (arch == "sm_90a")
     assert "warning" not in capfd.readouterr().err

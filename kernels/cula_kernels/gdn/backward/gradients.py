@@ -223,7 +223,7 @@ class SpanBlock:
 
         def share(late: Int32, early: Int32, sums: Any) -> Any:
             for tiles, square in zip((inputs.p, inputs.c), sums, strict=True):
-                Tile(tiles(late).at(0, CHUNK * early), SPAN, self.lane).store_square(square)
+                Tile(tiles(late).at(0, CHUNK * early), SPAN, self.lane).store(0, square)
             return sums
 
         self._each_square(share, totals.pairs)

@@ -18,7 +18,7 @@ from cula_core import ops
 from cula_kernels.chunked.backward import BackwardProblem, find_span, store_channels
 from cula_kernels.chunked.checkpoints import Checkpoints, Strip
 from cula_kernels.chunked.problem import CHUNK, Tokens, Work, load_parameters
-from cula_kernels.device.flow import fold, pick, repeat, when
+from cula_kernels.device.flow import either, fold, pick, repeat, when
 from cula_kernels.device.math import (
     LOG2_E,
     Floats,
@@ -228,13 +228,21 @@ class _Outputs:
         dk = tuple(
             beta[e] * (flows.write[e] - flows.recall[e] + p_own[e] * scale[e] * q[e]) for e in range(8)
         )
-        self._share_sums(exchange, times(q, dq), times(k, dk))
+        has_norm = self.work.problem.l2norm != 0
+        when(has_norm, lambda: self._share_sums(exchange, times(q, dq), times(k, dk)))
+
+        def project() -> tuple[Square, ...]:
+            return tuple(
+                tuple(norm[e] * (gradient[e] - along[e] * unit[e]) for e in range(8))
+                for unit, norm, gradient, along in zip(
+                    (q, k), (q_norm, k_norm), (dq, dk), self._sums(exchange), strict=True
+                )
+            )
 
         def finish() -> None:
-            both = (self.backward.dq, q, q_norm, dq), (self.backward.dk, k, k_norm, dk)
-            for (tokens, unit, norm, gradient), along in zip(both, self._sums(exchange), strict=True):
-                projected = tuple(norm[e] * (gradient[e] - along[e] * unit[e]) for e in range(8))
-                self.store(tokens, chunk, projected, self.memory.rule.shape.dtype)
+            gradients = either(has_norm, project, lambda: (dq, dk), (dq, dk))
+            for tokens, gradient in zip((self.backward.dq, self.backward.dk), gradients, strict=True):
+                self.store(tokens, chunk, gradient, self.memory.rule.shape.dtype)
 
         return finish
 
@@ -273,12 +281,11 @@ class _Outputs:
         ops.st_shared(address, sum_over_lanes(columns, self.lane, 4))
 
     def _sums(self, exchange: Any) -> list[Square]:
-        """The same over all channels, or zeros without the l2norm."""
+        """The same over all channels."""
         warps = self.memory.rule.shape.key_size // 16
         addresses = [exchange.sums[self.lane][i] for i in range(0, warps, 4)]
         total = reduce(
             add, [x for each in addresses for x in ops.ld_shared(each, num=4, dtype=Float32)][:warps]
         )
-        total = pick(self.work.problem.l2norm != 0, total, 0)
         columns = [ops.shfl(total, 4 * i + mod(self.lane, 4)) for i in range(8)]
         return [tuple(columns[first + column(e)] for e in range(8)) for first in (0, 4)]

@@ -4,7 +4,6 @@ Both run on the stages that the forward prepares, with another weighting of the 
 """
 
 from dataclasses import dataclass
-from functools import partial
 
 from cutlass import Float32, Int32
 
@@ -16,7 +15,7 @@ from cula_kernels.chunked.rule import Job
 from cula_kernels.chunked.solve import solve
 from cula_kernels.chunked.state import PerToken, Place, State, read_state, scaled, update_state
 from cula_kernels.chunked.sweep import zero_padding
-from cula_kernels.device.flow import either, pick, when
+from cula_kernels.device.flow import pick, when
 from cula_kernels.device.math import Floats, mod, narrow
 from cula_kernels.device.tiles import Square, column, flipped, multiply, zeros
 from cula_kernels.kda.backward.memory import STATE_CHUNKS
@@ -52,6 +51,7 @@ class EitherSummary:
 
     rule: KdaChunkRule
     mixes_channels = True
+    is_lean = True
 
     @property
     def shape(self) -> Shape:
@@ -61,15 +61,10 @@ class EitherSummary:
         return self.rule.preparer(job)
 
     def retrace(self, work: Work, place: Place, stage: Stage, transition: State) -> tuple[State, Square]:
-        def reverse() -> tuple[State, Square]:
-            after, (outputs,) = advance(place, stage, transition, [zeros()])
-            return after, outputs
-
-        forward = partial(self.rule.retrace, work, place, stage, transition)
-        result: tuple[State, Square] = either(
-            work.problem.reverse == 0, forward, reverse, (transition, zeros())
-        )
-        return result
+        if not work.problem.reverse:
+            return self.rule.retrace(work, place, stage, transition)
+        after, (outputs,) = advance(place, stage, transition, [zeros()])
+        return after, outputs
 
 
 @dataclass(frozen=True)
