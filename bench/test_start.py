@@ -34,7 +34,7 @@ COLD_COMPILE = {
 """All that needs no GPU: the compile, and writing the entry."""
 COLD_CALL = {
     "imports": "import torch; from bench.sequences import *; from cula_kernels import chunk_kda\n"
-    "call = arguments(Case('KDA', 1, 8192, 64)); torch.cuda.synchronize()",
+    "call = arguments(Case('KDA', (8192,), 64)); torch.cuda.synchronize()",
     "call": "chunk_kda(**call); torch.cuda.synchronize()",
 }
 

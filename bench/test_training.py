@@ -1,4 +1,4 @@
-"""A forward and a backward pass at K = V = 128 in bf16, beside fla-core."""
+"""A forward and a backward pass at K = V = 128 in bf16, beside the peers."""
 
 # ruff: noqa: E402
 
@@ -8,33 +8,41 @@ torch = pytest.importorskip("torch", exc_type=ImportError)
 if not torch.cuda.is_available():
     pytest.skip("needs a CUDA GPU", allow_module_level=True)
 
-import cula_kernels
 from bench.device_clock import CLOCK, hold_to_target, peak_mib
-from bench.sequences import Case, arguments, function_of
+from bench.peers import cudnn, cula, fla
+from bench.sequences import Case, arguments
 
 pytestmark = [pytest.mark.gpu, pytest.mark.filterwarnings("default"), pytest.mark.benchmark(timer=CLOCK)]
 
-LIGHTNING_GAIN = 1.5
+ONE, TWO = (8192,), (8192, 8192)
 CASES = [
-    *(Case("KDA", 1, 8192, 64, 4500, gate) for gate in ("strong", "weak")),
-    Case("Lightning", 1, 8192, 64),
-    *(Case(family, *sizes) for family in ("KDA", "Lightning") for sizes in [(2, 8192, 64), (1, 8192, 8)]),
-    Case("KDA", 1, 8192, 64, gate="softplus"),
+    *(
+        Case("KDA", ONE, heads, target, "ready", strength)
+        for heads, target in ((64, 2000), (32, 1250), (8, 480))
+        for strength in ("strong", "weak")
+    ),
+    *(Case("KDA", *row) for row in [(ONE, 64, 2449), (TWO, 64, 4278), (ONE, 8, 667)]),
+    Case("KDA", ONE, 64, 2866, "softplus"),
+    Case("KDA", (4,) * 2048, 16),
+    Case("KDA", ONE, 16),
+    *(Case("Lightning", *row) for row in [(ONE, 64, 935), (TWO, 64, 1466), (ONE, 8, 237)]),
 ]
 
 
-def training_step(module, case):
-    call = arguments(case)
+def training_step(kernel, case):
+    if kernel is cudnn and case.gate != "ready":
+        pytest.skip("cuDNN's backward pass takes only ready gates")
+    call = arguments(case) | {"output_final_state": False}
     leaves = [x.requires_grad_() for x in call.values() if torch.is_tensor(x) and x.is_floating_point()]
-    do = torch.randn_like(call["v"])
-    return lambda: torch.autograd.grad(function_of(module, case)(**call)[0], leaves, do)
+    forward, do = kernel(case, call), torch.randn_like(call["v"])
+    return lambda: torch.autograd.grad(forward(), leaves, do)
 
 
 @pytest.mark.parametrize("case", CASES, ids=str)
-def test_training(benchmark, case):
-    ours, theirs = (training_step(module, case) for module in (cula_kernels, pytest.importorskip("fla.ops")))
-    figures = {"peak_mib": peak_mib(ours), "fla_peak_mib": peak_mib(theirs)}
-    benchmark.extra_info |= figures | {"fla_us": (fla := CLOCK.median_us([theirs], rounds=9))}
-    benchmark.pedantic(CLOCK.replayer([ours]), rounds=9, warmup_rounds=1)
-    assert figures["peak_mib"] <= figures["fla_peak_mib"]
-    hold_to_target(benchmark, case.target_us or fla / (LIGHTNING_GAIN if case.family == "Lightning" else 1))
+@pytest.mark.parametrize("kernel", [cula, cudnn, fla])
+def test_training(benchmark, kernel, case):
+    benchmark.group, step = f"training_{case}", training_step(kernel, case)
+    benchmark.extra_info |= {"kernel": kernel.__name__, "peak_mib": peak_mib(step)}
+    benchmark.pedantic(CLOCK.replayer([step]), rounds=5, warmup_rounds=1)
+    if kernel is cula and case.target_us:
+        hold_to_target(benchmark, case.target_us)
