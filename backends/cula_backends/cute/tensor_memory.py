@@ -52,8 +52,10 @@ def tcgen05_commit(mbar: Any, *, cta_group: int, multicast: Any) -> None:
 
 
 def _few_registers(call: Call) -> str | None:
-    """The atom's cost is the same for any number."""
-    return SLOW_TO_COMPILE if call.modifiers["num"] * _SHAPES[call.modifiers["shape"]][1] < 4 else None
+    """The atom's cost is the same for any number, and higher for the shapes of 16 lanes."""
+    shape = call.modifiers["shape"]
+    is_few = call.modifiers["num"] * _SHAPES[shape][1] < (4 if shape == "32x32b" else 8)
+    return SLOW_TO_COMPILE if is_few else None
 
 
 @backend.implements(refuse=_fixed_split, priority=COSTLY, because=_few_registers)
