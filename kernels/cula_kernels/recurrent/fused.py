@@ -83,9 +83,9 @@ class FusedDecodeKernel(JitFunction):
         self.transit = Transit(variant.pool, self.sharing, variant.key_size)
         self.group = variant.value_heads // variant.heads if convolution else 1
         """How many heads read one history."""
-        # A wave of whole heads nearly fills L2, so few blocks prefetch for a later one.
+        # A wave of whole heads nearly fills L2, so few blocks prefetch for a later one, and none in a cluster.
         wave = 132 * (512 // self.sharing.threads)
-        self.overlap = Overlap(variant.pool, self.sharing, wave, wave // 8)
+        self.overlap = Overlap(variant.pool, self.sharing, wave, wave // 8 if self.group == 1 else 0)
 
     def fake_arguments(self) -> tuple[object, ...]:
         variant, convolution, norm = self.variant, self.convolution, self.norm
@@ -184,6 +184,9 @@ class FusedDecodeKernel(JitFunction):
         share = Share(self.sharing, Int32(0), aligned=variant.aligned)
         convolution = self.convolution and _Convolution(self, inputs, tensors, n, head)
         loaded: Any = inputs.gates(share, n, 0, head) if convolution else inputs.token(share, n, 0, head)
+        if tensors.gate is not None:  # There are no registers to load it into yet.
+            gate = tensors.gate[n, 0, head, None]
+            ops.prefetch(gate.iterator + share.own_row * gate.stride[0])
         transform = variant.rule.transform(share, inputs, head)
         issue_loads()
 
@@ -195,10 +198,9 @@ class FusedDecodeKernel(JitFunction):
             token = (
                 Token(*convolution.run(share, slot, history, convolved), *loaded) if convolution else loaded
             )
-            norm = self.norm and _Norm(self.norm, tensors, n, head)  # not before: the registers are full
-            issue_loads()
             prepared = transform(token)
             state = take_token(share, fetched(), prepared, token.v)
+            norm = self.norm and _Norm(self.norm, tensors, n, head)
             self.transit.store(share, stored, state)
             issue_loads()
             result = read_out(share, state, prepared.q, tensors.scale)

@@ -62,7 +62,7 @@ class Overlap:
             self._prefetch(pool, indices, block)
         ops.griddepcontrol("wait")
         ops.griddepcontrol("launch_dependents")
-        if can_prefetch(self.form):
+        if can_prefetch(self.form) and self.leaders:
             # The first wave finds its rows in L2 already, so DRAM would idle until the second wave starts.
             leads = (thread == 0) & (block < self.leaders) & (block + self.wave < cute.arch.grid_dim()[0])
             when(leads, lambda: self._prefetch(pool, indices, block + self.wave))

@@ -12,7 +12,7 @@ from cula_kernels.device.jit import Bundle, JitFunction
 from cula_kernels.device.math import mod
 from cula_kernels.device.ptxas import issue_loads
 from cula_kernels.recurrent.bounds import clamped
-from cula_kernels.recurrent.pool import can_prefetch, is_live, prefetch_rows
+from cula_kernels.recurrent.pool import is_live
 from cula_kernels.recurrent.share import WARP, Rows, Share
 from cula_kernels.recurrent.step import decayed, written
 from cula_kernels.recurrent.transit import Transit
@@ -137,8 +137,6 @@ class CommitKernel(JitFunction):
 
         def update() -> None:
             stored = pool[slot, head, None, None]
-            if self.form.layout == "channels" and can_prefetch(self.form):
-                prefetch_rows(pool, slot, head, first_row, self.sharing.block_rows)
             carried = fold(1, count, 1, load_and_replay, (self.transit.fetch(share, stored)(), first))
             self.transit.store(share, stored, replay(*carried))
 
