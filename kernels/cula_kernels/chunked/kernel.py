@@ -1,6 +1,7 @@
 """The launches of a chunked pass: `plan`, then `summary`'s two kernels if a sequence may be cut, and the `sweep`."""
 
 from abc import abstractmethod
+from dataclasses import replace
 from typing import Any
 
 import cutlass
@@ -9,11 +10,11 @@ from cutlass import Float32, Int32, Int64, Uint8, cute
 from cutlass.cute.runtime import make_fake_compact_tensor
 
 from cula_kernels.chunked import plan
-from cula_kernels.chunked.problem import NO_POOL, NO_PROBLEM, Problem, flatten, unflatten
+from cula_kernels.chunked.problem import NO_POOL, NO_PROBLEM, Problem, Shape, States, flatten, unflatten
 from cula_kernels.chunked.rule import ChunkRule, Retracer
 from cula_kernels.chunked.summary import chain, chain_layout, summarise, summary_ring
 from cula_kernels.chunked.sweep import Forward, Sweep, Task, sweep_ring
-from cula_kernels.device.flow import when
+from cula_kernels.device.flow import branch, pick, when
 from cula_kernels.device.jit import Bundle, JitFunction
 from cula_kernels.device.ptxas import assembler_options, launch_bounds
 
@@ -85,8 +86,28 @@ class PrefillKernel(ChunkedFunction):
 
         launch_blocks(self.plan(integers), stream, Int32(1), plan.THREADS, plan.SHARED.size)
         when(problem.summaries > 0, find_entry_states)
-        ring = sweep_ring(self.rule)
-        start(self.sweep(*arguments), problem.blocks, ring.threads, ring.layout.size)
+
+        def sweep_whole() -> None:
+            ring = sweep_ring(self.rule)
+            start(self.sweep(*arguments), problem.blocks, ring.threads, ring.layout.size)
+
+        def sweep_halves() -> None:
+            ring = sweep_ring(_halved(self.rule), halved=True)
+            start(self.halves(*arguments), 2 * problem.blocks, ring.threads, ring.layout.size)
+
+        if self.has_halves(self.rule):
+            branch(problem.halves != 0, sweep_halves, sweep_whole)
+        else:
+            sweep_whole()
+
+    @classmethod
+    def has_halves(cls, rule: ChunkRule) -> bool:
+        """Whether it heeds `Problem.halves`."""
+        return (
+            cls is PrefillKernel
+            and rule.costs.prefers_halves
+            and rule.shape.pitch == rule.shape.value_size == 128
+        )
 
     @cute.kernel
     def plan(self, integers: Bundle) -> None:
@@ -103,6 +124,28 @@ class PrefillKernel(ChunkedFunction):
     @cute.kernel
     def sweep(self, integers: Bundle, scale: Float32, constant: Float32) -> None:
         Sweep(self.rule, self.task(integers), *self.own_problem(integers)).run(scale, constant)
+
+    @cute.kernel
+    def halves(self, integers: Bundle, scale: Float32, constant: Float32) -> None:
+        rule, block = _halved(self.rule), cute.arch.block_idx()[0]
+        problem = _from_value(self.problem(integers), rule.shape, (block & 1) * rule.shape.value_size)
+        Sweep(rule, Forward(rule), problem, block >> 1, halved=True).run(scale, constant)
+
+
+def _halved(rule: Any) -> Any:
+    size = rule.shape.value_size
+    return replace(rule, shape=replace(rule.shape, value_size=size // 2, whole_size=size))
+
+
+def _from_value(problem: Problem, shape: Shape, first: Int32) -> Problem:
+    """`problem` for the values from the `first` on."""
+
+    def moved(states: States) -> States:
+        offset = 4 * first * pick(states.v_first != 0, Int32(shape.key_size), 1)
+        return states._replace(address=states.address + pick(states.address != 0, offset, 0))
+
+    v, o = (each._replace(address=each.address + 2 * first) for each in (problem.v, problem.o))
+    return problem._replace(v=v, o=o, initial=moved(problem.initial), final=moved(problem.final))
 
 
 class PoolKernel(PrefillKernel):

@@ -57,6 +57,8 @@ class Costs(NamedTuple):
     """Of summarising a chunk."""
     link: float
     """Of chaining a summary."""
+    prefers_halves: bool = False
+    """Whether preparing is so cheap that two blocks had better repeat it, each for half of V, than cut a sequence."""
     prefers_warpgroups: bool = False
     """Whether its sweep is faster with the state in two warpgroups than in four warps. See `Retracer.is_lean`."""
 

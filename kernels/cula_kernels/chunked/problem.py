@@ -174,12 +174,14 @@ class Problem(NamedTuple):
     reverse: Integer = 0
     """Whether the segments, and the chunks of each, are taken from the last back, as a gradient flows."""
 
+    halves: Integer = 0
+    """Whether two blocks take each share, with half of V each. No share then ends within a sequence."""
     pool: Pool | None = NO_POOL
     """None in the kernels that are compiled without one."""
 
 
 NO_PROBLEM: Final = Problem._make(
-    [*[Tokens()] * 6, States(), States(), 0, 0, 0, 0, Table(), *[0] * 9, NO_POOL]
+    [*[Tokens()] * 6, States(), States(), 0, 0, 0, 0, Table(), *[0] * 10, NO_POOL]
 )
 
 

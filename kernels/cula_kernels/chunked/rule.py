@@ -54,7 +54,7 @@ class Retracer(Protocol):
 
     @property
     def is_lean(self) -> bool:
-        """Whether its preparer fits in about 100 registers. That leaves enough for two warpgroups to hold the state."""
+        """Whether warpgroups hold its state on Hopper. That leaves its preparer about 100 registers."""
 
     def preparer(self, job: Job) -> Preparer: ...
 

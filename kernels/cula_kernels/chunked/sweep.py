@@ -57,10 +57,10 @@ class Forward:
         zero_padding(problem, problem.o, 2 * self.rule.shape.value_size, thread, threads)
 
 
-def sweep_ring(rule: ChunkRule) -> Ring:
+def sweep_ring(rule: ChunkRule, *, halved: bool = False) -> Ring:
     """Eight warps prepare where they can give registers to those that hold the state, and four elsewhere."""
     shape = rule.shape
-    if uses_warpgroups(rule) and rule.costs.prefers_warpgroups:
+    if uses_warpgroups(rule) and rule.costs.prefers_warpgroups and not halved:
         holders = shape.value_size // 16
         return Ring(shape, holders, 8, 11, registers=(152, 104) if holders > 4 else None, panels=True)
     trades = cula_core.supports("setmaxnreg", action="inc", count=216, arch=cula_core.current_arch())
@@ -71,9 +71,11 @@ def sweep_ring(rule: ChunkRule) -> Ring:
 class Sweep:
     """The kernel that writes the outputs and the final states."""
 
-    def __init__(self, rule: ChunkRule, task: Task, problem: Problem, block: Int32) -> None:
+    def __init__(
+        self, rule: ChunkRule, task: Task, problem: Problem, block: Int32, *, halved: bool = False
+    ) -> None:
         self.rule, self.task, self.problem, self.block = rule, task, problem, block
-        self.shape, self.ring = rule.shape, sweep_ring(rule)
+        self.shape, self.ring = rule.shape, sweep_ring(rule, halved=halved)
         self.warp, self.lane = self.ring.start()
 
     def run(self, scale: Float32, constant: Float32) -> None:

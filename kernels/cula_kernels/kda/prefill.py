@@ -82,7 +82,7 @@ class KdaChunkRule:
     g_dtype: type[Numeric]
     beta_dtype: type[Numeric]
     reverses = False
-    is_lean = True
+    is_lean = False
     mixes_channels = True
     costs = Costs(summary=0.85, link=0.8)
 

@@ -230,9 +230,11 @@ class ChunkedCall(Generic[R]):
                     kernel, o[..., rows], first, last, pool._replace(kept=kept)
                 )
             return None
-        room = self.room()
+        halves = kernel.has_halves(self.rule) and self._fills_half_the_card()
+        room = replace(self, batch_invariant=True).room() if halves else self.room()
         scratch = o.new_empty(room.tables + room.workspace, dtype=torch.uint8)
-        integers = flatten(self.problem(room, scratch, o)._replace(initial=initial, final=final, pool=pool))
+        problem = self.problem(room, scratch, o)
+        integers = flatten(problem._replace(initial=initial, final=final, halves=int(halves), pool=pool))
         launched = Launched(
             self.launcher(kernel),
             scratch,
@@ -241,6 +243,16 @@ class ChunkedCall(Generic[R]):
         )
         launched.launch(scratch, list(map(int, launched.integers)), *launched.numbers)
         return launched
+
+    def _fills_half_the_card(self) -> bool:
+        """Nearly, with a block for each head of sequences that are known to be equally long."""
+        v = self.inputs["v"]
+        blocks, processors = len(v) * v.shape[2], card_of(v).processors
+        return (
+            not self.batch_invariant
+            and self.sequences == len(v)
+            and 0.75 * processors < 2 * blocks <= processors
+        )
 
     def sliced(self, rows: slice, whole_size: int = 0) -> "ChunkedCall[R]":
         """The call on some rows of the `[V, K]` state."""

@@ -38,5 +38,4 @@ def test_compiles_with_few_spills_and_no_warnings(rule, arch, capfd):
     assert {each.backend for each in artifact.decisions} == {"asm"}
     assert "mma.sync.aligned.m16n8k16" in artifact.ptx
     assert max(each.stack for each in artifact.kernels) <= (32 if arch == "sm_90a" else 0)
-    assert ("wgmma" in artifact.ptx) == (arch == "sm_90a")
     assert "warning" not in capfd.readouterr().err

@@ -99,6 +99,17 @@ def test_bounds_are_read_as_their_clamped_running_maximum(family, given, meant):
 
 
 @form("lightning")
+@pytest.mark.parametrize("v_first", [False, True])
+def test_two_blocks_a_head_where_that_fills_the_card(v_first, card):
+    card.processors = 4
+    call = lasting("lightning", lengths=[700]) | {"state_v_first": v_first}
+    call["cu_seqlens"] = torch.tensor([3, 690], device="cuda")
+    assert_matches(call)
+    assert card.plans()[0].summarised == 0
+    assert_gradients_match(call)
+
+
+@form("lightning")
 def test_more_sequences_than_the_planner_has_threads(card):
     card.processors = 5
     lengths = [0] * 250 + [3, 20] * 5 + [0] * 270 + [900, 2]

@@ -30,7 +30,7 @@ class EitherWay(BothWays):
     state_chunks = STATE_CHUNKS
 
     def preparer(self, job: Job) -> KdaPreparer:
-        return KdaPreparer(self.rule, job, _BackwardWeighting(job, self.backward.factors))
+        return _UnhurriedPreparer(self.rule, job, _BackwardWeighting(job, self.backward.factors))
 
     def step(self, place: Place, stage: Stage, state: State) -> tuple[State, PerToken]:
         return _step(place, stage, state)
@@ -65,6 +65,11 @@ class EitherSummary:
             return self.rule.retrace(work, place, stage, transition)
         after, (outputs,) = advance(place, stage, transition, [zeros()])
         return after, outputs
+
+
+class _UnhurriedPreparer(KdaPreparer):
+    def prefetch(self, chunk: Int32) -> None:
+        """Nothing: these sweeps are bound by memory, and on an H100 they took 9% longer with it."""
 
 
 @dataclass(frozen=True)
