@@ -61,9 +61,9 @@ class GdnChunkRule:
     g_dtype: type[Numeric]
     beta_dtype: type[Numeric]
     reverses = False
-    is_lean = False
+    is_lean = True
     mixes_channels = True
-    costs = Costs(summary=1.0, link=1.6)
+    costs = Costs(summary=1.0, link=1.6, prefers_warpgroups=True)
 
     def preparer(self, job: Job) -> "GdnPreparer":
         return GdnPreparer(self, job)
