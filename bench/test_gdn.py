@@ -21,8 +21,8 @@ SIZE, TOKENS = 128, 8192
 TARGETS_US = {(16, 32): (230, 1250), (16, 64): (335, 2000), (2, 8): (108, 480)}
 """By H and HV: for the forward pass, and for both."""
 MIXED = (8129,) + (1,) * 63 + (0,) * 64
-MIXED_FACTOR = 1.6
-"""How much longer a prompt may take with 63 decodes and 64 padded rows beside it."""
+MIXED_EXTRA_US = 110
+"""What 63 decodes and 64 padded rows may add to a prompt."""
 
 either_gate = pytest.mark.parametrize("strength", ["strong", "weak"])
 each_shape = pytest.mark.parametrize("heads", TARGETS_US, ids=lambda heads: "h{}-{}".format(*heads))
@@ -116,4 +116,4 @@ def test_gdn_mixed_batch(benchmark, strength):
     alone, mixed = ([on_a_pool(strength, lengths) for _ in range(4)] for lengths in ((TOKENS,), MIXED))
     benchmark.extra_info["prompt_alone_us"] = alone_us = CLOCK.median_us(alone, rounds=9)
     benchmark.pedantic(CLOCK.replayer(mixed), rounds=9, warmup_rounds=1)
-    hold_to_target(benchmark, MIXED_FACTOR * alone_us)
+    hold_to_target(benchmark, alone_us + MIXED_EXTRA_US)
