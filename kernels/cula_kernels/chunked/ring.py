@@ -126,7 +126,7 @@ class Ring:
 
         def initialise() -> None:
             ops.mbarrier_init(self._shared.barriers[thread].filled, 32)
-            ops.mbarrier_init(self._shared.barriers[thread].empty, self.holders)
+            ops.mbarrier_init(self._shared.barriers[thread].empty, 32 * self.holders)
 
         when(thread < self.stages, initialise)
         cute.arch.sync_threads()
@@ -162,10 +162,9 @@ class Ring:
         ops.cp_async_mbarrier_arrive(self._barriers(turn).filled)
         ops.mbarrier_arrive(self._barriers(turn).filled)
 
-    def mark_empty(self, turn: Int32, lane: Int32) -> None:
-        barrier = self._barriers(turn).empty
-        cute.arch.sync_warp()
-        when(lane == 0, lambda: ops.mbarrier_arrive(barrier))
+    def mark_empty(self, turn: Int32) -> None:
+        """Every lane arrives. With one for its warp, racecheck reports the other lanes' reads."""
+        ops.mbarrier_arrive(self._barriers(turn).empty)
 
     def _stage(self, turn: Int32, lane: Int32) -> Stage:
         return Stage(self._shared.stages[mod(turn, self.stages)].stage, self.shape, lane, panels=self.panels)

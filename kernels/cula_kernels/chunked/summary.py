@@ -174,7 +174,7 @@ def _retrace(rule: Retracer, ring: Ring, work: Work, record: "_Record") -> None:
             is_due = turn & pick(turn < 32, Int32(1), 15) == 1
             vanished = seldom_else(is_due, lambda zero: vanished | _has_vanished(transition, zero), vanished)
             when(lane == 0, lambda: ops.st_shared(stage.votes.vanished[warp], vanished))
-            ring.mark_empty(turn, lane)
+            ring.mark_empty(turn)
             return turn + 1, vanished, transition, added
 
         goes_on = ops.ld_shared(stage.votes.stop)[0] == 0

@@ -149,7 +149,7 @@ class Sweep:
                 def one(turn: Int32, state: State) -> State:
                     chunk = work.chunk(turn)
                     state, outputs = step(chunk, ring.await_filled(passed + turn, self.lane), state)
-                    ring.mark_empty(passed + turn, self.lane)
+                    ring.mark_empty(passed + turn)
                     place.store_outputs(o, chunk, outputs, dtype)
                     return state
 
