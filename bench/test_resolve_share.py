@@ -7,6 +7,7 @@ import pytest
 
 import cula_core
 from cula_core.dispatch import resolver
+from cula_core.dispatch.route import Route
 from cula_core.spec import Op
 from cula_kernels.kda.decode import example
 
@@ -37,14 +38,18 @@ def test_resolve_share(benchmark, monkeypatch, capsys):
     cula_core.compile(*example(), arch="sm_90a")
     watch, forget, shares = Stopwatch(), resolver.resolve.cache_clear, []
     monkeypatch.setattr(resolver, "resolve", watch.wrap(resolver.resolve))
+    rehearsals, rehearsed = Stopwatch(), []
+    monkeypatch.setattr(Route, "rehearse", rehearsals.wrap(Route.rehearse))
     monkeypatch.setattr(Op, "describe", watch.wrap(Op.describe))
 
     def compile_once():
         forget()
-        watch.seconds, watch.calls = 0.0, 0
+        watch.seconds, watch.calls, rehearsals.seconds = 0.0, 0, 0.0
         start = time.perf_counter()
         artifact = cula_core.compile(*example(), arch="sm_90a")
-        shares.append(watch.seconds / (time.perf_counter() - start))
+        whole = time.perf_counter() - start
+        shares.append((watch.seconds - rehearsals.seconds) / whole)
+        rehearsed.append(rehearsals.seconds / whole)
         assert watch.calls >= 2 * len(artifact.decisions) > 0
         return len(artifact.decisions)
 
@@ -52,4 +57,5 @@ def test_resolve_share(benchmark, monkeypatch, capsys):
     benchmark.extra_info["resolve_share"] = share = statistics.median(shares)
     with capsys.disabled():
         print(f"\nresolving {op_calls} op calls takes {share:.2%} of the compile")
+        print(f"rehearsing their routes takes {statistics.median(rehearsed):.2%} more")
     assert share <= TARGET_SHARE

@@ -71,8 +71,8 @@ def no_inherited_settings(monkeypatch, request):
     for name in ("CULA_BACKEND", "CULA_LOG", "CULA_ALLOW_UNTESTED"):
         monkeypatch.delenv(name, raising=False)
     monkeypatch.setenv("CULA_CACHE", "off")
-    folders = request.node.path.relative_to(Path(__file__).parent).parts
-    if simulated(request.node) and folders[0] == "kernels" and "blackwell" not in folders:
+    path, kernels = request.node.path, Path(__file__).parent / "kernels"
+    if simulated(request.node) and path.is_relative_to(kernels) and path.parent.name != "blackwell":
         monkeypatch.setenv("CULA_BACKEND", "asm")  # it traces fastest
 
 

@@ -6,7 +6,7 @@ from typing import Any
 from cula_core.dispatch import contract, log, resolver, scope
 from cula_core.dsl.inline import inside_op
 from cula_core.dsl.target import target
-from cula_core.dsl.trace import vectorizing
+from cula_core.dsl.trace import mark_line, vectorizing
 from cula_core.errors import ArgumentError, CulaError, PluginError
 from cula_core.spec import Op
 from cula_core.spec.operands import kind_of, spell
@@ -41,6 +41,8 @@ def emit(op: Op[...], args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Any:
         ) from error
     finally:
         inside_op.reset(token)
+    if form.effect == "memory":
+        mark_line()
     if form.result is None:
         return None
     if not form.result.holds(result):

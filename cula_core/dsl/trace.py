@@ -12,6 +12,9 @@ from cula_core.errors import ArgumentError
 VECTORIZE = "cutlass.vectorize"
 LEAVE_THE_LOOP = "Drop `vectorize=True` from the loop, or move this call out of it."
 
+# The simulator sets it, since its reports name source lines.
+marks_lines = False
+
 
 def tracing() -> bool:
     """Whether CuTeDSL is tracing a function in this thread."""
@@ -44,6 +47,12 @@ def emitting_at(loc: Any, ip: Any = None) -> Iterator[None]:
     """Attribute what is emitted inside to `loc`, and put it at `ip` if one is given."""
     with loc, ip or nullcontext():
         yield
+
+
+def mark_line() -> None:
+    """If `marks_lines`, emit nothing at the current line. CuTeDSL gives a load or store the line of what follows it."""
+    if marks_lines:
+        mlir.llvm.inline_asm(None, [], "", "", has_side_effects=True)
 
 
 def caller_location() -> Any:

@@ -10,6 +10,7 @@ from unittest.mock import patch
 from cuda.bindings import driver
 
 from cula_core.card import Card, describing
+from cula_core.dsl import trace
 from cula_core.dsl.target import arch_of, canonical, has_gpu
 from cula_core.errors import ArgumentError, UnknownNameError
 from cula_core.simulator import device, native
@@ -56,6 +57,7 @@ def simulate(
         if not device.active:
             stack.enter_context(simulating_functions())
             stack.enter_context(without_streams())
+            stack.enter_context(patch.object(trace, "marks_lines", True))
             stack.enter_context(patch.object(driver, "cuTensorMapEncodeTiled", encode_tiled))
             stack.enter_context(patch.dict(os.environ, CULA_CACHE="off"))
         stack.enter_context(describing(card))

@@ -43,5 +43,5 @@ def test_inline_ptx_and_stores_belong_to_their_lines():
         ops.st_global(pointer, (word,) * 4)
 
     first = body.__code__.co_firstlineno
-    ptx = build(body, options="--generate-line-info").ptx
+    ptx = build(body, backend="asm", options="--generate-line-info").ptx
     assert [line_of(ptx, "nanosleep")[1], line_of(ptx, "st.global")[1]] == [first + 1, first + 2]

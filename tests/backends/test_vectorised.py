@@ -104,7 +104,7 @@ def test_a_plugin_that_writes_ptx_gives_way_there():
     ],
 )
 def test_extrema_have_the_values_of_the_instruction(op, nan, expected):
-    torch = pytest.importorskip("torch")
+    torch = pytest.importorskip("torch", exc_type=ImportError)
     from cula_core.simulator.session import simulate
 
     xs, ys = [1, 2, 0.0, -0.0, math.nan, 3, math.nan, -0.0], [2, 1, -0.0, 0.0, 3, math.nan, math.nan, -0.0]

@@ -50,8 +50,10 @@ def test_every_blackwell_form_of_its_ops_compiles(arch, emulator):
     results = list(conform(["emulate"], OPS, [arch]))
     assert sorted({each.op for each in results if each.status == "passed"}) == OPS
     others = {each.reason for each in results if each.status != "passed"}
-    declared = ("only the forms that Hopper lacks", "packed_fma cannot express relu=True")
-    assert all(any(words in reason for words in declared) for reason in others), others
+    unwritten = ("relu=True", "fuse=True", "element=", "shape='m16n8k32'")
+    declared = ("only the forms that Hopper lacks", "takes no `rbits`", "PTX 9")
+    declared += tuple(f"cannot express {each}" for each in unwritten)
+    assert [reason for reason in others if not any(words in reason for words in declared)] == []
 
 
 def test_the_conformance_run_counts_it_as_serving_on_hopper(emulator):

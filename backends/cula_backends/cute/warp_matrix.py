@@ -30,6 +30,8 @@ backend.declines("mma_sync_block_scale", because="CuTe's atom stays in the PTX w
 
 def _no_atom(call: Call) -> str | None:
     atype = call.modifiers["atype"]
+    if atype not in _ATOMS:
+        return f"this backend has no CuTe atom for {atype}"
     if call.modifiers["btype"] not in (None, atype):
         return "CuTe's atom has one type for both A and B"
     if atype in ("e4m3", "e5m2") and call.build.before("4.6") and call.build.flavour == "cu12":
