@@ -83,9 +83,8 @@ class FusedDecodeKernel(JitFunction):
         self.transit = Transit(variant.pool, self.sharing, variant.key_size)
         self.group = variant.value_heads // variant.heads if convolution else 1
         """How many heads read one history."""
-        # A wave of whole heads nearly fills L2, so few blocks prefetch for a later one, and none in a cluster.
-        wave = 132 * (512 // self.sharing.threads)
-        self.overlap = Overlap(variant.pool, self.sharing, wave, wave // 8 if self.group == 1 else 0)
+        # A wave of whole heads nearly fills L2, so no block prefetches for a later one.
+        self.overlap = Overlap(variant.pool, self.sharing)
 
     def fake_arguments(self) -> tuple[object, ...]:
         variant, convolution, norm = self.variant, self.convolution, self.norm

@@ -43,9 +43,9 @@ class Overlap:
 
     form: PoolForm
     sharing: Sharing
-    wave: int
+    wave: int = 0
     """About how many blocks an H100 holds at once."""
-    leaders: int
+    leaders: int = 0
     """How many of the first blocks also prefetch for the block one wave later."""
 
     @staticmethod
