@@ -141,7 +141,9 @@ def _observe(
     """A kernel's events, its stored results by index, and the number of events before its marker's store."""
     machine = _machine(form, [_OUT, *(bits for each in values.values() for bits in each)])
     if branches:
-        machine.follow(body, writes=form.result is not None)
+        # An instruction that updates its result in place, as wgmma does, has it among its inputs.
+        in_place = form.tied is not None and f"${form.tied}" not in form.ptx
+        machine.follow(body, writes=form.result is not None and not in_place)
     else:
         machine.run(body)
     events: list[Event] = []

@@ -30,12 +30,29 @@ def gradients(call, seeds, function=run):
     return dict(zip(leaves, found, strict=True))
 
 
-def errors(found, expected):
-    """Relative, but for gradients that should be all zeros."""
-    return {
+def errors(found, expected, call=None):
+    """Relative, but for gradients that should be all zeros.
+
+    With few heads, a gate's parameter gets a few sums over all tokens, which may nearly cancel by chance. Given the
+    `call`, the error of such a sum is taken relative to at least the size that a sum of its terms usually has.
+    """
+    measured = {
         name: relative_rms(found[name], x) if x.any() else float(found[name].abs().max())
         for name, x in expected.items()
     }
+    for name in ("A_log", "dt_bias"):
+        if call and name in found and found[name].numel() < 8 and expected[name].any():
+            usual = float(expected["g"].norm())
+            if name == "A_log" and call.get("lower_bound") and call.get("dt_bias") is not None:
+                usual *= float(call["dt_bias"].square().mean() + 1) ** 0.5  # its terms are dg (g + dt_bias)
+            measured[name] *= min(1, float(expected[name].norm()) / usual)
+    return measured
+
+
+def limits_for(found):
+    """A `dt_bias` of a few numbers gets a few sums, as `A_log` does, and so has its limit."""
+    is_few = "dt_bias" in found and found["dt_bias"].numel() < 8
+    return LIMITS | {"dt_bias": LIMITS["A_log"]} if is_few else LIMITS
 
 
 def assert_gradients_match(call, seeds=None, function=run):
@@ -44,9 +61,8 @@ def assert_gradients_match(call, seeds=None, function=run):
     assert {name: (x.shape, x.dtype) for name, x in found.items()} == {
         name: (call[name].shape, call[name].dtype) for name in found
     }
-    measured = errors(found, gradients(call, seeds, reference))
-    # A few sums over all tokens may nearly cancel by chance, which is why A_log has the wider limit.
-    is_few = "dt_bias" in found and found["dt_bias"].numel() < 8
-    limits = LIMITS | {"dt_bias": LIMITS["A_log"]} if is_few else LIMITS
-    assert {name: error for name, error in measured.items() if not error <= limits[name]} == {}, measured
+    measured = errors(found, gradients(call, seeds, reference), call)
+    assert {name: error for name, error in measured.items() if not error <= limits_for(found)[name]} == {}, (
+        measured
+    )
     return found

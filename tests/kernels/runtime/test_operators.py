@@ -51,9 +51,15 @@ def assert_same(call, function, compiled):
 
 
 def test_every_kernel_is_covered():
-    assert {*CALLS, "commit_drafts", "fla", "precompile", "nvfp4_gemm", "nvfp4_quantize"} == {
-        *cula_kernels.__all__
-    }
+    assert {
+        *CALLS,
+        "build_cp_context",
+        "commit_drafts",
+        "fla",
+        "precompile",
+        "nvfp4_gemm",
+        "nvfp4_quantize",
+    } == {*cula_kernels.__all__}
 
 
 @pytest.mark.parametrize(

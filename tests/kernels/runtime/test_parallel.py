@@ -12,7 +12,7 @@ torch = pytest.importorskip("torch", exc_type=ImportError)
 
 import cula_kernels
 from cula_core.errors import ArgumentError, CulaError
-from tests.kernels.gradient_cases import LIMITS, errors, gradients
+from tests.kernels.gradient_cases import errors, gradients, limits_for
 from tests.kernels.prefill_cases import ERROR, TOKENS, make_call, reference, relative_rms, run
 from tests.kernels.ranks import ranks
 
@@ -49,7 +49,7 @@ def own_call(call, context, shard):
 
 
 def measure(family, lengths, layout, maker):
-    """This rank's errors against each judge, by the name of the result."""
+    """This rank's errors against each judge, and their limits, by the name of the result."""
     call = whole_call(family, lengths)
     context = ours = cula_kernels.build_cp_context([0, *accumulate(lengths)], layout=layout)
     if maker == "fla":
@@ -69,19 +69,20 @@ def measure(family, lengths, layout, maker):
         expected = {
             name: (ours.shard(x) if name in TOKENS else x.cpu()).double() for name, x in expected.items()
         }
-        measured[judge.__name__] = errors(found, expected) | {
+        measured[judge.__name__] = errors(found, expected, call) | {
             "o": relative_rms(o, ours.shard(judge(call)[0]).double())
         }
-    return measured
+    return measured, limits_for(found) | {"o": ERROR}
 
 
 def assert_within_limits(results):
     """A cut moves the chunks, so one process rounds otherwise, and its own error adds to the difference."""
-    limits, slack = LIMITS | {"o": ERROR}, {"reference": 1, "run": 2**0.5}
+    slack = {"reference": 1, "run": 2**0.5}
     for result in results:
         if isinstance(result, Exception):
             raise result
-        for judge, measured in result.items():
+        by_judge, limits = result
+        for judge, measured in by_judge.items():
             assert {name: x for name, x in measured.items() if not x <= slack[judge] * limits[name]} == {}
 
 
