@@ -16,7 +16,6 @@ def test_every_op_that_hopper_has_was_executed():
     }
     # One kills the CUDA context, and the others need several GPUs.
     on_hopper -= {"trap", "multimem_ld_reduce", "multimem_red", "multimem_st"}
-    on_hopper -= {"packed_ex2", "packed_tanh"} - executed.keys()  # not run under these names
     assert executed.keys() == on_hopper, "docs/development.md says how to run the value tests and record them"
 
 
