@@ -63,7 +63,11 @@ def _one_register_each(call: Call) -> str | None:
     return None
 
 
-@backend.implements(refuse=_one_register_each)
+@backend.implements(
+    refuse=_one_register_each,
+    priority=COSTLY,
+    because="in a large kernel it can add a third to the compile, for practically the code of asm",
+)
 def ldmatrix(ptr: Any, *, num: int, trans: bool, shape: str, src_format: Any, dtype: Any) -> tuple[Any, ...]:
     loaded = prims.ldmatrix(
         raw.pointer(ptr, "shared"),
