@@ -98,7 +98,9 @@ def _options(op: Op[...], name: str, samples: list[dict[str, Any]]) -> Sequence[
         numbers = [Number(value) for value in seen if value is not None]
         for number in numbers:
             number.name = name
-        return [*absent, *numbers]
+        # A number in the opcode, such as a shape's, makes another instruction of each value.
+        forms = (_form(op, samples[0] | {name: number}) for number in numbers)
+        return [*absent, *(NUMBERS if any(each and "$=" in each.instruction for each in forms) else numbers)]
     return list(dict.fromkeys([op.signature.parameters[name].default] * bool(absent) + seen))
 
 

@@ -162,10 +162,10 @@ def _call(match: Match, letters: Constraints) -> OpCall | None:
     values: dict[str, _Argument] = dict(form.choices)
     values |= {slot_of(mine): str(ptx.number(theirs)) for mine, theirs in bound.items() if mine[:2] == "$="}
     classes: dict[int, str] = {}
+    tied = form.facts.get("tied")
     for name, *_ in form.parameters:
-        members = [
-            _operand(form, name, bound.get(token, ""), letters, classes) for token in _members(form, name)
-        ]
+        tokens = _members(form, "result" if name == tied else name)
+        members = [_operand(form, name, bound.get(token, ""), letters, classes) for token in tokens]
         known = tuple(member for member in members if member is not None)
         if len(known) < len(members):
             return None
@@ -174,7 +174,7 @@ def _call(match: Match, letters: Constraints) -> OpCall | None:
     used = {
         letters.held[token]
         for mine, token in bound.items()
-        if token in letters.held and slot_of(mine) != "result"
+        if token in letters.held and (tied or slot_of(mine) != "result")
     }
     if len(used) < len(letters.inputs):
         return None

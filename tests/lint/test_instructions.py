@@ -141,9 +141,10 @@ def tabled_site(form):
         operands = (" ".join(names.get(token, token) for token in operand) for operand in each.operands)
         listed = re.sub(r"(?<=[^{\[|]) (?=[^}\]|])", ", ", " ".join(operands))
         lines.append(f"{each.opcode} {listed};")
-    letters = (
+    letters = [
         "=" * ("$result" in slot) + letter(CLASSES[form.dtype(slot[1:].partition("[")[0])]) for slot in slots
-    )
+    ]
+    letters += [names[slot][1:] for slot in slots if "$result" in slot and "tied" in form.facts]
     return " ".join(lines), ",".join(letters)
 
 
@@ -240,3 +241,15 @@ def test_spellings_that_people_use(template, constraints, effect, source):
 )  # fmt: skip
 def test_near_misses_are_refused(template, constraints, effect):
     assert recognise(template, constraints, effect) is None
+
+
+def test_a_shape_in_the_opcode_and_an_accumulator_in_place_reach_the_call():
+    sums = ", ".join(f"${i}" for i in range(12))
+    template = f"wgmma.mma_async.sync.aligned.m64n24k16.f32.f16.f16 {{{sums}}}, $12, $13, 1, 1, 1, 0, 1;"
+    outputs = ["=f"] * 12
+    call = recognise(template, ",".join([*outputs, "l", "l", *map(str, range(12))]), True)
+    assert call.source(list("abcdefghijklmn")) == (
+        "ops.wgmma_mma_async((a,), b, (c, d, e, f, g, h, i, j, k, l, m, n), "
+        "n=24, atype='f16', a_from='smem', trans_b=True)"
+    )
+    assert recognise(template, ",".join([*outputs, "l", "l"]), True) is None

@@ -13,7 +13,7 @@ from cula_core.simulator.translate import to_c
 from tests.simulator import support  # noqa: F401
 
 REQUESTS = [op.request(sample) for op in ops.CATALOGUE for sample in op.samples]
-ARCHS, BATCH = ("sm_100a", "sm_120a"), 60
+ARCHS, BATCH = ("sm_100a", "sm_120a", "sm_90a"), 60
 
 
 def home(request):
