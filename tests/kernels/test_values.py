@@ -78,3 +78,18 @@ def test_gates_too_steep_for_one_product():
     call["g"] = torch.where(torch.rand_like(call["g"]) < 0.1, 100, call["g"] - 3)
     prefill_cases.assert_matches(call)
     assert_gradients_match(call)
+
+
+@form("softplus")
+def test_nothing_crosses_a_token_that_decays_every_channel_away():
+    """Sequence i has that token at place i of its second chunk."""
+    call = make_call(
+        "kda", 40, batch=16, heads=1, sizes=(64, 64), dtype=torch.float16, gate="softplus", shift=-3
+    )
+    places = torch.arange(40, device="cuda") - 16 - torch.arange(16, device="cuda")[:, None]
+    call["g"][places == 0] = 1000
+    call["v"] = torch.where(places[..., None, None] < 0, 1e4 * call["v"].sign(), 0)
+    o, state = prefill_cases.run(call)
+    prefill_cases.assert_matches(call, (o, state))
+    assert not o[places >= 0].any()
+    assert not state.any()

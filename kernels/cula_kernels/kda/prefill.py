@@ -16,7 +16,8 @@ bf16 for fp16 inputs too, since decayed values need its range.
 A pair's decay `G(j, t)` differs by channel, so (1) must split it between the two factors. Splitting every pair at the
 chunk's start takes one product, but one factor then grows as the inverse of the chunk's whole decay. Where that would
 leave the range of bf16, `_steep_products` splits each pair in the middle of the half of the chunk that t is in. To stay
-in range there, it takes a token that decays a channel by more than 2^-26 to decay it by just that.
+in range there, it lets no token decay a channel by more than 2^-26. What a token decays all channels by beyond that
+needs no splitting, and is applied afterwards. So a log-decay of minus infinity in every channel cuts a pair exactly.
 """
 
 from collections.abc import Callable
@@ -38,6 +39,7 @@ from cula_kernels.chunked.state import PerToken, Place, State, read_state, scale
 from cula_kernels.device.flow import either, fold, pick
 from cula_kernels.device.math import (
     Floats,
+    Words,
     exp,
     inverse_norm,
     magnitude,
@@ -71,6 +73,8 @@ _HALF_STEP: Final = 0x1C00
 """`_STEP` in fp16."""
 _STEEPEST: Final = 0x6E806E80
 """26 bits in `_STEP`s, twice in fp16."""
+_INFINITE: Final = 0x7C007C00
+"""Twice in fp16."""
 
 
 @dataclass(frozen=True)
@@ -220,14 +224,16 @@ class KdaPreparer:
         )
         up_to, after, middle, across = (_spans(lane, count, each) for each in ends)
 
-        def take(block: Int32, amounts: Fragment, vectors: list[Square], pairs: Any) -> Any:
+        def take(block: Int32, amounts: Fragment, vectors: list[Square], carried: Any) -> Any:
+            pairs, least = carried
+            least = tuple(reduce(_lesser, amounts[i::2], each) for i, each in enumerate(least))
             decay, to_end = (
                 powers_of_two(multiply(each, amounts, zeros(), "f16")) for each in (up_to, after)
             )
             self._store_decayed(stage, block, vectors, decay)
             stage.updates.store(block, times(vectors[0], to_end))
 
-            amounts = tuple(ops.packed_min(x, Int32(_STEEPEST), fmt="f16x2", nan=True) for x in amounts)
+            amounts = tuple(_lesser(x, Int32(_STEEPEST)) for x in amounts)
             logs, to_middle = (multiply(each, amounts, zeros(), "f16") for each in (middle, across))
             units = [tuple(x * shrinks[i][e // 2 % 2] for e, x in enumerate(vectors[i])) for i in sources]
             near, far = (
@@ -238,13 +244,12 @@ class KdaPreparer:
             return tuple(
                 (multiply(left, near, within), multiply(left, far, between)[:4] + zeros()[:4])
                 for left, (within, between) in zip(lefts, pairs, strict=True)
-            )
+            ), least
 
-        pairs, length = (
-            self._each_block(stage, take, tuple((zeros(), zeros()) for _ in sources), together=1),
-            ops.rcp(shrink),
-        )
-        of_column, products = by_column(lane, lambda token: ops.shfl(length, token)), []
+        nothing = tuple((zeros(), zeros()) for _ in sources), (Int32(_INFINITE),) * 2
+        (pairs, least), length = self._each_block(stage, take, nothing, together=1), ops.rcp(shrink)
+        of_column = times(by_column(lane, partial(ops.shfl, length)), _further_decay(lane, least, up_to))
+        products = []
         for (within, between), rows in zip(pairs, shrinks, strict=True):
             square = within[:2] + between[2:4] + within[4:]
             products.append(
@@ -341,6 +346,23 @@ def _spans(lane: Int32, count: Int32, ends: Callable[[Int32], tuple[Any, Any]]) 
         step = pick(start < stop, Int32(0x8000 | _HALF_STEP), _HALF_STEP) * 0x10001
         words.append(step & Int32(next(masks) ^ next(masks)))
     return tuple(words)
+
+
+def _lesser(a: Int32, b: Int32) -> Int32:
+    return Int32(ops.packed_min(a, b, fmt="f16x2", nan=True))
+
+
+def _further_decay(lane: Int32, least: Words, up_to: Fragment) -> Square:
+    """For each pair, what its tokens decay every channel by beyond `_STEEPEST`.
+
+    `least` holds the least amount of each of the lane's four tokens, over the lane's channels.
+    """
+    for distance in (4, 8, 16):
+        least = tuple(_lesser(x, ops.shfl(x, distance, mode="bfly")) for x in least)
+    beyond = tuple(ops.packed_sub(x, _lesser(x, Int32(_STEEPEST)), fmt="f16x2") for x in least)
+    by_row = multiply(up_to, beyond * 2, zeros(), "f16")
+    at_column = [ops.shfl(by_row[e], mod(lane, 4) * 8 + 4 * i) for e in (0, 2) for i in (0, 1)]
+    return powers_of_two([ops.fmin(x - at_column[column(e)], Float32(0)) for e, x in enumerate(by_row)])
 
 
 def _is_in_range(steepest: Float32, squared_norm: Float32) -> Boolean:

@@ -100,14 +100,14 @@ def test_nearly_repeated_keys_under_weak_gates_are_no_worse_than_in_fla(noise, s
 
 
 @form("kda-64-backward")
-def test_a_log_decay_of_minus_infinity_lets_less_than_fp32s_rounding_through():
+def test_a_log_decay_of_minus_infinity_lets_no_gradient_through():
     call = make_call("kda", 60, sizes=(64, 64), gate="ready", shift=-5)
     call["g"][:, 21] = -torch.inf
     do, d_final = seeds_for(call)
     do[:, :21] = 0
     found = assert_gradients_match(call, (do, d_final))
-    assert all(found[name][:, :21].abs().max() <= 2**-24 * found[name].abs().max() for name in TOKENS)
-    assert found["initial_state"].abs().max() <= 2**-24 * d_final.abs().max()
+    assert not any(found[name][:, :21].any() for name in TOKENS)
+    assert not found["initial_state"].any()
 
 
 @form("kda-backward")
