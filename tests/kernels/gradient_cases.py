@@ -7,6 +7,7 @@ from tests.kernels.prefill_cases import reference, relative_rms, run
 LIMITS = dict.fromkeys(("q", "k", "v", "dt_bias", "initial_state"), 0.008) | dict.fromkeys(
     ("g", "beta", "A_log"), 0.02
 )
+DRAWS = 6
 
 
 def seeds_for(call):
@@ -30,23 +31,27 @@ def gradients(call, seeds, function=run):
     return dict(zip(leaves, found, strict=True))
 
 
-def errors(found, expected, call=None):
+def errors(found, expected, call=None, seeds=None):
     """Relative, but for gradients that should be all zeros.
 
-    With few heads, a gate's parameter gets a few sums over all tokens, which may nearly cancel by chance. Given the
-    `call`, the error of such a sum is taken relative to at least the size that a sum of its terms usually has.
+    With few heads, a gate's parameter gets a few sums over all tokens, and the signs of the seeds may make one cancel.
+    Given the `call` and its `seeds`, such a gradient that is over its limit is judged by the size that it usually has.
     """
     measured = {
         name: relative_rms(found[name], x) if x.any() else float(found[name].abs().max())
         for name, x in expected.items()
     }
-    for name in ("A_log", "dt_bias"):
-        if call and name in found and found[name].numel() < 8 and expected[name].any():
-            usual = float(expected["g"].norm())
-            if name == "A_log" and call.get("lower_bound") and call.get("dt_bias") is not None:
-                usual *= float(call["dt_bias"].square().mean() + 1) ** 0.5  # its terms are dg (g + dt_bias)
-            measured[name] *= min(1, float(expected[name].norm()) / usual)
+    sums = [name for name in ("A_log", "dt_bias") if name in found and found[name].numel() < 8]
+    if call and any(measured[name] > LIMITS["A_log"] for name in sums):
+        draws = [gradients(call, with_other_signs(seeds), reference) for _ in range(DRAWS)]
+        for name in sums:
+            usual = float(torch.stack([each[name] for each in draws]).norm()) / DRAWS**0.5
+            measured[name] *= min(1, float(expected[name].norm()) / usual) if usual else 1
     return measured
+
+
+def with_other_signs(seeds):
+    return [x if x is None else x * torch.randn_like(x).sign() for x in seeds]
 
 
 def limits_for(found):
@@ -61,7 +66,7 @@ def assert_gradients_match(call, seeds=None, function=run):
     assert {name: (x.shape, x.dtype) for name, x in found.items()} == {
         name: (call[name].shape, call[name].dtype) for name in found
     }
-    measured = errors(found, gradients(call, seeds, reference), call)
+    measured = errors(found, gradients(call, seeds, reference), call, seeds)
     assert {name: error for name, error in measured.items() if not error <= limits_for(found)[name]} == {}, (
         measured
     )

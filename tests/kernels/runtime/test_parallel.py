@@ -69,7 +69,7 @@ def measure(family, lengths, layout, maker):
         expected = {
             name: (ours.shard(x) if name in TOKENS else x.cpu()).double() for name, x in expected.items()
         }
-        measured[judge.__name__] = errors(found, expected, call) | {
+        measured[judge.__name__] = errors(found, expected, call, (do, None)) | {
             "o": relative_rms(o, ours.shard(judge(call)[0]).double())
         }
     return measured, limits_for(found) | {"o": ERROR}
