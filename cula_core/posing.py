@@ -8,6 +8,7 @@ import ctypes
 import gc
 import sys
 import warnings
+import weakref
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
 from functools import wraps
@@ -31,6 +32,9 @@ METHODS = ("to", "new_empty", "new_empty_strided", "new_zeros", "new_ones", "new
 _MEMORY = 4 << 30
 _DLPACK_CUDA = 2
 _TORCHS_OWN = ("aten", "prims", "_inductor_test")
+
+# By a custom operator's name: its library, its CUDA kernel, and whether that takes the dispatcher's keys.
+_cuda_kernels: dict[str, tuple[Callable[[], Any], Callable[..., Any], bool]] = {}
 
 _capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
     ("PyCapsule_GetPointer", ctypes.pythonapi)
@@ -65,29 +69,14 @@ def posing_as_cuda(card: Card) -> Iterator[None]:
 @contextmanager
 def posing_to_libraries() -> Iterator[None]:
     """What a library needs besides: its tensors leave through DLPack as CUDA ones, and its CUDA operators run."""
-    tensor, export, register = torch.Tensor, torch.Tensor.__dlpack__, torch.library.Library.impl
-    keys: dict[tuple[str, str], str] = {}
+    tensor, export = torch.Tensor, torch.Tensor.__dlpack__
 
     def capsule(self: Any, *, stream: Any = None, **_versions: Any) -> Any:
         return as_cuda_capsule(export(self)) if self.is_cpu else export(self, stream=stream)
 
-    def impl(library: Any, op: Any, function: Any, dispatch_key: str = "", **options: Any) -> Any:
-        """The operator's CUDA kernel takes the place of its CPU one."""
-        key = dispatch_key or library.dispatch_key
-        if key not in ("CPU", "CUDA") or library.ns in _TORCHS_OWN:
-            return register(library, op, function, dispatch_key, **options)
-        earlier, keys[library.ns, str(op)] = keys.get((library.ns, str(op))), key
-        if (earlier, key) == ("CUDA", "CPU"):
-            return None
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")  # of the override
-            return register(
-                library, op, function, "CPU", **(options | {"allow_override": True} if earlier else options)
-            )
-
     with ExitStack() as stack:
         stack.enter_context(patch.object(tensor, "__dlpack__", capsule))
-        stack.enter_context(patch.object(torch.library.Library, "impl", impl))
+        stack.enter_context(_cuda_kernels_for_cpu())
         stack.enter_context(patch.object(torch._C, "_cuda_getCurrentRawStream", lambda _: 0, create=True))
         if find_spec("tvm_ffi"):
             import tvm_ffi
@@ -98,6 +87,49 @@ def posing_to_libraries() -> Iterator[None]:
                 capsule(value.detach()) if isinstance(value, tensor) else value, **options
             )
             stack.enter_context(patch.object(tvm_ffi, "from_dlpack", posing))
+        yield
+
+
+@contextmanager
+def _cuda_kernels_for_cpu() -> Iterator[None]:
+    """A custom operator's CUDA kernel also serves the CPU, if it was registered in this block or an earlier one.
+
+    torch's dispatcher stacks the kernels of a key, so taking ours away uncovers the library's own.
+    """
+    register = torch.library.Library.impl
+
+    def lend(name: str) -> None:
+        owner, function, with_keyset = _cuda_kernels[name]
+        if getattr(owner(), "m", None) is not None:  # or the library has been destroyed
+            ours = torch._C._dispatch_library("IMPL", name.partition("::")[0], "")
+            ours.impl(name, "CPU", function, with_keyset)
+            stack.callback(ours.reset)
+
+    def impl(library: Any, op_name: Any, fn: Any, dispatch_key: str = "", **options: Any) -> None:
+        key = dispatch_key or library.dispatch_key
+        if key not in ("CPU", "CUDA") or library.ns in _TORCHS_OWN:
+            register(library, op_name, fn, dispatch_key, **options)
+            return
+        name = f"{library.ns}::{(op_name if isinstance(op_name, str) else op_name.name()).split('::')[-1]}"
+        with _overriding():
+            register(library, op_name, fn, dispatch_key, **options)
+            if key == "CUDA":
+                _cuda_kernels[name] = weakref.ref(library), fn, options.get("with_keyset", False)
+            if name in _cuda_kernels:
+                lend(name)
+
+    with ExitStack() as stack, patch.object(torch.library.Library, "impl", impl):
+        with _overriding():
+            for name in _cuda_kernels:
+                lend(name)
+        yield
+
+
+@contextmanager
+def _overriding() -> Iterator[None]:
+    """torch warns when one kernel covers another."""
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
         yield
 
 

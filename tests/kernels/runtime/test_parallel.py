@@ -18,6 +18,7 @@ from tests.kernels.ranks import ranks
 
 pytestmark = pytest.mark.gpu
 FAMILIES = ["kda", "gdn", "lightning"]
+SIZES = (64, 128)
 BATCHES = {
     "one sequence": [600],
     "packed": [37, 0, 170, 1, 12, 20],
@@ -39,7 +40,7 @@ def whole_call(family, lengths, **options):
     """The same on every rank. Its gates are weak, so that the first tokens still matter to the last."""
     torch.manual_seed(0)
     grouped = {} if family == "lightning" else {"heads": 1, "value_heads": 2}
-    call = make_call(family, lengths=lengths, sizes=(64, 128), shift=-7, **(grouped | options))
+    call = make_call(family, lengths=lengths, shift=-7, **({"sizes": SIZES} | grouped | options))
     return call | {"initial_state": None, "output_final_state": True}
 
 
@@ -48,9 +49,9 @@ def own_call(call, context, shard):
     return call | tokens | {"cu_seqlens": None, "output_final_state": False, "cp_context": context}
 
 
-def measure(family, lengths, layout, maker):
+def measure(family, lengths, layout, maker, sizes=SIZES):
     """This rank's errors against each judge, and their limits, by the name of the result."""
-    call = whole_call(family, lengths)
+    call = whole_call(family, lengths, sizes=sizes)
     context = ours = cula_kernels.build_cp_context([0, *accumulate(lengths)], layout=layout)
     if maker == "fla":
         from fla.ops.cp import build_cp_context
@@ -91,6 +92,12 @@ def assert_within_limits(results):
 @pytest.mark.parametrize("family", FAMILIES)
 def test_ranks_give_what_one_process_gives(on_each, family, batch, layout):
     assert_within_limits(on_each(measure, family, BATCHES[batch], layout, "ours"))
+
+
+@pytest.mark.parametrize("sizes", [(96, 192), (128, 256)], ids=["96x192", "128x256"])
+@pytest.mark.parametrize("family", FAMILIES)
+def test_wide_values_cross_ranks(on_each, family, sizes):
+    assert_within_limits(on_each(measure, family, [300], "contiguous", "ours", sizes))
 
 
 @pytest.mark.parametrize("layout", ["contiguous", "zigzag"])
