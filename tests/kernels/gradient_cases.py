@@ -42,11 +42,12 @@ def errors(found, expected, call=None, seeds=None):
         for name, x in expected.items()
     }
     sums = [name for name in ("A_log", "dt_bias") if name in found and found[name].numel() < 8]
-    if call and any(measured[name] > LIMITS["A_log"] for name in sums):
+    over = [name for name in sums if expected[name].any() and measured[name] > LIMITS["A_log"]]
+    if call and over:
         draws = [gradients(call, with_other_signs(seeds), reference) for _ in range(DRAWS)]
-        for name in sums:
+        for name in over:
             usual = float(torch.stack([each[name] for each in draws]).norm()) / DRAWS**0.5
-            measured[name] *= min(1, float(expected[name].norm()) / usual) if usual else 1
+            measured[name] *= min(1, float(expected[name].norm()) / usual)
     return measured
 
 

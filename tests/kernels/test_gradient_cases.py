@@ -22,3 +22,10 @@ def test_an_error_counts_by_the_usual_size_of_a_sum_that_cancels(fault, passes):
     found = expected | {"A_log": expected["A_log"] + fault * sums.std() * (1 + weight**2) ** 0.5}
     assert errors(found, expected)["A_log"] > LIMITS["A_log"]
     assert (errors(found, expected, call, seeds)["A_log"] <= LIMITS["A_log"]) == passes
+
+
+def test_a_sum_that_should_be_zero_is_not_forgiven():
+    torch.manual_seed(0)
+    call = make_call("gdn", 30, heads=1, sizes=(8, 8), dtype=torch.float64, shift=-3, device="cpu")
+    found, expected = {"A_log": torch.ones(1)}, {"A_log": torch.zeros(1)}
+    assert errors(found, expected, call, seeds_for(call)) == {"A_log": 1}
