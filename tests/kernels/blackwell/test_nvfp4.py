@@ -9,6 +9,7 @@ torch = pytest.importorskip("torch", exc_type=ImportError)
 import cula_core
 from cula_core.errors import ArgumentError
 from cula_kernels import nvfp4_gemm, nvfp4_quantize, precompile
+from cula_kernels.runtime.launch import compiled
 from tests.support import emulator_available
 
 E2M1 = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6], dtype=torch.float64)
@@ -43,7 +44,8 @@ def assert_product(c, a, b, alpha=1.0):
 
 @pytest.fixture(scope="module")
 def decisions():
-    """The emulator is registered once, so that the tests share one compile."""
+    """The tests share one compile, which `record` sees only if the kernel is not in memory."""
+    compiled.cache_clear()
     with emulator_available(), cula_core.record() as made:
         yield made
 

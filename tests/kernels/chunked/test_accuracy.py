@@ -119,7 +119,7 @@ def test_grouped_values_and_absent_gate_parameters():
         ]
     ],
 )
-def test_other_forms_and_backends(family, sizes, dtype, gate, backend):
+def test_other_forms_and_backends(family, sizes, dtype, gate, backend, compiles):
     if backend == "primitives":
         pytest.importorskip("cutlass.experimental.primitives", reason="needs CuTeDSL 4.7")
     with cula_core.use(backend), cula_core.record() as decisions:

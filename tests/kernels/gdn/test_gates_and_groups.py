@@ -144,7 +144,7 @@ def test_the_hardest_repeated_keys_beside_fla(noise, shift, beta, monkeypatch):
     ],
     ids=["asm", "cute", "primitives"],
 )
-def test_other_forms_and_backends(sizes, dtype, gate, backend):
+def test_other_forms_and_backends(sizes, dtype, gate, backend, compiles):
     if backend == "primitives":
         pytest.importorskip("cutlass.experimental.primitives", reason="needs CuTeDSL 4.7")
     with cula_core.use(backend), cula_core.record() as decisions:
