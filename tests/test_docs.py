@@ -29,10 +29,17 @@ def program(page):
 
 
 PROGRAMS = {path.name: program(path.read_text()) for path in sorted(ROOT.glob("docs/*.md"))}
+NEEDS = {
+    "caching.md": ["tvm_ffi"],
+    "recurrences.md": ["torch", "tvm_ffi"],
+    "simulator.md": ["torch", "tvm_ffi"],
+}
 
 
 @pytest.mark.parametrize("page", [name for name, source in PROGRAMS.items() if source])
 def test_the_examples_run(page, tmp_path, monkeypatch):
+    for module in NEEDS.get(page, []):
+        pytest.importorskip(module, reason="needs the `torch` extra", exc_type=ImportError)
     # CuTeDSL reads a kernel's source, so it has to be in a file.
     script = tmp_path / f"{page.replace('.', '_')}.py"
     script.write_text(PROGRAMS[page])
