@@ -105,7 +105,7 @@ def test_decode(benchmark, batch, backend):
     assert [each for each in decisions if each.backend == backend] == accepted
     benchmark.extra_info.update(served=len(accepted), calls=len(decisions))
     token = [x[name] for name in ("q", "k", "v", "g", "beta")]
-    rest = (x["A_log"], x["dt_bias"], torch.empty_like(x["v"]), SIZE**-0.5, GATE["lower_bound"])
+    rest = (x["A_log"], x["dt_bias"], torch.empty_like(x["v"]), SIZE**-0.5, GATE["lower_bound"], None)
     calls = [partial(launch, *token, pool, indices, *rest) for pool in states]
 
     benchmark.pedantic(CLOCK.replayer(calls), rounds=20, warmup_rounds=3)
