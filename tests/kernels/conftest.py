@@ -59,7 +59,11 @@ def card(monkeypatch):
         launched.clear()
         shortcuts.known.clear()
         return [
-            SimpleNamespace(summarised=words[0], handovers=sum(map(bool, words[5::2][: room.blocks])))
+            SimpleNamespace(
+                summarised=words[0],
+                is_paired=bool(words[2]),
+                handovers=sum(map(bool, words[5::2][: room.blocks])),
+            )
             for room, words in tables
         ]
 

@@ -1,7 +1,7 @@
 """Device code that runs a recurrence over chunks of 16 tokens. It knows no recurrence by name.
 
-`problem` says which tokens a block has. `sweep` takes the block through them, and holds `ChunkRule`, which is what
-a recurrence supplies. `kernel` launches the sweeps. The other modules are parts that a rule builds on.
+`rule` says what a recurrence supplies. `plan` shares the tokens out, `summary` and `chain` find the states at which the
+shares start, and `sweep` takes each block through its own. `kernel` launches them. The other modules are their parts.
 
 All the kernels share one notation:
 

@@ -170,15 +170,14 @@ class BothWaysKernel(PrefillKernel):
     def problem(self, integers: Bundle) -> Problem:
         return without_pool(unflatten(BackwardProblem(), integers).problem)
 
-    def own_problem(self, integers: Bundle) -> tuple[Problem, Int32]:
-        """The second half of the grid goes in reverse. Taking the directions in turn measured 15% slower on an H100."""
+    def own_problem(self, integers: Bundle, block: Int32, each: Int32) -> tuple[Problem, Int32]:
+        """The second half of the blocks goes in reverse. Alternating them measured 15% slower on an H100."""
         backward = unflatten(BackwardProblem(), integers)
-        block, half = cute.arch.block_idx()[0], cute.arch.grid_dim()[0] >> 1
         # The state needs no queries, so reading the keys twice saves their traffic.
         forward = backward.problem._replace(q=backward.problem.k, reverse=0)
         pairs = zip(flatten(forward), flatten(backward.reversed()), strict=True)
-        own = [a if a is b else pick(block < half, Int64(a), b) for a, b in pairs]
-        return without_pool(unflatten(NO_PROBLEM, own)), pick(block < half, block, block - half)
+        own = [a if a is b else pick(block < each, Int64(a), b) for a, b in pairs]
+        return without_pool(unflatten(NO_PROBLEM, own)), pick(block < each, block, block - each)
 
 
 def count_spans(sequences: int, tokens: int, length: int, chunks: int, *, packed: bool) -> int:

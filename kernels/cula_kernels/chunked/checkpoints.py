@@ -61,7 +61,7 @@ class Checkpoints:
         for block in range(len(state[0])):
             for channel in (0, 1):
                 values = [each[block][channel + e] for each in state for e in (0, 2, 4, 6)]
-                ops.st_global(address + (block * self._strip + 32 * channel), narrow(values))
+                ops.st_global(address + (block * self._strip + 32 * channel), narrow(values), cop="cs")
 
     def load(self, number: Int32, block: Int32, lane: Int32) -> Strip:
         address = self._at(number, block * self._strip + 8 * lane)

@@ -9,6 +9,8 @@ end. It thus begins with the opening chunks of a segment, and hands their state 
 rest of that segment last. This is McNaughton's wrap-around rule. Nothing is computed twice, and the state travels in
 fp32, so a handover changes no bit. A block waits only for the one before it, which the card starts no later.
 
+Where that ends sooner, no sequence is cut, and there are half as many shares, each taken by a `pair` of blocks.
+
 Costs are counted in the time that a sweep takes for one chunk.
 """
 
@@ -39,12 +41,15 @@ _CUT_COST: Final = 6
 """Of starting a wave of summaries, and again of starting to chain them."""
 
 _TABLES: Final = Struct(
-    counts=Struct(summarised=4, chains=12),
+    counts=Struct(summarised=4, chains=4, is_paired=8),
     shares=Array(THREADS, 8),  # where each begins on the line: see `BlockShare`
     chains=Array(THREADS, 16),  # for each sequence that is cut, a `Chain`
     handed=Array(
         2, Array(THREADS, Array(8, 4))
     ),  # by direction, block and warp: 1 once it has handed its state over
+    finished=Array(
+        2, Array(THREADS, 4)
+    ),  # by direction, and head of a chain: how many warps have stored a summary
     segments=0,  # a `Segment` for the end of each sequence, and then those that are summarised
 )
 SHARED: Final = Struct(totals=Array(THREADS // 32, 4), long=Array(THREADS, 16), firsts=Array(THREADS, 4))
@@ -57,8 +62,10 @@ class Costs(NamedTuple):
     """Of summarising a chunk."""
     link: float
     """Of chaining a summary."""
-    prefers_halves: bool = False
-    """Whether preparing is so cheap that two blocks had better repeat it, each for half of V, than cut a sequence."""
+    pair: float = 0
+    """Of a chunk, if a pair of blocks takes it. With 0 none ever does."""
+    prepares_twice: bool = False
+    """Whether preparing is so cheap that the blocks of a pair had better repeat it than share it."""
     prefers_warpgroups: bool = False
     """Whether its sweep is faster with the state in two warpgroups than in four warps. See `Retracer.is_lean`."""
 
@@ -105,6 +112,9 @@ class Plan:
     def tables(self) -> Any:
         return _TABLES.at(self.problem.plan)
 
+    def is_paired(self) -> Boolean:
+        return ops.ld_global(self.tables.counts.is_paired)[0] != 0
+
     def segment(self, index: Integer) -> Segment:
         return Segment(*(x for half in (0, 16) for x in ops.ld_global(self.entry(index) + half, num=4)))
 
@@ -116,6 +126,9 @@ class Plan:
 
     def entry(self, index: Integer) -> Int64:
         return self.tables.segments + 32 * Int64(index)
+
+    def finished(self, chain: Int32, head: Int32) -> Int64:
+        return self.tables.finished[self.problem.reverse][chain * Int32(self.problem.heads) + head]
 
     def handed(self, block: Int32, warp: Int32) -> Int64:
         return self.tables.handed[self.problem.reverse][block][warp]
@@ -156,7 +169,8 @@ class BlockShare:
 class Planner:
     """The kernel of one block that fills the tables."""
 
-    def __init__(self, problem: Problem, costs: Costs) -> None:
+    def __init__(self, problem: Problem, costs: Costs, *, may_pair: bool) -> None:
+        self.may_pair = may_pair
         self.problem, self.costs, self.plan = problem, costs, Plan(problem)
         self.thread, self.shared = cute.arch.thread_idx()[0], SHARED.at(dynamic_shared())
         self.scanner = Scanner(self.shared.totals, THREADS // 32)
@@ -168,22 +182,27 @@ class Planner:
         for direction in (0, 1):
             for warp in (0, 4):
                 ops.st_global(self.plan.tables.handed[direction][self.thread][warp], (0,) * 4)
+            ops.st_global(self.plan.tables.finished[direction][self.thread], Int32(0))
         total, longest = self._read_bounds()
 
         # Short segments make a long chain, so below the square root of the longest they cost more than they save.
         root = Int32(
             Float32(longest) * ops.rsqrt(Float32(longest + 1) * ((1 + self.costs.summary) / self.costs.link))
         )
-        limit = cutlass.max(cutlass.max(ceil_div(total * self.heads, self.blocks), root), 8)
+        fair = ceil_div(total * self.heads, self.blocks)
+        limit = cutlass.max(cutlass.max(fair, root), 8)
+        alone = cutlass.max(fair, longest)
+        paired = Int32(Float32(cutlass.max(2 * fair, longest)) * self.costs.pair) if self.may_pair else alone
         may_cut = (self.problem.summaries > 0) & (longest > cutlass.max(limit + 2 * _CUT_COST, UNCUT_CHUNKS))
         uncut = (Int32(0), Int32(0), Int32(0), Int32(0))
         chains, summarised, position, dearest = either(
-            may_cut, lambda: self._cut(limit, longest), lambda: uncut, uncut
+            may_cut, lambda: self._cut(limit, longest, cutlass.min(alone, paired)), lambda: uncut, uncut
         )
-        when(
-            self.thread == 0, lambda: ops.st_global(self.plan.tables.counts.summarised, (summarised, chains))
-        )
-        self._share(summarised, *self._place(pick(chains > 0, limit, longest), summarised, position, dearest))
+        is_paired = pick((chains == 0) & (paired < alone), Int32(1), 0)
+        counts = summarised, chains, is_paired, 0
+        when(self.thread == 0, lambda: ops.st_global(self.plan.tables.counts.summarised, counts))
+        line = self._place(pick(chains > 0, limit, longest), summarised, position, dearest)
+        self._share(self.blocks >> is_paired, summarised, *line)
 
     def _read_bounds(self) -> tuple[Int32, Int32]:
         """Write each sequence's start and length. Returns the cost of one head of all, and the most chunks of any."""
@@ -215,15 +234,15 @@ class Planner:
         _, total, longest = fold(0, self.sequences, THREADS, tile, (Int32(0),) * 3)
         return self.scanner.reduce(total, add), self.scanner.reduce(longest, cutlass.max)
 
-    def _cut(self, limit: Int32, longest: Int32) -> tuple[Int32, ...]:
-        """Cut all but the last `limit` chunks of each sequence into segments to summarise, if that saves time.
+    def _cut(self, limit: Int32, longest: Int32, rival: Int32) -> tuple[Int32, ...]:
+        """Cut all but the last `limit` chunks of each sequence into segments to summarise, if that beats `rival`.
 
         Returns how many sequences were cut and into how many such segments, the cost of those, and the dearest's.
         """
         long = self._list_long(limit)
         size, time = self._best_size(long, limit, longest - limit)
         uncut = (Int32(0),) * 4
-        pays = time + _CUT_COST + limit < longest
+        pays = time + _CUT_COST + limit < rival
         result: tuple[Int32, ...] = either(
             pays, lambda: (long, *self._write_cuts(long, size)), lambda: uncut, uncut
         )
@@ -327,10 +346,10 @@ class Planner:
         when(self.thread < summarised, lambda: ops.st_global(position, ops.ld_global(position)[0] + total))
         return total + others, self.scanner.reduce(dearest, cutlass.max)
 
-    def _share(self, summarised: Int32, total: Int32, dearest: Int32) -> None:
-        """Thread b finds where block b's share begins."""
+    def _share(self, shares: Int32, summarised: Int32, total: Int32, dearest: Int32) -> None:
+        """Thread b finds where share b begins."""
         heads, line = self.heads, total * self.heads
-        size = cutlass.max(ceil_div(line, self.blocks), dearest)
+        size = cutlass.max(ceil_div(line, shares), dearest)
         at = Int32(cutlass.min(Int64(size) * self.thread, Int64(line)))
         row = last_where(
             self.sequences + summarised, lambda i: ops.ld_global(self.plan.entry(i) + 24)[0] * heads <= at

@@ -163,7 +163,7 @@ class Problem(NamedTuple):
     plan: Integer
     """The address of the tables that `plan` fills."""
     workspace: Integer
-    """The address of the scratch memory that `summary.Workspace` lays out."""
+    """The address of the scratch memory that `Workspace` lays out."""
     rates: Integer = 0
     """The address of one fp32 for each head's gate."""
     dt_bias: Integer = 0
@@ -173,15 +173,12 @@ class Problem(NamedTuple):
     """If not 0, beta is this number times the sigmoid of its input."""
     reverse: Integer = 0
     """Whether the segments, and the chunks of each, are taken from the last back, as a gradient flows."""
-
-    halves: Integer = 0
-    """Whether two blocks take each share, with half of V each. No share then ends within a sequence."""
     pool: Pool | None = NO_POOL
     """None in the kernels that are compiled without one."""
 
 
 NO_PROBLEM: Final = Problem._make(
-    [*[Tokens()] * 6, States(), States(), 0, 0, 0, 0, Table(), *[0] * 10, NO_POOL]
+    [*[Tokens()] * 6, States(), States(), 0, 0, 0, 0, Table(), *[0] * 9, NO_POOL]
 )
 
 
@@ -299,26 +296,35 @@ class Cursor:
         when(token <= self.last, lambda: ops.st_global(address, values))
 
     def store_each(self, first: Int32, pieces: Iterable[tuple[int, int, Any]]) -> None:
-        """`store`, with one address worked out for all. A piece is tokens past `first`, an offset, and values."""
+        """`store`, with one address worked out for all. A piece is tokens past `first`, an offset, and values.
+
+        L2 is told to evict them first, so that it keeps the inputs that have been fetched ahead.
+        """
         address, left = self.at(first), self.last - first
         for later, offset, values in pieces:
-            when(later <= left, partial(ops.st_global, address + later * self.pitch + offset, values))
+            when(
+                later <= left,
+                partial(ops.st_global, address + later * self.pitch + offset, values, cop="cs"),
+            )
 
     @property
     def pitch(self) -> Int64:
         """The bytes from a token to the next."""
         return Int64(self.stride)
 
-    def copy_chunk(self, chunk: Int32, tile: Tile, columns: int) -> None:
-        """Start a warp's copy of each token's first `columns` 16-bit channels to a row of `tile`, or of zeros."""
-        first = 0
-        for width in (each for each in (256, 128, 64, 32) if each & columns):
-            lanes = width // 8
-            token, column = tile.lane // lanes, first + mod(tile.lane, lanes) * 8
-            own, first = self.skipping(chunk * CHUNK + token, 2 * column), first + width
-            for step in range(0, CHUNK, 32 // lanes):
-                source, size = own.address + step * self.pitch, pick(step <= own.last, Int32(16), 0)
-                ops.cp_async(tile.at(token + step, column), source, size=16, cop="cg", src_size=size)
+    def copy_chunk(self, chunk: Int32, tile: Tile, columns: int, start: Any = 0) -> None:
+        """Start a warp's copy of `columns` 16-bit channels of each token to a row of `tile`, or of zeros.
+
+        They begin at `start` in both, which is a multiple of 64.
+        """
+        token, column = tile.lane // 8, start + mod(tile.lane, 8) * 8
+        own = self.skipping(chunk * CHUNK + token, 2 * column)
+        for step in range(0, CHUNK, 4):
+            source, size = own.address + step * self.pitch, pick(step <= own.last, Int32(16), 0)
+            for first in range(0, columns, 64):
+                target = tile.at(token + step, column, first // 16)
+                copy = partial(ops.cp_async, target, source + 2 * first, size=16, cop="cg", src_size=size)
+                when(first + 64 <= columns or mod(tile.lane, 8) * 8 < columns - first, copy)
 
     def prefetch_chunk(self, chunk: Int32, lane: Int32, size: int) -> None:
         """Have a warp bring the first `size` bytes of each token into the L2 cache."""

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import Any, ClassVar, NamedTuple
 
 from cutlass import Float32, Int32, Uint32, cute
 
@@ -14,21 +14,18 @@ from cula_kernels.device.flow import await_phase, branch, when
 from cula_kernels.device.math import Floats, mod
 from cula_kernels.device.ptxas import lane_index
 from cula_kernels.device.shared import Array, Struct, dynamic_shared, shared_capacity
-from cula_kernels.device.tiles import Fragment, Tile
-from cula_kernels.device.warpgroup import PanelTile
+from cula_kernels.device.tiles import Fragment, PanelTile, Tile
+from cula_kernels.device.warpgroup import GroupTile
 
 
 class Stage:
     """All that the state's warps need to know of one chunk. No part of it depends on the state."""
 
     @staticmethod
-    def layout(shape: Shape, *, panels: bool) -> Struct:
-        key_size, width = shape.key_size, max(shape.key_size, shape.value_size)
-        tiles = (
-            PanelTile.panel_size(4 * CHUNK, width) if panels else 3 * Tile.size(key_size) + Tile.size(width)
-        )
+    def layout(shape: Shape) -> Struct:
+        key_size = shape.key_size
         return Struct(
-            tiles=tiles,
+            tiles=PanelTile.size(max(key_size, shape.value_size), 4 * CHUNK),
             inverse=Tile.size(CHUNK),  # see `solve`
             scores=Array(32, 16),  # a fragment: what each token's write adds to each output
             factors=Array(CHUNK, Array(2, 8)),  # four fp32 a token, of the rule's choice
@@ -36,11 +33,11 @@ class Stage:
             votes=Struct(vanished=Array(8, 4), stop=16),  # see `summary`
         )
 
-    def __init__(self, fields: Any, shape: Shape, lane: Int32, *, panels: bool) -> None:
+    def __init__(self, address: Int32, shape: Shape, lane: Int32, kind: type[PanelTile]) -> None:
+        fields = self.layout(shape).at(address)
+
         def tile(index: int, columns: int) -> Tile:
-            if panels:
-                return PanelTile(fields.tiles, columns, lane, index * CHUNK, 4 * CHUNK)
-            return Tile(fields.tiles + index * Tile.size(shape.key_size), columns, lane)
+            return kind(fields.tiles, columns, lane, index * CHUNK, 4 * CHUNK)
 
         self._fields, self.lane = fields, lane
         self.keys = tile(0, shape.key_size)
@@ -77,11 +74,24 @@ class Stage:
         return tuple(ops.ld_shared(self._fields.decay[block][mod(self.lane, 4)], num=4, dtype=Float32))
 
 
+class Seat(NamedTuple):
+    """Where the holders find a turn."""
+
+    stage: Int32
+    filled: Int32
+    parity: Int32
+
+
+def lap(turn: Int32, stages: int) -> Int32:
+    """The parity of the barriers' phase in which a turn goes through its stage."""
+    return Int32(Uint32(turn) // stages) & 1
+
+
 @dataclass(frozen=True)
 class Ring:
     """The chunk of turn `c` goes through stage `c % stages`. There are at least as many stages as preparing warps.
 
-    The block's first `holders` warps hold the state, and the `preparers` after them prepare.
+    The block's first `holders` warps hold the state, and the `preparers` after them prepare. Any others idle.
     """
 
     shape: Shape
@@ -90,20 +100,31 @@ class Ring:
     stages: int
     registers: tuple[int, int] | None = None
     """Those of a holder and of a preparer, if the two trade."""
-    panels: bool = False
+    by_warpgroups: bool = False
     """Whether the holders multiply as warpgroups."""
+    blocks: ClassVar[int] = 1
+    """How many take one state between them. See `pair`."""
+    is_clustered: ClassVar[bool] = False
 
     @property
     def threads(self) -> int:
         return 32 * (self.holders + self.preparers)
 
+    @property
+    def rank(self) -> Int32 | int:
+        """This block's place among the `blocks`."""
+        return 0
+
+    @property
+    def values(self) -> tuple[Int32 | int, int]:
+        """The first of the values that this block's preparers copy, and their count."""
+        return 0, self.shape.value_size
+
     @cached_property
     def layout(self) -> Struct:
-        stage = Stage.layout(self.shape, panels=self.panels)
+        size = Stage.layout(self.shape).size
         return Struct(
-            stages=Array(
-                self.stages, Struct(stage=stage, padding=-stage.size % (1024 if self.panels else 16))
-            ),
+            stages=Array(self.stages, size + -size % (1024 if self.by_warpgroups else 128)),
             systems=Array(self.preparers, SYSTEM.size),
             barriers=Array(self.stages, Struct(filled=8, empty=8)),
         )
@@ -120,41 +141,56 @@ class Ring:
         rings = (cls(shape, holders, *each) for each in sizes)
         return next(ring for ring in rings if ring.layout.size <= shared_capacity(arch))
 
-    def start(self) -> tuple[Int32, Int32]:
-        """Set the barriers up, and return this thread's warp and lane."""
-        thread = cute.arch.thread_idx()[0]
-
-        def initialise() -> None:
-            ops.mbarrier_init(self._shared.barriers[thread].filled, 32)
-            ops.mbarrier_init(self._shared.barriers[thread].empty, 32 * self.holders)
-
-        when(thread < self.stages, initialise)
+    def start(self) -> None:
+        """Set the barriers up."""
+        self._initialise(lambda _: 32, 32 * self.holders)
         cute.arch.sync_threads()
-        return cute.arch.make_warp_uniform(thread // 32), lane_index()
 
-    def divide(self, warp: Int32, prepare: Callable[[], None], hold: Callable[[], None]) -> None:
-        def role(work: Callable[[], None], action: Any, index: int) -> None:
+    def finish(self) -> None:
+        """All threads call it last."""
+
+    def divide(self, prepare: Callable[[Int32, Int32], None], hold: Callable[[Int32, Int32], None]) -> None:
+        """Run the block. Each function gets the index of its warp among those of its kind, and the lane."""
+        self.start()
+        warp = cute.arch.make_warp_uniform(cute.arch.thread_idx()[0] // 32)
+
+        def trade(action: Any, index: int) -> None:
             if self.registers:
                 ops.setmaxnreg(action, self.registers[index])
-            work()
 
-        branch(warp >= self.holders, lambda: role(prepare, "dec", 1), lambda: role(hold, "inc", 0))
+        def preparing() -> None:
+            trade("dec", 1)
+            when(warp < self.holders + self.preparers, lambda: prepare(warp - self.holders, lane_index()))
+
+        def holding() -> None:
+            trade("inc", 0)
+            hold(warp, lane_index())
+
+        branch(warp >= self.holders, preparing, holding)
+        self.finish()
+
+    def rotation(self, preparer: Int32) -> tuple[Int32, int]:
+        """A preparing warp's first turn, and the turns from one of its own to the next."""
+        return preparer, self.preparers
 
     def system(self, preparer: Int32) -> Int32:
         """Room for a triangular system, which one preparing warp has to itself."""
         return self._shared.systems[preparer]
 
-    def await_empty(self, turn: Int32, lane: Int32) -> Stage:
-        await_phase(self._barriers(turn).empty, self._parity(turn) ^ 1)
-        return self._stage(turn, lane)
+    def seat(self, turn: Int32) -> Seat:
+        return self._seat(mod(turn, self.stages), lap(turn, self.stages))
 
-    def await_filled(self, turn: Int32, lane: Int32) -> Stage:
-        await_phase(self._barriers(turn).filled, self._parity(turn))
-        return self._stage(turn, lane)
+    def await_empty(self, turn: Int32, lane: Int32) -> Stage:
+        await_phase(self._barriers(turn).empty, lap(turn, self.stages) ^ 1)
+        return self._stage(self.seat(turn).stage, lane)
+
+    def await_filled(self, seat: Seat, lane: Int32) -> Stage:
+        await_phase(seat.filled, seat.parity)
+        return self._stage(seat.stage, lane)
 
     def show_tiles(self) -> None:
         """Let the tensor cores see what this thread has seen. It waits for the thread's stores to global memory too."""
-        if self.panels:
+        if self.by_warpgroups:
             ops.fence_proxy("async", space="shared")
 
     def mark_filled(self, turn: Int32) -> None:
@@ -162,19 +198,33 @@ class Ring:
         ops.cp_async_mbarrier_arrive(self._barriers(turn).filled)
         ops.mbarrier_arrive(self._barriers(turn).filled)
 
-    def mark_empty(self, turn: Int32) -> None:
+    def hand_on(self, turn: Int32, lane: Int32) -> None:
+        """Give a prepared stage to all that hold the state."""
+        self.show_tiles()
+        self.mark_filled(turn)
+
+    def mark_empty(self, turn: Int32, lane: Int32) -> None:
         """Every lane arrives. With one for its warp, racecheck reports the other lanes' reads."""
         ops.mbarrier_arrive(self._barriers(turn).empty)
 
-    def _stage(self, turn: Int32, lane: Int32) -> Stage:
-        return Stage(self._shared.stages[mod(turn, self.stages)].stage, self.shape, lane, panels=self.panels)
+    def _initialise(self, fillers: Callable[[Int32], Any], emptiers: int) -> None:
+        stage = cute.arch.thread_idx()[0]
+
+        def initialise() -> None:
+            ops.mbarrier_init(self._shared.barriers[stage].filled, fillers(stage))
+            ops.mbarrier_init(self._shared.barriers[stage].empty, emptiers)
+
+        when(stage < self.stages, initialise)
+
+    def _seat(self, place: Int32, parity: Int32) -> Seat:
+        return Seat(self._shared.stages[place], self._shared.barriers[place].filled, parity)
+
+    def _stage(self, address: Int32, lane: Int32) -> Stage:
+        return Stage(address, self.shape, lane, GroupTile if self.by_warpgroups else PanelTile)
 
     def _barriers(self, turn: Int32) -> Any:
         return self._shared.barriers[mod(turn, self.stages)]
 
-    def _parity(self, turn: Int32) -> Int32:
-        return Int32(Uint32(turn) // self.stages) & 1
-
     @property
     def _shared(self) -> Any:
-        return self.layout.at(dynamic_shared(1024 if self.panels else 16))
+        return self.layout.at(dynamic_shared(1024))

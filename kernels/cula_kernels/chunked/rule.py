@@ -8,7 +8,7 @@ from cutlass import Float32, Int32
 
 from cula_kernels.chunked.plan import Costs
 from cula_kernels.chunked.problem import Shape, Work
-from cula_kernels.chunked.ring import Stage
+from cula_kernels.chunked.ring import Ring, Stage
 from cula_kernels.chunked.state import PerToken, Place, State
 from cula_kernels.device.flow import when
 from cula_kernels.device.tiles import Square
@@ -85,12 +85,13 @@ def uses_warpgroups(rule: Retracer) -> bool:
 
 
 def fill(
-    shape: Shape, work: Work, preparer: Preparer, loaded: Any, stage: Stage, chunk: Int32, following: Int32
+    ring: Ring, work: Work, preparer: Preparer, loaded: Any, stage: Stage, chunk: Int32, following: Int32
 ) -> None:
     """Prepare `chunk`, in a warp whose next will be `following`."""
 
     def copy_values() -> None:
-        work.cursor(work.problem.v, 0).copy_chunk(chunk, stage.values, shape.value_size)
+        first, count = ring.values
+        work.cursor(work.problem.v, 0).copy_chunk(chunk, stage.values, count, first)
         when((following >= 0) & (following < work.chunks), lambda: preparer.prefetch(following))
 
     preparer.prepare(chunk, loaded, stage, copy_values)

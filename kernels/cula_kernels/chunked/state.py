@@ -6,6 +6,7 @@ holds neighbouring ones: it then moves its share of a token's v and o in one acc
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from itertools import product
 from typing import Any
 
@@ -16,7 +17,12 @@ from cula_kernels.chunked.problem import CHUNK, Cursor, Shape, Stored
 from cula_kernels.device.flow import either
 from cula_kernels.device.math import mod, narrow, widen
 from cula_kernels.device.tiles import Fragment, Square, Tile, column, multiply, position, zeros
-from cula_kernels.device.warpgroup import PanelTile, multiply_into, multiply_transposed
+from cula_kernels.device.warpgroup import (
+    GroupTile,
+    multiply_into,
+    multiply_transposed,
+    multiply_transposed_beside,
+)
 
 State = tuple[tuple[Square, ...], ...]
 """For each band of 16 rows, its squares along K."""
@@ -33,6 +39,8 @@ class Place:
     bands: Any
     lane: Int32
     first: Int32
+    is_roomy: bool = False
+    """Whether it has the registers for a rounded copy of all its rows."""
 
     @property
     def tokens(self) -> list[Int32]:
@@ -82,6 +90,24 @@ class Place:
         )
         o.store_each(chunk * CHUNK + self.tokens[0], pieces)
 
+    def visit(
+        self, state: State, tiles: list[Tile], decay: Any
+    ) -> tuple[list[PerToken], Callable[..., State]]:
+        """`read_state`, and a function that does `update_state` given the writes.
+
+        A warpgroup with room decays the state while the tensor cores read it.
+        """
+        if not (self.is_roomy and isinstance(tiles[0], GroupTile)):
+            return read_state(state, tiles), partial(update_state, state, decay)
+        (squares,), factors = state, [decay(block) for block in range(len(state[0]))]
+        answers, decayed = multiply_transposed_beside(
+            squares,
+            tiles[0],
+            len(tiles),
+            lambda: [scaled([x], f)[0] for x, f in zip(squares, factors, strict=True)],
+        )
+        return [[each] for each in answers], partial(update_state, (tuple(decayed),), None)
+
     def _accesses(
         self, address: Int64, v_first: bool, dtype: type[Numeric]
     ) -> Iterator[tuple[Int64, list[tuple[int, int, int]]]]:
@@ -113,7 +139,7 @@ def _by_form(stored: Stored, access: Callable[[bool, type[Numeric]], Any], like:
 
 def read_state(state: State, tiles: list[Tile]) -> list[PerToken]:
     """`S X^T` for each tile X: what the state answers to each token's vector."""
-    if isinstance(first := tiles[0], PanelTile):
+    if isinstance(first := tiles[0], GroupTile):
         assert all(each.first == first.first + CHUNK * i for i, each in enumerate(tiles))  # type: ignore[attr-defined]
         (squares,) = state
         return [[each] for each in multiply_transposed(squares, first, len(tiles))]
@@ -137,7 +163,7 @@ def update_state(state: State, decay: Any, *writes: tuple[list[Fragment], Tile])
         return squares if decay is None else scaled(squares, decay(block))
 
     blocks = range(len(state[0]))
-    if terms := [(values[0], tile) for values, tile in writes if isinstance(tile, PanelTile)]:
+    if terms := [(values[0], tile) for values, tile in writes if isinstance(tile, GroupTile)]:
         return (tuple(multiply_into([decayed(block)[0] for block in blocks], terms)),)
     updated = []
     for block in blocks:

@@ -13,15 +13,17 @@ from cutlass import Boolean, Float32, Int32, Int64, Numeric, cute
 
 import cula_core
 from cula_core import ops
+from cula_kernels.chunked.pair import SharedRing, SplitRing
 from cula_kernels.chunked.plan import BlockShare, Plan, Stint
 from cula_kernels.chunked.pool import NO_SLOT, Stop, has_initial_state, is_pooled, slot_of
 from cula_kernels.chunked.problem import CHUNK, Problem, Stored, Tokens, Work
-from cula_kernels.chunked.ring import Ring, Stage
+from cula_kernels.chunked.ring import Ring, Seat, Stage
 from cula_kernels.chunked.rule import ChunkRule, Job, Preparer, fill, uses_warpgroups
 from cula_kernels.chunked.state import PerToken, Place, State
-from cula_kernels.chunked.summary import Workspace, entry_address
-from cula_kernels.device.flow import either, fold, persist, pick, repeat, spin, when
+from cula_kernels.chunked.workspace import Workspace, entry_address
+from cula_kernels.device.flow import branch, either, fold, persist, pick, repeat, spin, when
 from cula_kernels.device.math import mod
+from cula_kernels.device.warpgroup import has_warpgroups
 
 Step = Callable[[Int32, Stage, State], tuple[State, PerToken]]
 """From a chunk, its stage and the state before it, to the state after it and its outputs."""
@@ -57,88 +59,107 @@ class Forward:
         zero_padding(problem, problem.o, 2 * self.rule.shape.value_size, thread, threads)
 
 
-def sweep_ring(rule: ChunkRule, *, halved: bool = False) -> Ring:
+def sweep_rings(rule: ChunkRule) -> list[Ring]:
+    """The ring of a block alone, and then that of a pair if the plan may choose one. The first has all the warps."""
+    shape, alone = rule.shape, _ring_alone(rule)
+    if not (rule.costs.pair and has_warpgroups() and shape.value_size == 128 and shape.key_size % 64 == 0):
+        return [alone]
+    registers = (200, 152) if alone.holders == 4 else (200, 104)
+    if rule.costs.prepares_twice:
+        return [alone, SplitRing(shape, 4, 8, 11, registers)]
+    return [alone, SharedRing(shape, 4, 8, 11, registers, by_warpgroups=True)]
+
+
+def _ring_alone(rule: ChunkRule) -> Ring:
     """Eight warps prepare where they can give registers to those that hold the state, and four elsewhere."""
     shape = rule.shape
-    if uses_warpgroups(rule) and rule.costs.prefers_warpgroups and not halved:
+    if uses_warpgroups(rule) and rule.costs.prefers_warpgroups:
         holders = shape.value_size // 16
-        return Ring(shape, holders, 8, 11, registers=(152, 104) if holders > 4 else None, panels=True)
+        return Ring(shape, holders, 8, 11, (152, 104) if holders > 4 else None, by_warpgroups=True)
     trades = cula_core.supports("setmaxnreg", action="inc", count=216, arch=cula_core.current_arch())
     ring = Ring.fitting(shape, 4, 8 if trades else 4)
-    return replace(ring, registers=(216, 144)) if ring.preparers > 4 else ring
+    return replace(ring, registers=(224, 136)) if ring.preparers > 4 else ring
 
 
-class Sweep:
+def sweep(
+    rule: ChunkRule, task: Task, problem: Problem, block: Int32, scale: Float32, constant: Float32
+) -> None:
     """The kernel that writes the outputs and the final states."""
+    alone, *paired = (
+        _Sweep(rule, task, problem, ring, block // ring.blocks, scale, constant).run
+        for ring in sweep_rings(rule)
+    )
+    if paired:
+        branch(Plan(problem).is_paired(), *paired, alone)
+    else:
+        alone()
 
-    def __init__(
-        self, rule: ChunkRule, task: Task, problem: Problem, block: Int32, *, halved: bool = False
-    ) -> None:
-        self.rule, self.task, self.problem, self.block = rule, task, problem, block
-        self.shape, self.ring = rule.shape, sweep_ring(rule, halved=halved)
-        self.warp, self.lane = self.ring.start()
 
-    def run(self, scale: Float32, constant: Float32) -> None:
-        self.ring.divide(self.warp, lambda: self._prepare(scale, constant), self._hold)
+@dataclass(frozen=True)
+class _Sweep:
+    rule: ChunkRule
+    task: Task
+    problem: Problem
+    ring: Ring
+    share: Int32
+    """Which is this block's, or its pair's."""
+    scale: Float32
+    constant: Float32
 
-    def _prepare(self, scale: Float32, constant: Float32) -> None:
-        ring, own = self.ring, self.warp - self.ring.holders
-        share = BlockShare(self.problem, self.block)
+    def run(self) -> None:
+
+        self.ring.divide(self._prepare, self._hold)
+
+    def _prepare(self, warp: Int32, lane: Int32) -> None:
+        problem, ring, share = self.problem, self.ring, BlockShare(self.problem, self.share)
+        (own, stride), threads = ring.rotation(warp), 32 * ring.preparers
+        thread = ring.rank * threads + 32 * warp + lane
 
         def stint(index: Int32, passed: Int32) -> Int32:
-            work = share.stint(index).work
-            if self.problem.pool is not None:
-                when(
-                    work.length == 0,
-                    lambda: _zero_row(
-                        work, 2 * self.shape.value_size, 32 * own + self.lane, 32 * ring.preparers
-                    ),
-                )
-            job, first = (
-                Job(work, self.lane, ring.system(own), scale, constant, queries=True),
-                mod(own - passed, ring.preparers),
-            )
+            work, first = share.stint(index).work, mod(own - passed, stride)
+            if problem.pool is not None:
+                size = 2 * ring.shape.value_size
+                when(work.length == 0, lambda: _zero_row(work, size, thread, ring.blocks * threads))
 
             def prepare_own() -> None:
-                preparer = self.task.preparer(job)
+                preparer = self.task.preparer(
+                    Job(work, lane, ring.system(warp), self.scale, self.constant, queries=True)
+                )
 
                 def one(turn: Int32) -> None:
                     loaded = preparer.load(chunk := work.chunk(turn))
-                    stage = ring.await_empty(passed + turn, self.lane)
-                    fill(self.shape, work, preparer, loaded, stage, chunk, work.chunk(turn + ring.preparers))
-                    ring.show_tiles()
-                    ring.mark_filled(passed + turn)
+                    stage = ring.await_empty(passed + turn, lane)
+                    fill(ring, work, preparer, loaded, stage, chunk, work.chunk(turn + stride))
+                    ring.hand_on(passed + turn, lane)
 
-                repeat(first, work.chunks, ring.preparers, one)
+                repeat(first, work.chunks, stride, one)
 
             when(first < work.chunks, prepare_own)
             return passed + work.chunks
 
         fold(0, share.stints, 1, stint, Int32(0))
-        threads = 32 * ring.preparers
-        self.task.clear(
-            self.problem, self.block * threads + 32 * own + self.lane, Int32(self.problem.blocks) * threads
-        )
+        self.task.clear(problem, self.share * ring.blocks * threads + thread, Int32(problem.blocks) * threads)
 
-    def _hold(self) -> None:
-        bands = self.shape.value_size // (16 * self.ring.holders)
-        share = BlockShare(self.problem, self.block)
-        place = Place(self.shape, bands, self.lane, (8 * self.warp + self.lane // 4) * 2 * bands)
+    def _hold(self, warp: Int32, lane: Int32) -> None:
+        ring, share = self.ring, BlockShare(self.problem, self.share)
+        bands = ring.shape.value_size // (16 * ring.blocks * ring.holders)
+        warp += ring.rank * ring.holders
+        place = Place(ring.shape, bands, lane, (8 * warp + lane // 4) * 2 * bands, is_roomy=ring.holders == 4)
 
         def stint(index: Int32, passed: Int32) -> Int32:
             own = share.stint(index)
-            self._carry(own, place, passed)
+            self._carry(own, place, warp, passed)
             return passed + own.work.chunks
 
         fold(0, share.stints, 1, stint, Int32(0))
 
-    def _carry(self, stint: Stint, place: Place, passed: Int32) -> None:
+    def _carry(self, stint: Stint, place: Place, warp: Int32, passed: Int32) -> None:
         """Take a state through a stint, which follows `passed` turns of the ring."""
         problem, work, ring = self.problem, stint.work, self.ring
         slot = slot_of(problem, work.sequence)
         is_live = (work.length > 0) | ~Boolean(is_pooled(problem))
-        entry = self._entry_state(stint, place, slot, is_live)
-        handover = Stored(Workspace.of(self.rule, problem).handover(Int64(self.block)))
+        entry = self._entry_state(stint, place, warp, slot, is_live)
+        handover = Stored(Workspace.of(self.rule, problem).handover(Int64(self.share)))
         last = problem.final.at(slot, work.head).unless(stint.hands_over, handover)
         is_wanted = stint.hands_over | (stint.is_last & (problem.final.address != 0) & is_live)
 
@@ -146,14 +167,16 @@ class Sweep:
             def each_chunk(step: Step, dtype: type[Numeric]) -> State:
                 o = work.cursor(problem.o, 2 * place.first)
 
-                def one(turn: Int32, state: State) -> State:
-                    chunk = work.chunk(turn)
-                    state, outputs = step(chunk, ring.await_filled(passed + turn, self.lane), state)
-                    ring.mark_empty(passed + turn)
+                def one(turn: Int32, carried: Any) -> Any:
+                    """It finds the next turn's seat too, so that no turn waits for that arithmetic."""
+                    chunk, stage = work.chunk(turn), ring.await_filled(Seat(*carried[0]), place.lane)
+                    following = ring.seat(passed + turn + 1)
+                    state, outputs = step(chunk, stage, carried[1])
+                    ring.mark_empty(passed + turn, place.lane)
                     place.store_outputs(o, chunk, outputs, dtype)
-                    return state
+                    return tuple(ops.reg_fence(tuple(following))), state
 
-                after: State = fold(first, stop, 1, one, state)
+                after: State = fold(first, stop, 1, one, (tuple(ring.seat(passed + first)), state))[1]
                 return after
 
             return self.task.carry(each_chunk, work, place, state)
@@ -165,7 +188,7 @@ class Sweep:
 
             def leg(carried: Any) -> tuple[Boolean, Any]:
                 done, previous, state = carried
-                stop = Stop(*previous).following(work, self.lane)
+                stop = Stop(*previous).following(work, place.lane)
                 turns, is_kept = stop.chunks - work.skipped // CHUNK, stop.slot != NO_SLOT
                 state = advance(done, turns, state)
                 stored = last.unless(is_kept, pool.kept.at(stop.slot, work.head))
@@ -173,13 +196,13 @@ class Sweep:
                 return is_kept, (turns, tuple(stop), state)
 
             persist(leg, (Int32(0), tuple(Stop.before(work)), entry))
-        when(stint.hands_over, self._announce)
+        when(stint.hands_over, lambda: self._announce(warp, place.lane))
 
-    def _entry_state(self, stint: Stint, place: Place, slot: Int32, is_live: Boolean) -> State:
+    def _entry_state(self, stint: Stint, place: Place, warp: Int32, slot: Int32, is_live: Boolean) -> State:
         problem, work, previous = self.problem, stint.work, stint.previous
-        handed = Plan(problem).handed(self.block - 1, self.warp)
+        handed = Plan(problem).handed(self.share - 1, warp)
         when(stint.takes_over, lambda: spin(lambda: ops.ld_global(handed, sem="acquire")[0] != 0))
-        handover = Workspace.of(self.rule, problem).handover(Int64(self.block - 1))
+        handover = Workspace.of(self.rule, problem).handover(Int64(self.share - 1))
         ours = Stored(
             pick(stint.takes_over, handover, entry_address(self.rule, problem, previous, work.head))
         )
@@ -188,11 +211,11 @@ class Sweep:
         state: State = either(is_given, lambda: place.load(stored), place.zeros, place.zeros())
         return state
 
-    def _announce(self) -> None:
+    def _announce(self, warp: Int32, lane: Int32) -> None:
         ops.fence()
         cute.arch.sync_warp()
-        handed = Plan(self.problem).handed(self.block, self.warp)
-        when(self.lane == 0, lambda: ops.st_global(handed, Int32(1), sem="release"))
+        handed = Plan(self.problem).handed(self.share, warp)
+        when(lane == 0, lambda: ops.st_global(handed, Int32(1), sem="release"))
 
 
 def _zero_row(work: Work, size: int, thread: Int32, threads: int) -> None:

@@ -7,7 +7,7 @@ column `2 * (lane % 4) + e % 2 + 8 * (e // 4)`. Rounded to bf16 with `narrow`, i
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, Final
 
 from cutlass import BFloat16, Float16, Float32, Int32, Numeric, cute
 
@@ -20,6 +20,9 @@ Square = Floats
 
 Fragment = Words
 """A 16 x 16 matrix in bf16, as one side of a product takes it."""
+
+STRIP: Final = 64
+"""The columns of a row of a `PanelTile`'s swizzle."""
 
 
 def zeros() -> Square:
@@ -119,8 +122,30 @@ class Tile:
         return self.at(mod(self.lane, 8) + self.lane // 16 * 8, mod(self.lane // 8, 2) * 8, block)
 
     def at(self, row: Any, column: Any, block: Any = 0) -> Int32:
-        """With a `block`, `column` is one of that block's 16."""
+        """With a `block`, `column` is one of that block's 16, or of an even one's 32."""
         return self.address + 2 * column + row * (2 * self.columns + 16) + 32 * block
+
+
+@dataclass(frozen=True)
+class PanelTile(Tile):
+    """The 16 rows from `first` on of a panel of `height` rows, which starts at `address`, a multiple of 128.
+
+    A panel lies in strips of 64 columns, swizzled as the tensor cores read them. Unlike padded rows, these start on
+    multiples of 128 bytes, which takes a copy from global memory under half as many passes.
+    """
+
+    first: int = 0
+    height: int = 16
+
+    @staticmethod
+    def size(columns: int, height: int = 16) -> int:
+        return 2 * height * STRIP * -(-columns // STRIP)
+
+    def at(self, row: Any, column: Any, block: Any = 0) -> Int32:
+        within = 2 * STRIP * row + (2 * column & 2 * STRIP - 1 ^ (row & 7) << 4)
+        strip = (column >> 6) + (block >> 2)
+        # The block enters last, or a loop would keep each block's offset in a register.
+        return (self.address + within ^ (block & 3) << 5) + 2 * STRIP * (self.first + strip * self.height)
 
 
 def inner_products(lefts: list[Tile], right: Tile) -> list[Square]:
@@ -154,8 +179,8 @@ def squared_norms(tiles: list[Tile], dtype: type[Numeric]) -> Float32:
 def half_products(left: Tile, right: Tile, first: Int32) -> Square:
     """The 8 columns of `left right^T` from column `first` on. All is loaded first, to keep the latency short."""
     lane, blocks = right.lane, range(right.columns // 16)
-    row = right.at(first + mod(lane, 8), lane // 8 * 8)
-    rights = [word for block in blocks[::2] for word in ops.ldmatrix(row + 32 * block, num=4)]
+    pairs = (right.at(first + mod(lane, 8), lane // 8 * 8, block) for block in blocks[::2])
+    rights = [word for address in pairs for word in ops.ldmatrix(address, num=4)]
     lefts, sums = [left.left(block) for block in blocks], [zeros()[:4]] * 2
     for block, a in enumerate(lefts):
         b = rights[2 * block : 2 * block + 2]

@@ -63,7 +63,7 @@ class GdnChunkRule:
     reverses = False
     is_lean = True
     mixes_channels = True
-    costs = Costs(summary=1.0, link=1.6, prefers_warpgroups=True)
+    costs = Costs(summary=1.0, link=1.6, pair=0.63, prefers_warpgroups=True)
 
     def preparer(self, job: Job) -> "GdnPreparer":
         return GdnPreparer(self, job)

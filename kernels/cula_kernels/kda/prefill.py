@@ -88,7 +88,7 @@ class KdaChunkRule:
     reverses = False
     is_lean = False
     mixes_channels = True
-    costs = Costs(summary=0.85, link=0.8)
+    costs = Costs(summary=0.85, link=0.8, pair=0.58)
 
     def preparer(self, job: Job) -> "KdaPreparer":
         return KdaPreparer(self, job, _ForwardWeighting())
@@ -107,14 +107,14 @@ class KdaChunkRule:
 
 def advance(place: Place, stage: Stage, state: State, v: PerToken) -> tuple[State, PerToken]:
     """The state after a chunk whose values are `v`, and its outputs."""
-    recalled, answers = read_state(state, [stage.keys, stage.queries])
+    (recalled, answers), write = place.visit(state, [stage.keys, stage.queries], stage.decay)
     of_value, of_recalled, of_output, _ = zip(*map(stage.factors, place.tokens), strict=True)
     inverse, scores, u = stage.inverse.right(0), stage.scores(), []
     for values, old in zip(v, recalled, strict=True):
         side = tuple(of_value[column(e)] * values[e] - of_recalled[column(e)] * old[e] for e in range(8))
         u.append(narrow(solve(side, inverse)))  # (2)
     o = scaled([multiply(x, scores, y) for x, y in zip(u, answers, strict=True)], of_output)  # (3)
-    return update_state(state, stage.decay, (u, stage.updates)), o  # (4)
+    return write((u, stage.updates)), o  # (4)
 
 
 class Weighting(Protocol):

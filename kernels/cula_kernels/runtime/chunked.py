@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
+from operator import itemgetter
 from typing import Any, Generic, NamedTuple, TypeVar, cast
 
 import torch
@@ -10,7 +11,7 @@ from cula_kernels.chunked import plan
 from cula_kernels.chunked.kernel import PoolKernel, PrefillKernel
 from cula_kernels.chunked.problem import CHUNK, NO_POOL, Pool, Problem, Shape, States, Table, Tokens, flatten
 from cula_kernels.chunked.rule import ChunkRule
-from cula_kernels.chunked.summary import Workspace
+from cula_kernels.chunked.workspace import Workspace
 from cula_kernels.runtime.arguments import MAX_TOKENS, NUMERIC, Arguments
 from cula_kernels.runtime.launch import Launch, OutputAndState, card_of, copied, new_output, new_states
 
@@ -80,6 +81,7 @@ class Room(NamedTuple):
     """What the host can tell of a call's plan without its lengths, and so how much scratch memory it needs."""
 
     blocks: int
+    """An even number, since they may go in pairs."""
     summaries: int
     tables: int
     """The bytes of the plan."""
@@ -89,6 +91,7 @@ class Room(NamedTuple):
 
 class Launched(NamedTuple):
     launch: Launch
+    room: Room
     scratch: torch.Tensor
     integers: tuple[int, ...]
     numbers: tuple[float, float]
@@ -98,15 +101,16 @@ class Shortcut(NamedTuple):
     """A launch that serves any call whose arguments are like an earlier one's but for their addresses."""
 
     launch: Launch
-    integers: list[int]
-    addresses: list[tuple[int, int, int]]
-    """For each address among the integers: its place there, which tensor it points into, and how far."""
+    constants: tuple[int, ...]
+    """The first call's integers."""
+    integers: Callable[[Sequence[int]], tuple[int, ...]]
+    """Picks a call's integers from those, followed by the addresses that `run` lists."""
     numbers: tuple[float, float]
     output: int
     """Which of the arguments it is, or else that it is like."""
     makes_output: Callable[[torch.Tensor], torch.Tensor] | None
     final: Sequence[int] | None
-    scratch: int
+    room: Room
     written: list[int]
     """The arguments that are changed in place. A call that has any returns only the output."""
 
@@ -122,34 +126,38 @@ class Shortcut(NamedTuple):
     ) -> "Shortcut | None":
         """None if the launch reached a tensor that is neither among `arguments` nor a result."""
         given = {id(each): index for index, each in enumerate(arguments)}
-        known = {id(each): len(arguments) + i for i, each in enumerate((o, launched.scratch, final))} | given
-        found = [(place, each) for place, each in enumerate(launched.integers) if isinstance(each, Address)]
+        scratch, count = launched.scratch, len(launched.integers)
+        places = [(each, 0) for each in (o, final, scratch)] + [(scratch, launched.room.tables)]
+        known = {(id(each), offset): count + len(arguments) + i for i, (each, offset) in enumerate(places)}
+        known |= {(each, 0): count + index for each, index in given.items()}
+        sources = [
+            known.get((id(each.tensor), each.offset)) if isinstance(each, Address) else place
+            for place, each in enumerate(launched.integers)
+        ]
         # One tensor given twice would not say which of the two arguments an address stands for.
-        if not given or len(given) < len(arguments) or any(id(each.tensor) not in known for _, each in found):
+        if not given or len(given) < len(arguments) or None in sources:
             return None
         return cls(
             launched.launch,
-            list(map(int, launched.integers)),
-            [(place, known[id(each.tensor)], each.offset) for place, each in found],
+            tuple(map(int, launched.integers)),
+            itemgetter(*sources),
             launched.numbers,
             given.get(id(o), given[id(v)]),
             None if id(o) in given else torch.empty_like if v.is_contiguous() else new_output,
             None if final is None else tuple(final.shape),
-            len(launched.scratch),
+            launched.room,
             [given[id(each)] for each in written],
         )
 
     def run(self, tensors: Sequence[torch.Tensor], pointers: list[int]) -> Any:
         """`tensors` are those among the arguments, and `pointers` their addresses."""
-        launch, integers, addresses, numbers, output, make, final_shape, size, written = self
+        launch, constants, integers, numbers, output, make, shape, (_, _, tables, workspace), written = self
         o = tensors[output] if make is None else make(tensors[output])
-        scratch = o.new_empty(size, dtype=torch.uint8)
-        final = None if final_shape is None else o.new_empty(final_shape, dtype=torch.float32)
-        pointers += (o.data_ptr(), scratch.data_ptr(), 0 if final is None else final.data_ptr())
-        integers = integers.copy()
-        for place, tensor, offset in addresses:
-            integers[place] = pointers[tensor] + offset
-        launch(scratch, integers, *numbers)
+        scratch = o.new_empty(tables + workspace, dtype=torch.uint8)
+        final = None if shape is None else o.new_empty(*shape, dtype=torch.float32)
+        plan = scratch.data_ptr()
+        results = o.data_ptr(), 0 if final is None else final.data_ptr(), plan, plan + tables
+        launch(scratch, integers((*constants, *pointers, *results)), *numbers)
         if not written:
             return o, final
         torch.autograd.graph.increment_version([tensors[each] for each in written])
@@ -230,29 +238,19 @@ class ChunkedCall(Generic[R]):
                     kernel, o[..., rows], first, last, pool._replace(kept=kept)
                 )
             return None
-        halves = kernel.has_halves(self.rule) and self._fills_half_the_card()
-        room = replace(self, batch_invariant=True).room() if halves else self.room()
+        room = self.room()
         scratch = o.new_empty(room.tables + room.workspace, dtype=torch.uint8)
         problem = self.problem(room, scratch, o)
-        integers = flatten(problem._replace(initial=initial, final=final, halves=int(halves), pool=pool))
+        integers = flatten(problem._replace(initial=initial, final=final, pool=pool))
         launched = Launched(
             self.launcher(kernel),
+            room,
             scratch,
             integers[: kernel.width],
             (self.output_scale, float(self.constant)),
         )
         launched.launch(scratch, list(map(int, launched.integers)), *launched.numbers)
         return launched
-
-    def _fills_half_the_card(self) -> bool:
-        """Nearly, with a block for each head of sequences that are known to be equally long."""
-        v = self.inputs["v"]
-        blocks, processors = len(v) * v.shape[2], card_of(v).processors
-        return (
-            not self.batch_invariant
-            and self.sequences == len(v)
-            and 0.75 * processors < 2 * blocks <= processors
-        )
 
     def sliced(self, rows: slice, whole_size: int = 0) -> "ChunkedCall[R]":
         """The call on some rows of the `[V, K]` state."""
@@ -302,11 +300,11 @@ class ChunkedCall(Generic[R]):
         """For a launch that shares the card among that many recurrences."""
         v = self.inputs["v"]
         (batch, length, heads, _), streams = v.shape, self.sequences * v.shape[2]
-        blocks = min(max(card_of(v).processors // directions, 1), plan.THREADS - 1)
+        blocks = 2 * min(max(card_of(v).processors // (2 * directions), 1), plan.THREADS // 2 - 1)
         # Packed sequences may all be empty but one.
         may_cut = not self.batch_invariant and length > plan.UNCUT_CHUNKS * CHUNK and batch * heads < blocks
         summaries = min(2 * blocks, batch * heads * (length // (4 * CHUNK))) if may_cut else 0
-        blocks = min(blocks, streams + summaries)
+        blocks = min(blocks, 2 * (streams + summaries))
         workspace = Workspace(self.rule, 0, blocks, summaries).initial(min(blocks, streams) if may_cut else 0)
         return Room(blocks, summaries, plan.plan_bytes(self.sequences), workspace)
 

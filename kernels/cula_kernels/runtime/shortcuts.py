@@ -7,6 +7,7 @@ the same shapes, strides, dtypes, devices and alignment. Those decide every chec
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from functools import lru_cache, wraps
+from math import gcd
 from operator import attrgetter, itemgetter
 from typing import Any, Final, ParamSpec, Protocol
 
@@ -62,13 +63,14 @@ def _likeness(
     tensors = form.tensors(values)
     try:
         pointers, devices = [x.data_ptr() for x in tensors], [x.get_device() for x in tensors]
-        facts = (*map(_SHAPE_AND_DTYPE, tensors), *[x.stride() for x in tensors], *[x & 15 for x in pointers])
+        strides = [x.is_contiguous() or x.stride() for x in tensors]
+        facts = (*map(_SHAPE_AND_DTYPE, tensors), *strides, *devices)
     except RuntimeError:  # a sparse or nested tensor
         return None, (), []
     if (index := max(devices)) < 0:
         return None, (), []
-    card = card_at(index)
-    return (form, card, fingerprint(card.arch), form.settings(values), facts, *devices), tensors, pointers
+    card, alignments = card_at(index), gcd(16, *pointers) == 16 or tuple(x & 15 for x in pointers)
+    return (form, card, fingerprint(card.arch), form.settings(values), facts, alignments), tensors, pointers
 
 
 @dataclass(frozen=True, eq=False)

@@ -32,8 +32,8 @@ def case(*form_):
     [case(*each) for each in product(("kda", "gdn", "lightning"), (64, 96, 128), (64, 128, 192, 256))],
 )
 def test_both_passes_with_a_sequence_that_is_cut(family, keys, values, card):
-    card.processors = 8
-    call = make_call(family, lengths=[700, 21], heads=1, sizes=(keys, values), shift=-6)
+    card.processors = 24
+    call = make_call(family, lengths=[1400, 21], heads=1, sizes=(keys, values), shift=-6)
     assert_matches(call)
     assert all(each.summarised for each in card.plans())
     assert_gradients_match(call)

@@ -28,8 +28,8 @@ def lasting(family, **sizes):
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_a_long_sequence_among_short_ones_is_cut(family, card):
-    card.processors = 12
-    call = lasting(family, lengths=[1, 0, 1030, 17], heads=1)
+    card.processors = 64
+    call = lasting(family, lengths=[1, 0, 1700, 17], heads=1)
     assert_matches(call)
     assert card.plans()[0].summarised > 2
     assert_matches(call | {"initial_state": None})
@@ -40,8 +40,8 @@ def test_a_long_sequence_among_short_ones_is_cut(family, card):
 @pytest.mark.parametrize("family", FAMILIES)
 def test_history_is_skipped_only_where_it_has_decayed(family, card):
     """Head 0 forgets. Head 1 does not, though in KDA only one of its channels lasts."""
-    card.processors = 6
-    call = lasting(family, length=1400)
+    card.processors = 12
+    call = lasting(family, length=2800)
     call["initial_state"] *= 1e4
     if family != "lightning":
         call["dt_bias"][:-1] += 11
@@ -98,15 +98,23 @@ def test_bounds_are_read_as_their_clamped_running_maximum(family, given, meant):
     assert same(gradients(given, seeds).values(), assert_gradients_match(meant, seeds).values())
 
 
-@form("lightning")
-@pytest.mark.parametrize("v_first", [False, True])
-def test_two_blocks_a_head_where_that_fills_the_card(v_first, card):
-    card.processors = 4
-    call = lasting("lightning", lengths=[700]) | {"state_v_first": v_first}
-    call["cu_seqlens"] = torch.tensor([3, 690], device="cuda")
-    assert_matches(call)
-    assert card.plans()[0].summarised == 0
-    assert_gradients_match(call)
+@pytest.mark.parametrize("family", FAMILIES)
+def test_a_pair_of_blocks_gives_the_bits_of_one(family, card):
+    """The pairs hand a state over too, and go round their ring several times."""
+    if torch.cuda.get_device_capability() != (9, 0):
+        pytest.skip("only Hopper pairs its blocks")
+    call = lasting(family, lengths=[500], heads=5)
+    call["cu_seqlens"] = torch.tensor([3, 490], device="cuda")
+    card.processors = 2
+    alone = run(call), gradients(call, seeds := seeds_for(call))
+    assert not any(each.is_paired for each in card.plans())
+    card.processors = 8
+    assert same(run(call), alone[0])
+    assert [(each.is_paired, each.handovers > 0) for each in card.plans()] == [(True, True)]
+    assert_matches(call, alone[0])
+    card.processors = 16
+    assert same(assert_gradients_match(call, seeds).values(), alone[1].values())
+    assert all(each.is_paired for each in card.plans())
 
 
 @form("lightning")

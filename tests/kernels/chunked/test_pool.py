@@ -59,10 +59,12 @@ def state_after(call, sequence, tokens):
 
 @pytest.mark.parametrize("transposed", [False, True], ids=["VK", "KV"])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=["fp32", "bf16"])
+@pytest.mark.parametrize("is_cut", [False, True], ids=["whole", "cut"])
 @pytest.mark.parametrize("family", FAMILIES)
-def test_a_mixed_batch_with_checkpoints(family, dtype, transposed, card):
-    card.processors = 7
-    call = batch(family, [1, 800, 5, 0, 32, 2, 3])
+def test_a_mixed_batch_with_checkpoints(family, is_cut, dtype, transposed, card):
+    """On Hopper a pair of blocks takes the long sequence, unless it is cut."""
+    card.processors = 32 if is_cut else 4
+    call = batch(family, [1, 1600, 5, 0, 32, 2, 3])
     pool = torch.randn(14, 1, 128, 64, device="cuda").to(dtype)
     pool = pool.mT.contiguous().mT if transposed else pool
     pool[4] = torch.nan
@@ -71,20 +73,23 @@ def test_a_mixed_batch_with_checkpoints(family, dtype, transposed, card):
     call["initial_state"] = torch.where(
         has_state[:, None, None, None], pool[tensor(slots).clamp(0, 13)].float(), 0
     )
-    kept = {(1, 784): 5, (1, 16): 6, (1, 320): 7, (1, 0): 8, (4, 32): 9, (4, 16): 10}
-    offsets = [[16, 1, -16, 0], [784, 16, 320, 0], [0] * 4, [0] * 4, [32, 16, 16, 48], [0] * 4, [0] * 4]
+    kept = {(1, 1584): 5, (1, 16): 6, (1, 320): 7, (1, 0): 8, (4, 32): 9, (4, 16): 10}
+    offsets = [[16, 1, -16, 0], [1584, 16, 320, 0], [0] * 4, [0] * 4, [32, 16, 16, 48], [0] * 4, [0] * 4]
     targets = [[11, 11, 11, 0], [5, 6, 7, 8], [11] * 4, [11] * 4, [9, 10, 12, 11], [11] * 4, [-1] * 4]
-    out = torch.full((1, 843, 2, 128), torch.nan, dtype=torch.bfloat16, device="cuda")
+    out = torch.full((1, 1643, 2, 128), torch.nan, dtype=torch.bfloat16, device="cuda")
     options = {"checkpoint_offsets": tensor(offsets), "checkpoint_indices": tensor(targets, torch.int64)}
     o = prefill(call, pool, tensor(slots), has_state=has_state, null_slot=0, out=out[:, :, :1], **options)
 
-    assert card.plans()[0].summarised > 0
+    (plan,) = card.plans()
+    if torch.cuda.get_device_capability() == (9, 0):
+        assert plan.is_paired != is_cut
+    assert plan.summarised or not is_cut
     expected, finals = reference(call)
-    expected[:, 801:806] = expected[:, 838:] = 0
+    expected[:, 1601:1606] = expected[:, 1638:] = 0
     assert (o.data_ptr(), bool(out[:, :, 1].isnan().all())) == (out.data_ptr(), True)
     assert relative_rms(o, expected) < ERROR
-    assert not o[:, 801:806].any()
-    assert not o[:, 838:].any()
+    assert not o[:, 1601:1606].any()
+    assert not o[:, 1638:].any()
     assert max(relative_rms(pool[slots[each]], finals[each]) for each in live) < ERROR
     assert max(relative_rms(pool[slot], state_after(call, *place)) for place, slot in kept.items()) < ERROR
     assert torch.equal(pool[10], pool[12])
@@ -109,8 +114,8 @@ def test_repeated_calls_and_pools_of_any_strides(card):
 @pytest.mark.parametrize("packed", [False, True])
 @pytest.mark.parametrize("family", FAMILIES[:2])
 def test_intermediate_states_are_those_before_each_chunk(family, packed, card):
-    card.processors = 5
-    lengths = [64, 0, 650] if packed else [70, 70]
+    card.processors = 16
+    lengths = [64, 0, 1300] if packed else [70, 70]
     call = batch(family, lengths) | {"chunk_size": 64 if packed else 32}
     call["initial_state"] = call["initial_state"].mT
     given = call

@@ -22,7 +22,6 @@ from cula_kernels.device.math import minus, mod, plus, sum_over_lanes, times, wi
 from cula_kernels.device.ptxas import finished, fresh_lane
 from cula_kernels.device.tiles import (
     Square,
-    Tile,
     by_column,
     column,
     inner_products,
@@ -223,7 +222,7 @@ class SpanBlock:
 
         def share(late: Int32, early: Int32, sums: Any) -> Any:
             for tiles, square in zip((inputs.p, inputs.c), sums, strict=True):
-                Tile(tiles(late).at(0, CHUNK * early), SPAN, self.lane).store(0, square)
+                tiles(late).store(early, square)
             return sums
 
         self._each_square(share, totals.pairs)

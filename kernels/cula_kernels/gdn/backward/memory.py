@@ -13,7 +13,7 @@ from cula_kernels.chunked.problem import CHUNK, Shape, Work
 from cula_kernels.device.flow import branch, pick, when
 from cula_kernels.device.math import Floats, mod
 from cula_kernels.device.shared import Array, Struct, dynamic_shared, shared_capacity
-from cula_kernels.device.tiles import Tile
+from cula_kernels.device.tiles import PanelTile, Tile
 
 SPAN_CHUNKS: Final = 4
 SPAN: Final = SPAN_CHUNKS * CHUNK
@@ -29,7 +29,9 @@ class SpanInputs:
 
     @staticmethod
     def layout(shape: Shape) -> Struct:
-        keys, values = (Array(SPAN_CHUNKS, Tile.size(each)) for each in (shape.key_size, shape.value_size))
+        keys, values = (
+            Array(SPAN_CHUNKS, PanelTile.size(each)) for each in (shape.key_size, shape.value_size)
+        )
         return Struct(q=keys, k=keys, do=values, dv=values, r=values, factors=Array(SPAN, 16))
 
     def __init__(self, shape: Shape, fields: Any, lane: Int32) -> None:
@@ -87,7 +89,7 @@ class SpanInputs:
         )
 
     def _tiles(self, addresses: Any, columns: int) -> Any:
-        return lambda chunk: Tile(addresses[chunk], columns, self.lane)
+        return lambda chunk: PanelTile(addresses[chunk], columns, self.lane)
 
 
 class SpanBuffers:
@@ -121,7 +123,7 @@ class SpanBuffers:
 
     @property
     def fields(self) -> Any:
-        return self.layout.at(dynamic_shared())
+        return self.layout.at(dynamic_shared(128))
 
     def inputs(self, turn: Int32, lane: Int32) -> SpanInputs:
         return SpanInputs(self.shape, self.fields.inputs[mod(turn, self.depth)], lane)

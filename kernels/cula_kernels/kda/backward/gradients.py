@@ -6,7 +6,7 @@ this one's sums for (16).
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial, reduce
 from operator import add
 from typing import Any
@@ -33,7 +33,6 @@ from cula_kernels.device.math import (
 from cula_kernels.device.ptxas import finished, forget_loads
 from cula_kernels.device.tiles import (
     Square,
-    Tile,
     by_column,
     column,
     half_products,
@@ -252,7 +251,7 @@ class _Outputs:
         inputs, exchange = self.memory.inputs(chunk, lane), self.memory.exchange(chunk)
 
         def products() -> None:
-            left = Tile(pick(of_do, inputs.do.address, inputs.x.address), inputs.x.columns, lane)
+            left = replace(inputs.x, address=pick(of_do, inputs.do.address, inputs.x.address))
             columns = half_products(left, inputs.r, 8 * half)
             PairProducts(exchange.pairs, lane).store(self.warp >> 1, half, columns)
             token, is_holder = 8 * half + lane // 4, mod(lane, 4) == lane // 8

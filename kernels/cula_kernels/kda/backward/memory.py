@@ -13,7 +13,7 @@ from cula_kernels.chunked.problem import CHUNK, Cursor, Work
 from cula_kernels.device.flow import pick, when
 from cula_kernels.device.math import Floats, mod, narrow, widen
 from cula_kernels.device.shared import Array, Struct, dynamic_shared, shared_capacity
-from cula_kernels.device.tiles import Square, Tile, by_column, position
+from cula_kernels.device.tiles import PanelTile, Square, Tile, by_column, position
 from cula_kernels.kda.backward.pairs import PairProducts
 from cula_kernels.kda.prefill import KdaChunkRule
 
@@ -26,13 +26,13 @@ class ChunkInputs:
 
     @staticmethod
     def layout(rule: KdaChunkRule) -> Struct:
-        tiles = {name: Tile.size(columns) for name, columns in _columns(rule).items()}
+        tiles = {name: PanelTile.size(columns) for name, columns in _columns(rule).items()}
         return Struct(**tiles, factors=Array(CHUNK, 16))
 
     def __init__(self, rule: KdaChunkRule, fields: Any, lane: Int32) -> None:
         self.rule, self.fields, self.lane = rule, fields, lane
         self.q, self.k, self.g, self.do, self.r, self.x = (
-            Tile(getattr(fields, name), columns, lane) for name, columns in _columns(rule).items()
+            PanelTile(getattr(fields, name), columns, lane) for name, columns in _columns(rule).items()
         )
 
     def factors(self, token: Int32) -> Floats:
@@ -97,7 +97,7 @@ class SpanMemory:
 
     @property
     def fields(self) -> Any:
-        return self.layout.at(dynamic_shared())
+        return self.layout.at(dynamic_shared(128))
 
     def inputs(self, chunk: Int32, lane: Int32) -> ChunkInputs:
         return ChunkInputs(self.rule, self.fields.inputs[mod(chunk, self.depth)], lane)

@@ -13,7 +13,7 @@ from cula_kernels.chunked.problem import CHUNK, Problem, Shape, Tokens, Work
 from cula_kernels.chunked.ring import Stage
 from cula_kernels.chunked.rule import Job
 from cula_kernels.chunked.solve import solve
-from cula_kernels.chunked.state import PerToken, Place, State, read_state, scaled, update_state
+from cula_kernels.chunked.state import PerToken, Place, State, scaled
 from cula_kernels.chunked.sweep import zero_padding
 from cula_kernels.device.flow import pick, when
 from cula_kernels.device.math import Floats, mod, narrow
@@ -97,7 +97,7 @@ def _step(place: Place, stage: Stage, state: State) -> tuple[State, PerToken]:
     """The state after the chunk by (5), and r by (7)."""
     norms, s, _ = _factors(place, stage)
     lengths = [ops.rcp(norm, ftz=True) for norm in norms]
-    (recalled,) = read_state(state, [stage.keys])
+    (recalled,), write = place.visit(state, [stage.keys], stage.decay)
     errors = [
         tuple(lengths[column(e)] * v[e] - old[e] for e in range(8))
         for v, old in zip(place.columns(stage.values), recalled, strict=True)
@@ -105,19 +105,20 @@ def _step(place: Place, stage: Stage, state: State) -> tuple[State, PerToken]:
     inverse = stage.inverse.right(0)
     y = [solve(side, inverse) for side in errors]
     writes = list(map(narrow, scaled(y, s)))
-    return update_state(state, stage.decay, (writes, stage.updates)), scaled(y, norms)
+    return write((writes, stage.updates)), scaled(y, norms)
 
 
 def _step_back(place: Place, stage: Stage, state: State) -> tuple[State, PerToken]:
     """The gradient of the state before the chunk by (6), and x by (8)."""
     norms, s, of_output = _factors(place, stage)
     do = list(map(narrow, scaled(place.columns(stage.values), of_output)))
-    (answers,), scores = read_state(state, [stage.updates]), flipped(stage.scores())
+    (answers,), write = place.visit(state, [stage.updates], stage.decay)
+    scores = flipped(stage.scores())
     sums = [multiply(each, scores, answer) for each, answer in zip(do, answers, strict=True)]
     inverse = stage.inverse.right_transposed(0)
     z = [solve(side, inverse) for side in sums]
     erased = list(map(narrow, scaled(z, [-each for each in s])))
-    return update_state(state, stage.decay, (do, stage.queries), (erased, stage.keys)), scaled(z, norms)
+    return write((do, stage.queries), (erased, stage.keys)), scaled(z, norms)
 
 
 def _factors(place: Place, stage: Stage) -> tuple[Floats, ...]:
