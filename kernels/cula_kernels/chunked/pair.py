@@ -1,4 +1,4 @@
-"""Rings for two blocks that take one state between them, each half of its rows. The state then goes twice as fast."""
+"""Rings for two blocks that take one state between them, each half of its rows."""
 
 from dataclasses import dataclass
 from typing import ClassVar, Final

@@ -76,7 +76,7 @@ def _ring_alone(rule: ChunkRule) -> Ring:
     if uses_warpgroups(rule) and rule.costs.prefers_warpgroups:
         holders = shape.value_size // 16
         return Ring(shape, holders, 8, 11, (152, 104) if holders > 4 else None, by_warpgroups=True)
-    trades = cula_core.supports("setmaxnreg", action="inc", count=216, arch=cula_core.current_arch())
+    trades = cula_core.supports("setmaxnreg", action="inc", count=224, arch=cula_core.current_arch())
     ring = Ring.fitting(shape, 4, 8 if trades else 4)
     return replace(ring, registers=(224, 136)) if ring.preparers > 4 else ring
 
@@ -107,7 +107,6 @@ class _Sweep:
     constant: Float32
 
     def run(self) -> None:
-
         self.ring.divide(self._prepare, self._hold)
 
     def _prepare(self, warp: Int32, lane: Int32) -> None:
