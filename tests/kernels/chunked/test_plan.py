@@ -98,12 +98,13 @@ def test_bounds_are_read_as_their_clamped_running_maximum(family, given, meant):
     assert same(gradients(given, seeds).values(), assert_gradients_match(meant, seeds).values())
 
 
+@pytest.mark.parametrize("v_first", [False, True])
 @pytest.mark.parametrize("family", FAMILIES)
-def test_a_pair_of_blocks_gives_the_bits_of_one(family, card):
+def test_a_pair_of_blocks_gives_the_bits_of_one(family, v_first, card):
     """The pairs hand a state over too, and go round their ring several times."""
     if torch.cuda.get_device_capability() != (9, 0):
         pytest.skip("only Hopper pairs its blocks")
-    call = lasting(family, lengths=[500], heads=5)
+    call = lasting(family, lengths=[500], heads=5) | {"state_v_first": v_first}
     call["cu_seqlens"] = torch.tensor([3, 490], device="cuda")
     card.processors = 2
     alone = run(call), gradients(call, seeds := seeds_for(call))
