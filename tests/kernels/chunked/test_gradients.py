@@ -2,13 +2,15 @@
 
 # ruff: noqa: E402
 
+from itertools import product
+
 import pytest
 
 torch = pytest.importorskip("torch", exc_type=ImportError)
 
 import cula_core
 from tests.kernels.gradient_cases import LIMITS, assert_gradients_match, errors, gradients, seeds_for
-from tests.kernels.prefill_cases import TOKENS, families, form, make_call, reference
+from tests.kernels.prefill_cases import TOKENS, families, form, make_call, reference, relative_rms
 
 pytestmark = pytest.mark.gpu
 FAMILIES = families("-backward")
@@ -117,6 +119,19 @@ def test_beta_up_to_2_and_of_exactly_0():
     call |= {"use_beta_sigmoid_in_kernel": False, "beta": call["beta"].sigmoid()}
     call["beta"][:, ::2] = 0
     assert_gradients_match(call)
+
+
+@form("kda-backward")
+def test_a_beta_of_any_size_gets_its_own_gradients():
+    """Tokens of one size of beta are compared apart, or the largest would hide the others."""
+    sizes = [1, 0.3, 2.0**-11, 2.0**-13, 1e-20, -0.01]
+    call = make_call("kda", 96, heads=4, shift=-3) | {"use_beta_sigmoid_in_kernel": False}
+    call["beta"][:] = torch.tensor(sizes * 16, device="cuda")[:, None]
+    seeds = seeds_for(call)
+    found, exact = gradients(call, seeds), gradients(call, seeds, reference)
+    for name, first in product(("k", "v", "beta"), range(len(sizes))):
+        ours, theirs = (each[name][:, first :: len(sizes)] for each in (found, exact))
+        assert relative_rms(ours, theirs) <= LIMITS[name], (name, sizes[first])
 
 
 @form("kda-backward")

@@ -54,25 +54,26 @@ _StripGradient = tuple[Square, ...]
 """16 channels of dS, in fp32."""
 
 
-def run_spans(memory: SpanMemory, backward: BackwardProblem, lower_bound: Float32) -> None:
+def run_spans(memory: SpanMemory, backward: BackwardProblem, scale: Float32, lower_bound: Float32) -> None:
     problem, block = backward.problem, cute.arch.block_idx()[0]
 
     def one(span: Int32) -> None:
         index, work = find_span(backward, span, mod(block, problem.heads))
-        when((index >= 0) & (work.count > 0), lambda: _Span(memory, backward, work, lower_bound).run(index))
+        is_used = (index >= 0) & (work.count > 0)
+        when(is_used, lambda: _Span(memory, backward, work, scale, lower_bound).run(index))
 
     repeat(block // Int32(problem.heads), Int32(backward.spans), Int32(backward.span_blocks), one)
 
 
 class _Span:
     def __init__(
-        self, memory: SpanMemory, backward: BackwardProblem, work: Work, lower_bound: Float32
+        self, memory: SpanMemory, backward: BackwardProblem, work: Work, scale: Float32, lower_bound: Float32
     ) -> None:
         thread = cute.arch.thread_idx()[0]
         self.warp, self.lane = cute.arch.make_warp_uniform(thread // 32), mod(thread, 32)
-        self.memory, self.backward, self.work = memory, backward, work
+        self.memory, self.backward, self.work, self.scale = memory, backward, work, scale
         self.copier = Copier(memory, backward, work, thread)
-        self.outputs = _Outputs(memory, backward, work, self.warp, self.lane)
+        self.outputs = _Outputs(memory, backward, work, scale, self.warp, self.lane)
         self.gate = _load_gate(memory.rule, work, self.outputs.channel, lower_bound)
         self.states = Checkpoints.of(
             memory.rule.shape, work, backward.states, STATE_CHUNKS, work.problem.initial
@@ -152,9 +153,9 @@ class _Span:
         return tuple(map(pick, self._is_token(chunk), logs, zeros()))
 
     def _a_and_w(self, inputs: ChunkInputs) -> tuple[Square, Square]:
-        k_norm, beta, q_norm, scale = inputs.column_factors()
+        k_norm, beta, q_norm, _ = inputs.column_factors()
         q, k = (inputs.vectors(tile, self.warp) for tile in (inputs.q, inputs.k))
-        return times(q, times(q_norm, scale)), times(k, times(k_norm, beta))
+        return times(q, tuple(self.scale * each for each in q_norm)), times(k, times(k_norm, beta))
 
     def _is_token(self, chunk: Int32) -> tuple[Any, ...]:
         return by_column(self.lane, lambda token: token < self.work.count - chunk * CHUNK)
@@ -202,6 +203,7 @@ class _Outputs:
     memory: SpanMemory
     backward: BackwardProblem
     work: Work
+    scale: Float32
     warp: Int32
     lane: Int32
 
@@ -217,16 +219,14 @@ class _Outputs:
     def begin_vectors(self, chunk: Int32, flows: Flows) -> Callable[[], None]:
         """dq and dk, by (13) and (14). The function that is returned applies (16), once the warps have met."""
         inputs, exchange = self.memory.inputs(chunk, self.lane), self.memory.exchange(chunk)
-        k_norm, beta, q_norm, scale = inputs.column_factors()
+        (k_norm, beta, q_norm, _), scale = inputs.column_factors(), self.scale
         q, k = (
             times(inputs.vectors(inputs.q, self.warp), q_norm),
             times(inputs.vectors(inputs.k, self.warp), k_norm),
         )
         p_own = by_column(self.lane, lambda token: ops.ld_shared(exchange.diagonal[token], dtype=Float32)[0])
-        dq = tuple(scale[e] * (flows.query[e] + p_own[e] * beta[e] * k[e]) for e in range(8))
-        dk = tuple(
-            beta[e] * (flows.write[e] - flows.recall[e] + p_own[e] * scale[e] * q[e]) for e in range(8)
-        )
+        dq = tuple(scale * (flows.query[e] + p_own[e] * beta[e] * k[e]) for e in range(8))
+        dk = tuple(beta[e] * (flows.write[e] - flows.recall[e] + p_own[e] * scale * q[e]) for e in range(8))
         has_norm = self.work.problem.l2norm != 0
         when(has_norm, lambda: self._share_sums(exchange, times(q, dq), times(k, dk)))
 
@@ -257,8 +257,9 @@ class _Outputs:
             token, is_holder = 8 * half + lane // 4, mod(lane, 4) == lane // 8
             product = pick(half == 0, *on_diagonal(columns + columns, lane))
             when(is_holder & of_do, lambda: ops.st_shared(exchange.diagonal[token], product))
-            ceiling, beta = Float32(self.work.problem.beta_ceiling), inputs.factors(token)[1]
-            dbeta = product * pick(ceiling != 0, beta - beta * beta * ops.rcp(ceiling, ftz=True), 1)
+            ceiling, (_, unapplied, _, beta) = Float32(self.work.problem.beta_ceiling), inputs.factors(token)
+            dbeta = product * pick(unapplied == 1, ops.rcp(beta * beta, ftz=True), 1)
+            dbeta *= pick(ceiling != 0, beta - beta * beta * ops.rcp(ceiling, ftz=True), 1)
             cursor = self.work.dense(self.backward.dbeta, 4, 0)
             when(is_holder & ~of_do, lambda: cursor.store(chunk * CHUNK + token, (dbeta,)))
 

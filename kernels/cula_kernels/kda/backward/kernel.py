@@ -33,12 +33,12 @@ class GradientKernel(ChunkedFunction):
     def launch(self, integers: Bundle, scale: Float32, constant: Float32, stream: CUstream) -> None:
         backward, threads = unflatten(BackwardProblem(), integers), 2 * self.rule.shape.key_size
         blocks, memory = Int32(backward.span_blocks * backward.problem.heads), SpanMemory.fitting(self.rule)
-        kernel = self.spans(integers, constant)
+        kernel = self.spans(integers, scale, constant)
         when(blocks > 0, lambda: launch_blocks(kernel, stream, blocks, threads, memory.layout.size))
 
     @cute.kernel
-    def spans(self, integers: Bundle, lower_bound: Float32) -> None:
-        run_spans(SpanMemory.fitting(self.rule), unflatten(BackwardProblem(), integers), lower_bound)
+    def spans(self, integers: Bundle, scale: Float32, lower_bound: Float32) -> None:
+        run_spans(SpanMemory.fitting(self.rule), unflatten(BackwardProblem(), integers), scale, lower_bound)
 
 
 def sweep_example() -> tuple[object, ...]:

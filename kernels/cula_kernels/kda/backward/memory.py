@@ -12,6 +12,7 @@ from cula_kernels.chunked.backward import BackwardProblem
 from cula_kernels.chunked.problem import CHUNK, Cursor, Work
 from cula_kernels.device.flow import pick, when
 from cula_kernels.device.math import Floats, mod, narrow, widen
+from cula_kernels.device.ptxas import seldom
 from cula_kernels.device.shared import Array, Struct, dynamic_shared, shared_capacity
 from cula_kernels.device.tiles import PanelTile, Square, Tile, by_column, position
 from cula_kernels.kda.backward.pairs import PairProducts
@@ -36,7 +37,7 @@ class ChunkInputs:
         )
 
     def factors(self, token: Int32) -> Floats:
-        """Those of `BackwardProblem.factors`, or zeros past the last token."""
+        """n; beta, or 1 if the sweeps have applied it to r and x; m; and beta. Past the last token they are zeros."""
         return tuple(ops.ld_shared(self.fields.factors[token], num=4, dtype=Float32))
 
     def column_factors(self) -> list[Square]:
@@ -146,20 +147,23 @@ class Copier:
             when(chunk >= 0, lambda: self._each_piece(do, convert))
 
     def store_dv(self, chunk: Int32) -> None:
-        """(3)"""
-        inputs = self._inputs(chunk)
+        """(3), for the tokens whose x is not dv already."""
+        inputs, dtype = self._inputs(chunk), self.memory.rule.shape.dtype
 
-        def store(token: Int32, column: Int32) -> None:
-            x, beta = (
-                widen(ops.ld_shared(inputs.x.at(token, column), num=4), BFloat16),
-                inputs.factors(token)[1],
-            )
-            words = narrow([beta * each for each in x], self.memory.rule.shape.dtype)
-            self.work.dense(self.backward.dv, 2 * inputs.x.columns, 2 * column).store(
-                chunk * CHUNK + token, words
-            )
+        def piece(token: Int32, column: Int32) -> None:
+            beta = inputs.factors(token)[1]
 
-        self._each_piece(inputs.x, store)
+            def store() -> None:
+                x = widen(ops.ld_shared(inputs.x.at(token, column), num=4), BFloat16)
+                dv = self.work.dense(self.backward.dv, 2 * inputs.x.columns, 2 * column)
+                dv.store(chunk * CHUNK + token, narrow([beta * each for each in x], dtype))
+
+            if dtype is BFloat16:
+                seldom(beta != 1, store)
+            else:
+                store()
+
+        self._each_piece(inputs.x, piece)
 
     def _fetch(self, chunk: Int32) -> None:
         work, backward, inputs = self.work, self.backward, self._inputs(chunk)

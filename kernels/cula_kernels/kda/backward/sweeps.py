@@ -4,6 +4,7 @@ Both run on the stages that the forward prepares, with another weighting of the 
 """
 
 from dataclasses import dataclass
+from typing import Final
 
 from cutlass import Float32, Int32
 
@@ -16,15 +17,18 @@ from cula_kernels.chunked.solve import solve
 from cula_kernels.chunked.state import PerToken, Place, State, scaled
 from cula_kernels.chunked.sweep import zero_padding
 from cula_kernels.device.flow import pick, when
-from cula_kernels.device.math import Floats, mod, narrow
+from cula_kernels.device.math import Floats, magnitude, mod, narrow
 from cula_kernels.device.tiles import Square, column, flipped, multiply, zeros
 from cula_kernels.kda.backward.memory import STATE_CHUNKS
 from cula_kernels.kda.prefill import KdaChunkRule, KdaPreparer, advance
 
+_LEAST_APPLIED: Final = 2.0**-12
+"""The smallest beta that the sweeps multiply their vectors by."""
+
 
 @dataclass(frozen=True)
 class EitherWay(BothWays):
-    """It leaves r, and x in the place of dv. The factors that it leaves are n, beta, m and the scale."""
+    """It leaves r, and x in the place of dv, each times beta unless that is near 0. See `ChunkInputs.factors`."""
 
     rule: KdaChunkRule
     state_chunks = STATE_CHUNKS
@@ -81,11 +85,16 @@ class _BackwardWeighting:
 
     def store_factors(self, chunk: Int32, stage: Stage, beta: Float32, norm: Float32) -> Float32:
         work, lane = self.job.work, self.job.lane
-        stage.store_factors(norm, beta)
-        token = chunk * CHUNK + mod(lane, 16)
+        own_beta, key_norm = (ops.shfl(each, mod(lane, 16)) for each in (beta, norm))
+        is_key, is_applied, s = lane < 16, magnitude(own_beta) >= _LEAST_APPLIED, beta * norm * norm
+        stage.store_factors(
+            pick(is_key, ops.rcp(norm, ftz=True), norm * beta),
+            pick(is_key, s, pick(is_applied, key_norm * own_beta, key_norm)),
+        )
+        token, left = chunk * CHUNK + mod(lane, 16), (norm, pick(is_key & is_applied, Float32(1), own_beta))
         address = work.cursor(self.factors, lane // 16 * 8).at(token)
-        when((work.problem.reverse != 0) & (token < work.count), lambda: ops.st_global(address, (norm, beta)))
-        return beta * norm * norm
+        when((work.problem.reverse != 0) & (token < work.count), lambda: ops.st_global(address, left))
+        return s
 
     def weights(self, s: Float32, row: Int32, column: Int32) -> tuple[Float32, Float32]:
         forward = self.job.work.problem.reverse == 0
@@ -95,8 +104,7 @@ class _BackwardWeighting:
 
 def _step(place: Place, stage: Stage, state: State) -> tuple[State, PerToken]:
     """The state after the chunk by (5), and r by (7)."""
-    norms, s, _ = _factors(place, stage)
-    lengths = [ops.rcp(norm, ftz=True) for norm in norms]
+    lengths, s, _, of_result = _factors(place, stage)
     (recalled,), write = place.visit(state, [stage.keys], stage.decay)
     errors = [
         tuple(lengths[column(e)] * v[e] - old[e] for e in range(8))
@@ -105,12 +113,12 @@ def _step(place: Place, stage: Stage, state: State) -> tuple[State, PerToken]:
     inverse = stage.inverse.right(0)
     y = [solve(side, inverse) for side in errors]
     writes = list(map(narrow, scaled(y, s)))
-    return write((writes, stage.updates)), scaled(y, norms)
+    return write((writes, stage.updates)), scaled(y, of_result)
 
 
 def _step_back(place: Place, stage: Stage, state: State) -> tuple[State, PerToken]:
     """The gradient of the state before the chunk by (6), and x by (8)."""
-    norms, s, of_output = _factors(place, stage)
+    _, s, of_output, of_result = _factors(place, stage)
     do = list(map(narrow, scaled(place.columns(stage.values), of_output)))
     (answers,), write = place.visit(state, [stage.updates], stage.decay)
     scores = flipped(stage.scores())
@@ -118,10 +126,9 @@ def _step_back(place: Place, stage: Stage, state: State) -> tuple[State, PerToke
     inverse = stage.inverse.right_transposed(0)
     z = [solve(side, inverse) for side in sums]
     erased = list(map(narrow, scaled(z, [-each for each in s])))
-    return write((do, stage.queries), (erased, stage.keys)), scaled(z, norms)
+    return write((do, stage.queries), (erased, stage.keys)), scaled(z, of_result)
 
 
 def _factors(place: Place, stage: Stage) -> tuple[Floats, ...]:
-    """For the lane's four tokens: n, s and `scale * m`."""
-    tokens = map(stage.factors, place.tokens)
-    return tuple(zip(*((n, beta * n * n, m * scale) for n, beta, m, scale in tokens), strict=True))
+    """For the lane's four tokens: `1 / n`, s, `scale * m`, and what turns y or z into the vector to leave."""
+    return tuple(zip(*map(stage.factors, place.tokens), strict=True))
