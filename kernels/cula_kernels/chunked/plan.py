@@ -134,6 +134,13 @@ class Plan:
         return self.tables.handed[self.problem.reverse][block][warp]
 
 
+def announce(counter: Int64, lane: Int32) -> None:
+    """Add 1 to a counter of the tables, for other blocks to see after all that this warp has stored."""
+    ops.fence()
+    cute.arch.sync_warp()
+    when(lane == 0, lambda: ops.red(counter, Int32(1), sem="release"))
+
+
 class Stint(NamedTuple):
     """A block's work on one head of one segment."""
 

@@ -13,10 +13,10 @@ from dataclasses import replace
 from functools import partial, reduce
 from typing import Any, Final
 
-from cutlass import BFloat16, Boolean, Float32, Int32, Int64, cute
+from cutlass import BFloat16, Boolean, Float32, Int32, Int64
 
 from cula_core import ops
-from cula_kernels.chunked.plan import Plan, last_where
+from cula_kernels.chunked.plan import Plan, announce, last_where
 from cula_kernels.chunked.problem import Problem, Work
 from cula_kernels.chunked.ring import Ring
 from cula_kernels.chunked.rule import Job, Retracer, fill, uses_warpgroups
@@ -44,17 +44,14 @@ def summarise(
     plan, index, head = Plan(problem), block // Int32(problem.heads), mod(block, problem.heads)
     summarised, chains = ops.ld_global(plan.tables.counts.summarised, num=2)
 
-    def announce(lane: Int32) -> None:
-        finished = plan.finished(last_where(chains, lambda each: plan.chain(each).first <= index), head)
-        ops.fence()
-        cute.arch.sync_warp()
-        when(lane == 0, lambda: ops.red(finished, Int32(1), sem="release"))
+    def finish(lane: Int32) -> None:
+        announce(plan.finished(last_where(chains, lambda each: plan.chain(each).first <= index), head), lane)
 
     def run() -> None:
         segment = plan.summarised(index)
         work = segment.work(problem, head).turns(segment.first, segment.chunks)
         record = partial(Record, rule, Workspace.of(rule, problem).summary(Int64(block)))
-        summarise_work(rule, work, record, scale, constant, queries=queries, then=announce)
+        summarise_work(rule, work, record, scale, constant, queries=queries, then=finish)
 
     when(index < summarised, run)
 

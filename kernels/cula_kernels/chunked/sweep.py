@@ -9,12 +9,12 @@ from functools import partial
 from typing import Any, Protocol
 
 import cutlass
-from cutlass import Boolean, Float32, Int32, Int64, Numeric, cute
+from cutlass import Boolean, Float32, Int32, Int64, Numeric
 
 import cula_core
 from cula_core import ops
 from cula_kernels.chunked.pair import SharedRing, SplitRing
-from cula_kernels.chunked.plan import BlockShare, Plan, Stint
+from cula_kernels.chunked.plan import BlockShare, Plan, Stint, announce
 from cula_kernels.chunked.pool import NO_SLOT, Stop, has_initial_state, is_pooled, slot_of
 from cula_kernels.chunked.problem import CHUNK, Problem, Stored, Tokens, Work
 from cula_kernels.chunked.ring import Ring, Seat, Stage
@@ -195,7 +195,7 @@ class _Sweep:
                 return is_kept, (turns, tuple(stop), state)
 
             persist(leg, (Int32(0), tuple(Stop.before(work)), entry))
-        when(stint.hands_over, lambda: self._announce(warp, place.lane))
+        when(stint.hands_over, lambda: announce(Plan(problem).handed(self.share, warp), place.lane))
 
     def _entry_state(self, stint: Stint, place: Place, warp: Int32, slot: Int32, is_live: Boolean) -> State:
         problem, work, previous = self.problem, stint.work, stint.previous
@@ -209,12 +209,6 @@ class _Sweep:
         is_given = stint.takes_over | (previous >= 0) | (has_initial_state(problem, work.sequence) & is_live)
         state: State = either(is_given, lambda: place.load(stored), place.zeros, place.zeros())
         return state
-
-    def _announce(self, warp: Int32, lane: Int32) -> None:
-        ops.fence()
-        cute.arch.sync_warp()
-        handed = Plan(self.problem).handed(self.share, warp)
-        when(lane == 0, lambda: ops.st_global(handed, Int32(1), sem="release"))
 
 
 def _zero_row(work: Work, size: int, thread: Int32, threads: int) -> None:

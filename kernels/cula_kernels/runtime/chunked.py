@@ -13,7 +13,15 @@ from cula_kernels.chunked.problem import CHUNK, NO_POOL, Pool, Problem, Shape, S
 from cula_kernels.chunked.rule import ChunkRule
 from cula_kernels.chunked.workspace import Workspace
 from cula_kernels.runtime.arguments import MAX_TOKENS, NUMERIC, Arguments
-from cula_kernels.runtime.launch import Launch, OutputAndState, card_of, copied, new_output, new_states
+from cula_kernels.runtime.launch import (
+    Launch,
+    OutputAndState,
+    card_of,
+    copied,
+    new_output,
+    new_states,
+    without_keywords,
+)
 
 R = TypeVar("R", bound=ChunkRule)
 
@@ -138,7 +146,7 @@ class Shortcut(NamedTuple):
         if not given or len(given) < len(arguments) or None in sources:
             return None
         return cls(
-            launched.launch,
+            without_keywords(launched.launch),
             tuple(map(int, launched.integers)),
             itemgetter(*sources),
             launched.numbers,

@@ -9,7 +9,7 @@ from cula_core import fingerprint
 from cula_kernels.recurrent.decode import DecodeKernel
 from cula_kernels.recurrent.fused import Activation, ConvolutionForm, FusedDecodeKernel, NormForm
 from cula_kernels.runtime.arguments import MAX_STATES, NUMERIC, Arguments
-from cula_kernels.runtime.launch import Launch, card_at, card_of, mark_written, new_output
+from cula_kernels.runtime.launch import Launch, card_at, card_of, mark_written, new_output, without_keywords
 from cula_kernels.runtime.recurrent import Describe, Given, TokenCall, numeric_of
 
 shortcuts: dict[Hashable, tuple[Launch, int, float, bool]] = {}
@@ -107,7 +107,7 @@ def _decode_checked(call: TokenCall, activation: Any, like: Hashable | None) -> 
         launch(*values)
     if variant.aligned and variant.pool.layout != "strided" and like is not None:
         most = MAX_STATES // variant.value_heads
-        shortcuts[like] = _without_keywords(launch), most, variant.key_size**-0.5, flattens
+        shortcuts[like] = without_keywords(launch), most, variant.key_size**-0.5, flattens
     mark_written(pool, tensors.get("out"), tensors.get("conv_state"))
     return o
 
@@ -168,9 +168,3 @@ def _norm_form(arguments: Arguments, activation: Any) -> NormForm | None:
 
 def _flat(parameter: Any) -> Any:
     return None if parameter is None else parameter.flatten()
-
-
-def _without_keywords(launch: Launch) -> Launch:
-    """The TVM-FFI function itself, where CuTeDSL has put Python around it to take keywords."""
-    unwrap = getattr(launch, "__tvm_ffi_object__", None)
-    return launch if unwrap is None else unwrap()

@@ -27,6 +27,12 @@ def compiled(kernel: Callable[..., JitFunction], *settings: Hashable) -> tuple[o
     return function, *function.fake_arguments(), make_fake_stream(use_tvm_ffi_env_stream=True)
 
 
+def without_keywords(launch: Launch) -> Launch:
+    """The TVM-FFI function itself, where CuTeDSL has put Python around it to take keywords."""
+    unwrap = getattr(launch, "__tvm_ffi_object__", None)
+    return launch if unwrap is None else unwrap()
+
+
 class Card(NamedTuple):
     arch: str
     processors: int

@@ -8,7 +8,7 @@ from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from functools import lru_cache, wraps
 from math import gcd
-from operator import attrgetter, itemgetter
+from operator import itemgetter
 from typing import Any, Final, ParamSpec, Protocol
 
 import torch
@@ -21,7 +21,6 @@ P = ParamSpec("P")
 _MOST: Final = 1024
 _SETTINGS: Final = frozenset({type(None), bool, int, float})
 _TENSORS: Final = frozenset({torch.Tensor, torch.nn.Parameter})
-_REQUIRES_GRAD, _SHAPE_AND_DTYPE = attrgetter("requires_grad"), attrgetter("shape", "dtype")
 
 known: dict[Hashable, Shortcut] = {}
 
@@ -34,10 +33,8 @@ def repeat_call(
     plan: Hashable, args: tuple[Any, ...], kwargs: dict[str, Any], *, detached: bool = False
 ) -> Any:
     """The results, if there is a shortcut. With `detached`, also only if no tensor requires a gradient."""
-    key, tensors, pointers = _likeness(plan, args, kwargs)
-    if (shortcut := known.get(key)) is None or (detached and any(map(_REQUIRES_GRAD, tensors))):
-        return None
-    return shortcut.run(tensors, pointers)
+    key, tensors, pointers = _likeness(plan, args, kwargs, detached)
+    return None if (shortcut := known.get(key)) is None else shortcut.run(tensors, pointers)
 
 
 def run(plan: Callable[..., _Checked], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -54,7 +51,7 @@ def run(plan: Callable[..., _Checked], args: tuple[Any, ...], kwargs: dict[str, 
 
 
 def _likeness(
-    plan: Hashable, args: tuple[Any, ...], kwargs: dict[str, Any]
+    plan: Hashable, args: tuple[Any, ...], kwargs: dict[str, Any], detached: bool = False
 ) -> tuple[Hashable, Any, list[int]]:
     """What like calls have in common, the tensors, and their addresses. A call with no like has no tensors here."""
     values = (*args, *kwargs.values())
@@ -62,15 +59,17 @@ def _likeness(
         return None, (), []
     tensors = form.tensors(values)
     try:
-        pointers, devices = [x.data_ptr() for x in tensors], [x.get_device() for x in tensors]
-        strides = [x.is_contiguous() or x.stride() for x in tensors]
-        facts = (*map(_SHAPE_AND_DTYPE, tensors), *strides, *devices)
+        pointers = [x.data_ptr() for x in tensors]
+        facts = [
+            (x.get_device(), x.shape, x.dtype, x.is_contiguous() or x.stride(), detached and x.requires_grad)
+            for x in tensors
+        ]
     except RuntimeError:  # a sparse or nested tensor
         return None, (), []
-    if (index := max(devices)) < 0:
+    if (index := facts[0][0]) < 0:
         return None, (), []
     card, alignments = card_at(index), gcd(16, *pointers) == 16 or tuple(x & 15 for x in pointers)
-    return (form, card, fingerprint(card.arch), form.settings(values), facts, alignments), tensors, pointers
+    return (form, card, fingerprint(card.arch), form.settings(values), alignments, *facts), tensors, pointers
 
 
 @dataclass(frozen=True, eq=False)

@@ -44,8 +44,8 @@ A log-decay gets the term of everything that decays across its token, and no oth
          + sum_{t>=i} G(-1, t) (a_t * S^T do_t - w_t * S^T x_t)  +  sum_{j<i} G(j, 15) w_j * dS^T r_j
          + sum_{j<i<=t} G(j, t) w_j * (p_tj a_t - c_tj w_t)
 
-Outside (4), an r or an x only ever occurs times its token's beta. So the sweeps leave `beta r` and `beta x`, which is dv
-and need not be written again, and `gradients` takes beta as 1. A beta near 0 is kept apart, since (4) divides by it.
+Outside (4), an r or an x only ever occurs times its token's beta. So the sweeps leave `beta r` and `beta x`, and
+`gradients` takes beta as 1. That saves it writing dv. A beta near 0 is kept apart, since (4) would divide by it.
 
 Last come the input transforms. `kda.gate` has the gate's derivatives. With the l2norm, and likewise for q:
 
