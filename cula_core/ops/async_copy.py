@@ -1,5 +1,6 @@
 """Asynchronous copies, and the tensor maps that describe them."""
 
+from functools import partial
 from typing import Literal
 
 from cutlass import BFloat16, Float16, Float32, Float64, Int16, Int32, Int64, Uint32, Uint64
@@ -68,6 +69,11 @@ _CODES = {
     "fill_mode": (2, 2),
 }
 _COMPLETE_TX = "mbarrier::complete_tx::bytes"
+_PER_LANE = (
+    ".reg .b32 own, below; mov.u32 own, %lanemask_eq; mov.u32 below, %lanemask_lt; "
+    "and.b32 own, own, below; or.b32 own, own, $dst;"
+)
+"""`own` is `dst`, but ptxas cannot tell that, and so cannot split a uniform register off it."""
 
 
 @operation(
@@ -91,16 +97,19 @@ def cp_async(
     Both addresses are aligned to `size`. With `src_size`, only that many bytes are read and the rest are
     written as zeros. `cop="cg"` bypasses L1. Finish with `cp_async_commit_group` and `cp_async_wait_group`, or
     with `cp_async_mbarrier_arrive`.
+
+    A `cache_policy` costs one more instruction, which keeps `dst` in an ordinary register. Where part of it is the
+    same for a whole warp, ptxas otherwise emits an illegal instruction.
     """
     require(cop == "ca" or size == 16, f'cop="cg" copies 16 bytes only; use cop="ca" for {size}')
     hint, policy, operands = cache_hint(cache_policy)
     operands |= {"dst": address("shared"), "src": address("global")}
-    start = f"{mnemonic('cp.async', cop, 'shared.global', hint, prefetch)} [$dst], [$src], {size}"
+    before, dst = (_PER_LANE, "own") if hint else ("", "$dst")
+    start = f"{mnemonic('cp.async', cop, 'shared.global', hint, prefetch)} [{dst}], [$src], {size}"
+    form = partial(Form, targets=targets.ALL, effect="effectful", before=before)
     if src_size is None:
-        also = (f"{start}, {size}{policy};",)
-        return Form(f"{start}{policy};", operands, targets=targets.ALL, effect="effectful", also=also)
-    operands["src_size"] = scalar(Int32, range(size + 1))
-    return Form(f"{start}, $src_size{policy};", operands, targets=targets.ALL, effect="effectful")
+        return form(f"{start}{policy};", operands, also=(f"{start}, {size}{policy};",))
+    return form(f"{start}, $src_size{policy};", operands | {"src_size": scalar(Int32, range(size + 1))})
 
 
 @operation(Sample())

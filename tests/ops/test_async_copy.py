@@ -1,11 +1,14 @@
 """Copies without a tensor map. Blocks have one thread, so nothing needs electing."""
 
+import re
+
 import numpy as np
 import pytest
 from cutlass import BFloat16, Float16, Float32, Float64, Int16, Int32, Int64, Uint32, Uint64, cute
 
 import cula_core
 from cula_core import inline_ptx, ops
+from cula_core.binary import sass
 from cula_core.errors import ArgumentError
 from tests.ops.async_copy_support import (
     REDUCTIONS,
@@ -70,6 +73,21 @@ def test_cp_async(device, size, cop, src_size, hinted):
     expected[:, :size] = 0
     expected[:, :read] = source.view(np.uint8)[:, :read]
     np.testing.assert_array_equal(run_alone(device, body, source, 16).view(np.uint8), expected.ravel())
+
+
+@pytest.mark.executes("cp_async")
+def test_cp_async_by_a_whole_warp_with_a_cache_policy(device):
+    def body(source, out):
+        words, own = shared_words(128), 4 * cute.arch.thread_idx()[0]
+        cute.arch.sync_threads()
+        ops.cp_async(words + own, source + own, cop="cg", cache_policy=policy_if(True))
+        ops.cp_async_commit_group()
+        ops.cp_async_wait_group(0)
+        move(out + own, words + own, 4)
+
+    source, out = random_words(128), device.tensor(poisoned(128))
+    device.launch(body, device.tensor(source), out, threads=32)
+    np.testing.assert_array_equal(out.cpu().numpy(), source)
 
 
 @pytest.mark.executes("cp_async_mbarrier_arrive")
@@ -303,3 +321,23 @@ def test_red_async(device):
 def test_bad_calls_say_why(op, operands, modifiers, message):
     with pytest.raises(ArgumentError, match=message):
         cula_core.explain(op, *operands, arch="sm_90a", **modifiers)
+
+
+@pytest.mark.parametrize("arch", ["sm_80", "sm_90a", "sm_100a", "sm_120a"])
+def test_a_cache_policy_survives_a_destination_that_a_warp_partly_shares(arch):
+    """Given `[R+UR]` and a policy, ptxas encodes an odd register as the policy's descriptor, and the card traps."""
+
+    @cute.kernel
+    def kernel(source: Int64, stage: Int32):
+        own, policy = 16 * cute.arch.thread_idx()[0], ops.createpolicy("L2::evict_first")
+        ops.cp_async(stage + own, source + own, cop="cg", cache_policy=policy)
+        ops.cp_async(stage, source + own, cop="cg", cache_policy=policy)
+
+    @cute.jit
+    def host(source: Int64, stage: Int32):
+        kernel(source, stage).launch(grid=(1, 1, 1), block=(32, 1, 1))
+
+    code = sass.disassemble(cula_core.compile(host, Int64(0), Int32(0), arch=arch).cubin)
+    copies = re.findall(r"LDGSTS\S* (.*);", code)
+    assert len(copies) == 2
+    assert [each for each in copies if re.search(r"desc\[UR\d*[13579]\]", each)] == []
