@@ -44,7 +44,7 @@ class SharedRing(SplitRing):
         return 0, self.shape.value_size
 
     def start(self) -> None:
-        self._initialise(lambda stage: pick(stage < self._own, Int32(32), 1), 33 * self.holders)
+        self._initialise(lambda stage: 32 if stage < self._own else 1, 33 * self.holders)
         ops.fence_mbarrier_init()
         self.finish()
 

@@ -35,8 +35,6 @@ THREADS: Final = 256
 UNCUT_CHUNKS: Final = 32
 """A sequence of no more chunks than this is never cut."""
 
-_STATE_COST: Final = 2
-"""Of loading or storing a state."""
 _CUT_COST: Final = 6
 """Of starting a wave of summaries, and again of starting to chain them."""
 
@@ -62,6 +60,8 @@ class Costs(NamedTuple):
     """Of summarising a chunk."""
     link: float
     """Of chaining a summary."""
+    state: int = 2
+    """Of loading or storing a state."""
     pair: float = 0
     """Of a chunk, if a pair of blocks takes it. With 0 none ever does."""
     prepares_twice: bool = False
@@ -287,7 +287,7 @@ class Planner:
             Float32(waves) * (Float32(size) * self.costs.summary + _CUT_COST)
             + Float32(links) * self.costs.link
             # With more segments than blocks, most blocks take a state over and hand one on.
-            + pick((count + long) * self.heads > self.blocks, Float32(2 * _STATE_COST), 0)
+            + pick((count + long) * self.heads > self.blocks, Float32(2 * self.costs.state), 0)
         )
         # Positive floats order as their bits do, so one maximum finds the least time and the thread that has it.
         rank = pick(fits, (0x7F000000 - ops.bitcast(time, Int32)) & -THREADS | self.thread, 0)
@@ -363,7 +363,7 @@ class Planner:
         )
         segment = self.plan.segment(row)
         within = at - segment.position * heads
-        point, done = row * heads + within // segment.cost, mod(within, segment.cost) - _STATE_COST
+        point, done = row * heads + within // segment.cost, mod(within, segment.cost) - self.costs.state
         # A handover moves a state twice, which is not worth it for a chunk or two.
         is_whole = (done > 0) & (done > segment.chunks - 2)
         share = pick(is_whole, point + 1, point), pick(is_whole | (done < 2), Int32(0), done)
@@ -382,7 +382,7 @@ class Planner:
 
     def _cost(self, chunks: Int32) -> Int32:
         states = (
-            pick(each.address != 0, Int32(_STATE_COST), 0)
+            pick(each.address != 0, Int32(self.costs.state), 0)
             for each in (self.problem.initial, self.problem.final)
         )
         return chunks + 1 + pick((chunks == 0) & is_pooled(self.problem), Int32(0), sum(states))

@@ -207,14 +207,16 @@ class Ring:
         """Every lane arrives. With one for its warp, racecheck reports the other lanes' reads."""
         ops.mbarrier_arrive(self._barriers(turn).empty)
 
-    def _initialise(self, fillers: Callable[[Int32], Any], emptiers: int) -> None:
-        stage = cute.arch.thread_idx()[0]
+    def _initialise(self, fillers: Callable[[int], int], emptiers: int) -> None:
+        """One thread does it. With a thread a stage, racecheck counts the idle threads' addresses as written too."""
 
         def initialise() -> None:
-            ops.mbarrier_init(self._shared.barriers[stage].filled, fillers(stage))
-            ops.mbarrier_init(self._shared.barriers[stage].empty, emptiers)
+            barriers = self._shared.barriers
+            for stage in range(self.stages):
+                ops.mbarrier_init(barriers[stage].filled, fillers(stage))
+                ops.mbarrier_init(barriers[stage].empty, emptiers)
 
-        when(stage < self.stages, initialise)
+        when(cute.arch.thread_idx()[0] == 0, initialise)
 
     def _seat(self, place: Int32, parity: Int32) -> Seat:
         return Seat(self._shared.stages[place], self._shared.barriers[place].filled, parity)

@@ -164,6 +164,7 @@ def test_a_bad_context_is_refused(on_each, bounds, layout, message):
 def lose_the_second_rank(how):
     group = torch.distributed.new_group(timeout=timedelta(seconds=3))
     context = cula_kernels.build_cp_context([0, 64], group)
+    torch.distributed.barrier()  # or the second could die while the first is still connecting to it
     if group.rank() == 0:
         return run(own_call(whole_call("lightning", [64]), context, context.shard))
     return os._exit(1) if how == "dies" else None
