@@ -11,9 +11,8 @@ from cula_kernels.kda.decode import KdaTokenRule
 from cula_kernels.kda.token_api import KDA_TENSORS, delta_call, with_beta_like
 from cula_kernels.runtime.arguments import Expected
 from cula_kernels.runtime.decode import run_decode
-from cula_kernels.runtime.launch import OutputAndState
 from cula_kernels.runtime.operators import compilable, positional_operator
-from cula_kernels.runtime.recurrent import given_to_sequences, run_sequences
+from cula_kernels.runtime.sequences import SequenceCall, given_to_sequences, sequence_function
 from cula_kernels.runtime.speculative import given_to_verify, run_verify
 
 GDN_TENSORS = KDA_TENSORS | {"g": Expected("..., HV"), "dt_bias": Expected("HV", any_shape=True)}
@@ -21,8 +20,7 @@ GDN_TENSORS = KDA_TENSORS | {"g": Expected("..., HV"), "dt_bias": Expected("HV",
 _describe = partial(delta_call, GdnTokenRule, GDN_TENSORS)
 
 
-@compilable("out", "final_state")
-def fused_recurrent_gated_delta_rule(
+def _plan_sequences(
     q: torch.Tensor,
     k: torch.Tensor,
     v: torch.Tensor,
@@ -43,7 +41,7 @@ def fused_recurrent_gated_delta_rule(
     cu_seqlens: torch.Tensor | None = None,
     *,
     transpose_state_layout: bool = False,
-) -> OutputAndState:
+) -> SequenceCall:
     """Run Gated DeltaNet token by token in fp32, forward only, with the arguments of fla's function.
 
     g is `[B, T, HV]`, and dt_bias has HV numbers. An absent g is no decay, and an absent beta is one. `gk`, a log-decay
@@ -63,9 +61,10 @@ def fused_recurrent_gated_delta_rule(
     given = given_to_sequences(name, (q, k, v), initial_state, cu_seqlens, scale)
     flags = (use_qk_l2norm_in_kernel, use_gate_in_kernel, use_beta_sigmoid_in_kernel, allow_neg_eigval)
     call = delta_call(rule, with_beta_like(beta, own), given, flags, gate, beta, A_log, dt_bias, None)
-    return run_sequences(
-        call, output_final_state=output_final_state, v_first=state_v_first or transpose_state_layout
-    )
+    return SequenceCall(call, output_final_state, state_v_first or transpose_state_layout)
+
+
+fused_recurrent_gated_delta_rule = sequence_function("fused_recurrent_gated_delta_rule", _plan_sequences)
 
 
 def gdn_decode(

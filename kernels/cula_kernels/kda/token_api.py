@@ -11,9 +11,9 @@ from cula_kernels.kda.decode import KdaTokenRule
 from cula_kernels.kda.gate import gate_kind
 from cula_kernels.runtime.arguments import Arguments, Expected
 from cula_kernels.runtime.decode import run_decode
-from cula_kernels.runtime.launch import OutputAndState
 from cula_kernels.runtime.operators import compilable, positional_operator
-from cula_kernels.runtime.recurrent import Given, TokenCall, given_to_sequences, run_sequences
+from cula_kernels.runtime.recurrent import Given, TokenCall
+from cula_kernels.runtime.sequences import SequenceCall, given_to_sequences, sequence_function
 from cula_kernels.runtime.speculative import given_to_verify, run_verify
 
 KDA_TENSORS = {
@@ -60,8 +60,7 @@ def with_beta_like(beta: Any, own: Mapping[str, Expected]) -> Mapping[str, Expec
 _describe = partial(delta_call, KdaTokenRule, KDA_TENSORS)
 
 
-@compilable("out", "final_state")
-def fused_recurrent_kda(
+def _plan_sequences(
     q: torch.Tensor,
     k: torch.Tensor,
     v: torch.Tensor,
@@ -83,7 +82,7 @@ def fused_recurrent_kda(
     transpose_state_layout: bool = False,
     safe_gate: bool = False,
     cu_seqlens_cpu: torch.Tensor | None = None,
-) -> OutputAndState:
+) -> SequenceCall:
     """Run Kimi Delta Attention token by token in fp32, with the arguments of fla's function.
 
     q and k are `[B, T, H, K]`, v is `[B, T, HV, V]`, g is `[B, T, HV, K]`, and beta is `[B, T, HV]` or
@@ -94,9 +93,10 @@ def fused_recurrent_kda(
     flags = (use_qk_l2norm_in_kernel, use_gate_in_kernel, use_beta_sigmoid_in_kernel, allow_neg_eigval)
     own = with_beta_like(beta, KDA_TENSORS)
     call = delta_call(KdaTokenRule, own, given, flags, g, beta, A_log, dt_bias, lower_bound)
-    return run_sequences(
-        call, output_final_state=output_final_state, v_first=state_v_first or transpose_state_layout
-    )
+    return SequenceCall(call, output_final_state, state_v_first or transpose_state_layout)
+
+
+fused_recurrent_kda = sequence_function("fused_recurrent_kda", _plan_sequences)
 
 
 def kda_decode(

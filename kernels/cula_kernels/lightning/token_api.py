@@ -10,16 +10,15 @@ from cula_kernels.lightning.decode import LightningTokenRule
 from cula_kernels.lightning.gate import layer_slope
 from cula_kernels.runtime.arguments import Arguments, Expected
 from cula_kernels.runtime.decode import run_decode
-from cula_kernels.runtime.launch import OutputAndState
 from cula_kernels.runtime.operators import compilable, positional_operator
-from cula_kernels.runtime.recurrent import Given, TokenCall, given_to_sequences, run_sequences
+from cula_kernels.runtime.recurrent import Given, TokenCall
+from cula_kernels.runtime.sequences import SequenceCall, given_to_sequences, sequence_function
 from cula_kernels.runtime.speculative import given_to_verify, run_verify
 
 LIGHTNING_TENSORS = {"g_gamma": Expected("HV", (torch.float32,), any_shape=True)}
 
 
-@compilable("out", "final_state", detaches=False)
-def fused_recurrent_lightning_attn(
+def _plan_sequences(
     q: torch.Tensor,
     k: torch.Tensor,
     v: torch.Tensor,
@@ -34,7 +33,7 @@ def fused_recurrent_lightning_attn(
     *,
     state_v_first: bool = False,
     g_gamma: torch.Tensor | None = None,
-) -> OutputAndState:
+) -> SequenceCall:
     """Run Lightning Attention token by token in fp32, forward only, with the arguments of fla's function.
 
     The tensors, the decay and the results are those of `chunk_lightning_attn`. With `reverse`, each sequence
@@ -46,7 +45,12 @@ def fused_recurrent_lightning_attn(
     arguments.refuse_gradients()
     slope = slope_of(arguments, layer_idx, num_layers) if q.ndim == 4 and q.shape[2] else 0.0
     call = TokenCall(arguments, LightningTokenRule(), "g_gamma", slope)
-    return run_sequences(call, output_final_state=output_final_state, v_first=state_v_first, reverse=reverse)
+    return SequenceCall(call, output_final_state, state_v_first, reverse)
+
+
+fused_recurrent_lightning_attn = sequence_function(
+    "fused_recurrent_lightning_attn", _plan_sequences, detaches=False
+)
 
 
 def lightning_decode(

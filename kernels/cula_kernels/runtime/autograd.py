@@ -116,9 +116,7 @@ def differentiable(
             kwargs = {
                 key: _autocast(each) if key in ("q", "k", "v") else each for key, each in kwargs.items()
             }
-        if not is_dynamo_compiling() and (
-            found := shortcuts.repeat_call(plan, args, kwargs, detached=torch.is_grad_enabled())
-        ):
+        if not is_dynamo_compiling() and (found := shortcuts.repeat_call(plan, args, kwargs)):
             return found
         if (args[context_at] if len(args) > context_at else kwargs.get("cp_context")) is not None:
             return torch.compiler.disable(across_ranks)(args, kwargs)

@@ -76,7 +76,8 @@ def run_decode(
                     )
                 else:
                     launch(q, k, v, g, beta, state, indices, by_head, biases, o, factor, number, null_slot)
-                _increment_versions((state, o) if conv_state is None else (state, o, conv_state))
+                written = (state,) if out is None else (state, out)
+                _increment_versions(written if conv_state is None else (*written, conv_state))
                 return o
             # fmt: on
     except _MISMATCHES:

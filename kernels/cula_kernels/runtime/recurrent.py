@@ -1,4 +1,4 @@
-"""A call of a token-by-token kernel, and from its torch tensors to a launch of the sequence kernel."""
+"""A call of a token-by-token kernel, and the variant of the kernel that its torch tensors need."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -7,12 +7,11 @@ from typing import Any, NamedTuple
 import torch
 
 from cula_kernels.recurrent.bounds import LOOK_BACK
-from cula_kernels.recurrent.sequence import Ends, SequenceKernel
 from cula_kernels.recurrent.share import QUAD
 from cula_kernels.recurrent.step import TokenRule
 from cula_kernels.recurrent.variant import Dtype, PoolForm, Variant
 from cula_kernels.runtime.arguments import NUMERIC, Arguments, Expected
-from cula_kernels.runtime.launch import OutputAndState, card_of, copied, mark_written, new_output, new_states
+from cula_kernels.runtime.launch import new_output
 
 
 class Given(NamedTuple):
@@ -100,38 +99,6 @@ class TokenCall:
 
 Describe = Callable[..., TokenCall]
 """A recurrence's `(given, flags, g, beta, rates, dt_bias, constant) -> call`. `flags` is whatever decides its rule."""
-
-
-def given_to_sequences(
-    function: str, qkv: tuple[Any, ...], initial_state: Any, cu_seqlens: Any, scale: Any
-) -> Given:
-    optional = {"initial_state": initial_state, "cu_seqlens": cu_seqlens}
-    return Given(function, dict(zip("qkv", qkv, strict=True)), optional, {"scale": scale})
-
-
-def run_sequences(
-    call: TokenCall, *, output_final_state: bool, v_first: bool, reverse: bool = False
-) -> OutputAndState:
-    call.arguments.check_sequences(v_first)
-    tensors = call.arguments.tensors
-    o, bounds, initial = call.output(), call.bounds(), tensors.get("initial_state")
-    final = new_states(tensors["q"], o, bounds, v_first) if output_final_state else None
-    if o.numel() == 0 or (bounds is not None and len(bounds) == 1):
-        if final is not None:
-            final = final.zero_() if initial is None else final.copy_(initial.detach())
-        return o.zero_(), final
-
-    for name in call.in_quads():
-        if not is_aligned(tensors[name]):
-            tensors[name] = copied(tensors[name])
-    if initial is not None and not is_packed(initial):
-        initial = copied(initial)
-    ends = Ends(initial is not None, final is not None, bool(v_first), bool(reverse))
-    states = (each if v_first or each is None else each.mT for each in (initial, final))
-    launch = card_of(o).launcher(SequenceKernel, call.variant(), ends)
-    launch(*call.tokens(), *call.parameters(), bounds, *states, o, *call.numbers())
-    mark_written(tensors.get("out"))
-    return o, final
 
 
 def is_aligned(tensor: torch.Tensor, multiple: int = QUAD) -> bool:

@@ -1,4 +1,4 @@
-"""Runs a chunked call that is like an earlier one without checking or describing it again.
+"""Runs a call over whole sequences that is like an earlier one without checking or describing it again.
 
 A model's layers repeat one call on new tensors. Two calls are alike if their settings are equal, and their tensors have
 the same shapes, strides, dtypes, devices and alignment. Those decide every check and every integer but the addresses.
@@ -8,32 +8,35 @@ from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from functools import lru_cache, wraps
 from math import gcd
-from operator import itemgetter
+from operator import attrgetter, itemgetter
 from typing import Any, Final, ParamSpec, Protocol
 
 import torch
 
 from cula_core import fingerprint
-from cula_kernels.runtime.chunked import Shortcut
 from cula_kernels.runtime.launch import card_at
 
 P = ParamSpec("P")
 _MOST: Final = 1024
 _SETTINGS: Final = frozenset({type(None), bool, int, float})
 _TENSORS: Final = frozenset({torch.Tensor, torch.nn.Parameter})
+_REQUIRES_GRAD: Final = attrgetter("requires_grad")
 
-known: dict[Hashable, Shortcut] = {}
+
+class _Shortcut(Protocol):
+    def run(self, tensors: Sequence[torch.Tensor], pointers: list[int]) -> Any: ...
 
 
 class _Checked(Protocol):
-    def record(self, arguments: Sequence[torch.Tensor]) -> tuple[Any, Shortcut | None]: ...
+    def record(self, arguments: Sequence[torch.Tensor]) -> tuple[Any, _Shortcut | None]: ...
 
 
-def repeat_call(
-    plan: Hashable, args: tuple[Any, ...], kwargs: dict[str, Any], *, detached: bool = False
-) -> Any:
-    """The results, if there is a shortcut. With `detached`, also only if no tensor requires a gradient."""
-    key, tensors, pointers = _likeness(plan, args, kwargs, detached)
+known: dict[Hashable, _Shortcut] = {}
+
+
+def repeat_call(plan: Hashable, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """The results, if there is a shortcut."""
+    key, tensors, pointers = _likeness(plan, args, kwargs)
     return None if (shortcut := known.get(key)) is None else shortcut.run(tensors, pointers)
 
 
@@ -51,19 +54,21 @@ def run(plan: Callable[..., _Checked], args: tuple[Any, ...], kwargs: dict[str, 
 
 
 def _likeness(
-    plan: Hashable, args: tuple[Any, ...], kwargs: dict[str, Any], detached: bool = False
+    plan: Hashable, args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> tuple[Hashable, Any, list[int]]:
-    """What like calls have in common, the tensors, and their addresses. A call with no like has no tensors here."""
+    """What like calls have in common, the tensors, and their addresses.
+
+    A call with no like, such as one that autograd would record, has no tensors here.
+    """
     values = (*args, *kwargs.values())
     if (form := _form(plan, *kwargs, *map(type, values))) is None:
         return None, (), []
     tensors = form.tensors(values)
+    if torch.is_grad_enabled() and any(map(_REQUIRES_GRAD, tensors)):
+        return None, (), []
     try:
         pointers = [x.data_ptr() for x in tensors]
-        facts = [
-            (x.get_device(), x.shape, x.dtype, x.is_contiguous() or x.stride(), detached and x.requires_grad)
-            for x in tensors
-        ]
+        facts = [(x.get_device(), x.shape, x.dtype, x.is_contiguous() or x.stride()) for x in tensors]
     except RuntimeError:  # a sparse or nested tensor
         return None, (), []
     if (index := facts[0][0]) < 0:

@@ -36,6 +36,31 @@ def same(a, b):
 
 @gpu
 @families
+@pytest.mark.parametrize("v_first", [False, True])
+def test_a_like_call_on_other_tensors_is_not_checked_again(family, v_first, launches):
+    call = make_call(family, 2, batch=2) | {"state_v_first": v_first}
+    for factor in (1, -2, 3):
+        assert_right(call | {name: factor * call[name] for name in ("v", "initial_state")})
+    assert len(launches) == 1
+    assert_right(call | {"scale": 0.5})
+    assert len(launches) == 2
+
+
+@gpu
+def test_a_like_call_writes_its_own_out_and_still_refuses_gradients():
+    call = make_call("lightning", 2)
+    for _ in range(2):
+        out = torch.zeros_like(call["v"])
+        result = run(call | {"out": out})
+        assert result[0] is out
+        assert out._version == 1
+        assert_right(call, result)
+    with pytest.raises(ArgumentError, match="q requires a gradient"):
+        run(call | {"q": call["q"].detach().requires_grad_(), "out": out})
+
+
+@gpu
+@families
 def test_every_length_batch_and_scale_from_one_compile(family, compiles):
     for length, batch, scale in ((1, 3, 1), (2, 1, 0.25), (37, 2, -1.5)):
         assert_right(make_call(family, length, batch=batch) | {"scale": scale})
