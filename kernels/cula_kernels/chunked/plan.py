@@ -60,12 +60,12 @@ class Costs(NamedTuple):
     """Of summarising a chunk."""
     link: float
     """Of chaining a summary."""
-    state: int = 2
+    state: int = 3
     """Of loading or storing a state."""
     pair: float = 0
     """Of a chunk, if a pair of blocks takes it. With 0 none ever does."""
-    prepares_twice: bool = False
-    """Whether preparing is so cheap that the blocks of a pair had better repeat it than share it."""
+    prepares_little: bool = False
+    """Whether preparing is so cheap that four warps keep up, and a pair had better repeat it than share it."""
     prefers_warpgroups: bool = False
     """Whether its sweep is faster with the state in two warpgroups than in four warps. See `Retracer.is_lean`."""
 

@@ -65,7 +65,7 @@ def sweep_rings(rule: ChunkRule) -> list[Ring]:
     if not (rule.costs.pair and has_warpgroups() and shape.value_size == 128 and shape.key_size % 64 == 0):
         return [alone]
     registers = (200, 152) if alone.holders == 4 else (200, 104)
-    if rule.costs.prepares_twice:
+    if rule.costs.prepares_little:
         return [alone, SplitRing(shape, 4, 8, 11, registers)]
     return [alone, SharedRing(shape, 4, 8, 11, registers, by_warpgroups=True)]
 
@@ -75,6 +75,8 @@ def _ring_alone(rule: ChunkRule) -> Ring:
     shape = rule.shape
     if uses_warpgroups(rule) and rule.costs.prefers_warpgroups:
         holders = shape.value_size // 16
+        if rule.costs.prepares_little:  # with more chunks in flight, an H100's memory delivered 7% less
+            return Ring(shape, holders, 4, 5, by_warpgroups=True)
         return Ring(shape, holders, 8, 11, (152, 104) if holders > 4 else None, by_warpgroups=True)
     trades = cula_core.supports("setmaxnreg", action="inc", count=224, arch=cula_core.current_arch())
     ring = Ring.fitting(shape, 4, 8 if trades else 4)

@@ -38,7 +38,7 @@ class LightningChunkRule:
     reverses = True
     is_lean = True
     mixes_channels = False
-    costs = Costs(summary=0.6, link=1.0, pair=0.56, prepares_twice=True, prefers_warpgroups=True)
+    costs = Costs(summary=0.6, link=1.0, state=5, pair=0.56, prepares_little=True, prefers_warpgroups=True)
 
     def preparer(self, job: Job) -> "LightningPreparer":
         return LightningPreparer(self.shape, job)
