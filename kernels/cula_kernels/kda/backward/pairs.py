@@ -138,28 +138,29 @@ def _split_in_the_middle(
 ) -> Passage:
     """Here dg is a running sum, in which a pair's term comes at t and goes at j.
 
-    The two cancel to the last bits of fp32, since both are made of the same rounded factors.
+    The two cancel to 16 bits or more, since both are made of the same rounded readers, and of writers in two terms.
+    With writers in one, nearly repeated keys gave `A_log` a sixth more error.
     """
     lane, logs = pairs.lane, tuple(-x if e < 4 else x for e, x in enumerate(from_middle))
     decay, growth, halves = powers_of_two(logs), powers_of_two([-x for x in logs]), powers_of_two(totals)
     first, second, total = by_row(halves[:2]), by_row(halves[2:]), times(halves[:2], halves[2:])
     queries, keys = times(a, decay), tuple(-x for x in times(w, decay))
-    factors = narrow(queries), narrow(keys), narrow(times(w, growth))
-    rounded = [widen(each, BFloat16) for each in factors]
+    readers, writers = (narrow(queries), narrow(keys)), times(w, growth)
+    high, low = narrow(writers), narrow(remainder(writers))
+    rounded = [widen(each, BFloat16) for each in readers]
     query, recall, write = times(ends.query, first), times(ends.recall, first), times(ends.write, second)
 
-    lasting = [
-        sum(rounded[2][e + i] * write[e + i] for i in (1, 4, 5)) + rounded[2][e] * write[e] for e in (0, 2)
-    ]
+    lasting = [sum(writers[e + i] * write[e + i] for i in (1, 4, 5)) + writers[e] * write[e] for e in (0, 2)]
     for distance in (1, 2):
         lasting = [x + ops.shfl(x, distance, mode="bfly") for x in lasting]
-    for p, c in pairs.terms():
-        query = multiply(factors[2], p.right_transposed(0), query)
-        recall = multiply(factors[2], c.right_transposed(0), recall)
-        write = multiply(factors[1], c.right(0), multiply(factors[0], p.right(0), write))
+    for (p, c), parts in zip(pairs.terms(), ((high, low), (high,)), strict=True):
+        of_query, of_recall = p.right_transposed(0), c.right_transposed(0)
+        for part in parts:
+            query, recall = multiply(part, of_query, query), multiply(part, of_recall, recall)
+        write = multiply(readers[1], c.right(0), multiply(readers[0], p.right(0), write))
 
     terms = tuple(
-        rounded[0][e] * query[e] + rounded[1][e] * recall[e] - rounded[2][e] * write[e] for e in range(8)
+        rounded[0][e] * query[e] + rounded[1][e] * recall[e] - writers[e] * write[e] for e in range(8)
     )
     later, sums = _sum_halves(terms, lane, earlier=(False, False))
     at_end = plus(times(passing, total), tuple(lasting))
