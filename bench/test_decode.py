@@ -14,7 +14,7 @@ if not torch.cuda.is_available():
 from bench.device_clock import CLOCK, hold_to_target
 from bench.serving import GATE, SIZE, lightning_tokens, pools, shuffled, tokens
 from cula_core.dsl.target import arch_of
-from cula_kernels import kda_decode, lightning_decode
+from cula_kernels import fused_recurrent_kda, kda_decode, lightning_decode
 from cula_kernels.kda import decode
 from cula_kernels.kda.decode import KdaTokenRule
 from cula_kernels.recurrent.decode import DecodeKernel
@@ -132,6 +132,14 @@ def test_host_time_of_lightning(benchmark, output):
     call = partial(lightning_decode, q, k, v, g_gamma, pool, indices, out=out)
     benchmark.pedantic(call, rounds=200, iterations=200, warmup_rounds=20)
     hold_to_target(benchmark, HOST_TARGET_US)
+
+
+@pytest.mark.benchmark(group="host time an eager call")
+def test_host_time_of_the_recurrent_function(benchmark):
+    """What a model that calls fla spends on each layer and token."""
+    states = {"initial_state": pools(1)[0][:1], "output_final_state": True}
+    call = partial(fused_recurrent_kda, **tokens(1), **GATE, **states)
+    benchmark.pedantic(call, rounds=100, iterations=200, warmup_rounds=10)
 
 
 @pytest.mark.filterwarnings("default")
