@@ -94,7 +94,9 @@ def test_the_fused_step_beside_flas_three_kernels(benchmark):
 
 
 @pytest.mark.benchmark(group="host time an eager call")
+@pytest.mark.parametrize("output", ["given", "allocated"])
 @pytest.mark.parametrize("form", ["gdn", "fused"])
-def test_host_time(benchmark, form):
-    benchmark.pedantic(FORMS[form][0](1)[0], rounds=200, iterations=200, warmup_rounds=20)
+def test_host_time(benchmark, form, output):
+    call = partial(FORMS[form][0](1)[0], **({} if output == "given" else {"out": None}))
+    benchmark.pedantic(call, rounds=200, iterations=200, warmup_rounds=20)
     hold_to_target(benchmark, HOST_TARGET_US)
