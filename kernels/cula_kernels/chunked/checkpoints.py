@@ -68,9 +68,6 @@ class Checkpoints:
         halves = [ops.ld_global(address + offset, num=2) for offset in range(0, self._strip, 256)]
         return tuple((*low, *high) for low, high in zip(halves[::2], halves[1::2], strict=True))
 
-    def prefetch(self, number: Int32, block: Int32, lane: Int32) -> None:
-        ops.prefetch(self._at(number, block * self._strip + lane * (self._strip // 32)))
-
     def _at(self, number: Int32, offset: Int32) -> Int64:
         size = Uint32(2 * self.shape.key_size * self.shape.value_size)
         return stepped(self.address, number, size) + Int64(Uint32(offset))

@@ -111,7 +111,6 @@ class _Span:
             PairProducts(self.memory.exchange(chunk).pairs, self.lane),
         )
         state = fold(chunk - mod(chunk, STATE_CHUNKS), chunk, 1, self._replay, state)
-        self.states.prefetch(self._checkpoint(chunk - 2), self.warp, self.lane)
         flows, passing = _from_ends(state, d_state, inputs)
         passage = pass_through(self._logs(chunk, inputs), *self._a_and_w(inputs), flows, passing, pairs)
         flows, dg, d_state = passage.flows, passage.dg, finished(_retreat(d_state, inputs, passage))
