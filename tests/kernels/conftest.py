@@ -1,6 +1,8 @@
+import gc
 from types import SimpleNamespace
 
 import pytest
+from filelock import FileLock
 
 import cula_core
 
@@ -72,3 +74,18 @@ def card(monkeypatch):
     monkeypatch.setattr(chunked.ChunkedCall, "problem", recording)
     monkeypatch.setattr(shortcuts, "known", {})
     return found
+
+
+@pytest.fixture
+def needs_gib(tmp_path_factory):
+    """Skips unless that much GPU memory is free. Such tests take turns, or two workers would count the same bytes."""
+    import torch
+
+    def check(gib):
+        if torch.cuda.mem_get_info()[0] < gib << 30:
+            pytest.skip(f"needs {gib} GiB of free GPU memory")
+
+    with FileLock(tmp_path_factory.getbasetemp().parent / "gpu-memory.lock"):
+        yield check
+        gc.collect()
+        torch.cuda.empty_cache()

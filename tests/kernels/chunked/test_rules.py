@@ -76,9 +76,8 @@ def test_two_streams_share_no_scratch(family):
 
 
 @pytest.mark.parametrize("family", FAMILIES)
-def test_tensors_past_2_to_the_31_elements(family):
-    if torch.cuda.mem_get_info()[0] < 30 << 30:
-        pytest.skip("needs 30 GiB of free GPU memory")
+def test_tensors_past_2_to_the_31_elements(family, needs_gib):
+    needs_gib(30)
     small, padding = make_call(family, lengths=[70], heads=64), 1 << 18
     large = {"cu_seqlens": small["cu_seqlens"] + padding}
     for name in set(TOKENS) & small.keys():
@@ -87,5 +86,3 @@ def test_tensors_past_2_to_the_31_elements(family):
     o, state = run(small | large)
     assert large["q"].numel() > 2**31
     assert_matches(small, (o[:, padding:], state))
-    del o, large
-    torch.cuda.empty_cache()

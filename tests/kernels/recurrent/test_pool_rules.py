@@ -179,12 +179,11 @@ def test_batch_past_the_limit_of_a_grid_axis(make_call):
     assert torch.equal(run(**call)[-3:], run(**other))
 
 
-def test_offsets_past_32_bits(make_call):
+def test_offsets_past_32_bits(make_call, needs_gib):
     call = make_call(2, slots=2)
     call["indices"] = torch.tensor([1, 0], dtype=torch.int32, device="cuda")
     slots = 2**32 // call["state"][0].numel() + 2
-    if torch.cuda.mem_get_info()[0] < 30 << 30:
-        pytest.skip("needs 30 GiB of free GPU memory")
+    needs_gib(30)
     pool = torch.empty(slots, *call["state"].shape[1:], device="cuda")
     used = [slots // 2, slots - 1]
     pool[used] = call["state"]

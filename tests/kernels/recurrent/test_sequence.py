@@ -208,9 +208,8 @@ def test_a_graph_on_a_side_stream_replays_with_new_lengths(family):
 
 @gpu
 @families
-def test_offsets_past_32_bits(family):
-    if torch.cuda.mem_get_info()[0] < 30 << 30:
-        pytest.skip("needs 30 GiB of free GPU memory")
+def test_offsets_past_32_bits(family, needs_gib):
+    needs_gib(30)
     call = make_call(family, 3)
     far = call["v"].new_empty(1, 3, 2**31 + 512)
     k, v = far[..., :512].view(1, 3, 4, 128).split(2, 2)

@@ -163,9 +163,8 @@ def test_two_streams_share_no_scratch(family):
 @pytest.mark.parametrize(
     "family", [pytest.param(each, marks=form("huge")) for each in ("kda", "gdn", "lightning")]
 )
-def test_tensors_past_2_to_the_31_elements(family):
-    if torch.cuda.mem_get_info()[0] < 62 << 30:
-        pytest.skip("needs 62 GiB of free GPU memory")
+def test_tensors_past_2_to_the_31_elements(family, needs_gib):
+    needs_gib(62)
     small, padding = make_call(family, lengths=[70], heads=64), 1 << 18
     expected = gradients(small, seeds := seeds_for(small))
     large = {"cu_seqlens": small["cu_seqlens"] + padding}
@@ -178,5 +177,3 @@ def test_tensors_past_2_to_the_31_elements(family):
     assert do.numel() > 2**31
     for name in {*TOKENS} & {*small}:
         torch.testing.assert_close(found[name][:, padding:], expected[name], rtol=0.02, atol=0.02)
-    del found, large, do
-    torch.cuda.empty_cache()
