@@ -1,4 +1,4 @@
-"""Copies without a tensor map. Blocks have one thread, so nothing needs electing."""
+"""Copies without a tensor map. Blocks that issue a bulk copy have one thread, so nothing needs electing."""
 
 import re
 
@@ -23,6 +23,7 @@ from tests.ops.async_copy_support import (
     shared_words,
     staged,
 )
+from tests.support import served
 
 INTEGER_OPS = ("add", "min", "max", "and", "or", "xor")
 
@@ -337,7 +338,9 @@ def test_a_cache_policy_survives_a_destination_that_a_warp_partly_shares(arch):
     def host(source: Int64, stage: Int32):
         kernel(source, stage).launch(grid=(1, 1, 1), block=(32, 1, 1))
 
-    code = sass.disassemble(cula_core.compile(host, Int64(0), Int32(0), arch=arch).cubin)
-    copies = re.findall(r"LDGSTS\S* (.*);", code)
+    artifact = cula_core.compile(host, Int64(0), Int32(0), arch=arch)
+    assert served(artifact) == {("createpolicy", "asm"), ("cp_async", "asm")}
+    assert artifact.ptx.count("L2::cache_hint") == 2
+    copies = re.findall(r"LDGSTS\S* (.*);", sass.disassemble(artifact.cubin))
     assert len(copies) == 2
     assert [each for each in copies if re.search(r"desc\[UR\d*[13579]\]", each)] == []
