@@ -10,8 +10,8 @@ from pathlib import Path
 
 import pytest
 
-from cula_core.lint.finding import Finding
-from cula_core.lint.report import lint
+from cula_core.source.lint.finding import Finding
+from cula_core.source.lint.report import lint
 
 TARGET_SHARE = 0.9
 

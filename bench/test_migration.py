@@ -9,7 +9,7 @@ from functools import cache
 import pytest
 
 from cula_core.dsl.target import has_gpu
-from tests.migrate.libraries import TARGETS, assert_same_machine_code, cula, migrated
+from tests.source.migrate.libraries import TARGETS, assert_same_machine_code, cula, migrated
 
 KERNELS = [
     ("flash_attn", "attention", "sm_90a,sm_100a"),
@@ -79,7 +79,7 @@ def test_a_column_costs_about_one_compile(library):
 
     plain = seconds(
         "-c",
-        "from cula_core.subject.stage import staged\nfrom tests.migrate import library_targets\n"
+        "from cula_core.jobs.subject.stage import staged\nfrom tests.source.migrate import library_targets\n"
         "with staged('sm_100a'): library_targets.kda_backward()",
     )
     target = (f"{TARGETS}:kda_backward", "--arch", "sm_100a")

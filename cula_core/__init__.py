@@ -22,7 +22,7 @@ if TYPE_CHECKING:
     from cula_core.dsl.inline import inline_ptx
     from cula_core.dsl.target import arch_of, current_arch
     from cula_core.dsl.trace import in_kernel
-    from cula_core.export.files import export
+    from cula_core.jobs.export.files import export
     from cula_core.simulator.session import simulate
     from cula_core.tensor_map import TensorMap
 
@@ -56,7 +56,7 @@ _HOMES = {
     "arch_of": "dsl.target",
     "current_arch": "dsl.target",
     "current_build": "dsl.build",
-    "export": "export.files",
+    "export": "jobs.export.files",
     "Decision": "dispatch.decision",
     "fingerprint": "dispatch.fingerprint",
     "explain": "dispatch.query",
@@ -70,9 +70,6 @@ _HOMES = {
 }
 
 if not TYPE_CHECKING:
-    # Python binds a subpackage to its name here on its first import only. Spend that now: `export` is the function.
-    import_module("cula_core.export")
-    del globals()["export"]
 
     def __getattr__(name: str) -> Any:
         if name not in __all__:

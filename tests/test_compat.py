@@ -1,4 +1,4 @@
-"""`cula_core.compat`. tests/migrate holds each function to the machine code of the call that it replaces."""
+"""`cula_core.compat`. tests/source/migrate holds each function to the machine code of the call that it replaces."""
 
 import enum
 import re

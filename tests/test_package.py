@@ -18,14 +18,6 @@ def test_every_public_name_loads():
     assert all(getattr(cula_core, name) is not None for name in cula_core.__all__)
 
 
-def test_a_public_function_outlasts_the_import_of_a_folder_with_its_name():
-    done = python(
-        "import cula_core.export.files, cula_core; from cula_core import export; "
-        "print(export is cula_core.export, type(export).__name__)"
-    )
-    assert done.stdout.split() == ["True", "function"], done.stderr
-
-
 def test_an_unknown_op_suggests_the_nearest():
     assert not hasattr(ops, "tcgen05_load")
     with pytest.raises(cula_core.CulaError, match="Did you mean 'tcgen05_ld'"):

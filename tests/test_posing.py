@@ -8,7 +8,7 @@ import pytest
 
 torch = pytest.importorskip("torch", exc_type=ImportError)
 
-from cula_core.posing import posing_to_libraries
+from cula_core.posing.tensors import posing_to_libraries
 
 NAMESPACES = (f"cula_posing_{i}" for i in count())
 KERNELS = {"CPU": lambda x: x + 1, "CUDA": lambda x: x + 2}

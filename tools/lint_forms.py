@@ -1,7 +1,7 @@
-"""Derive cula_core/lint/forms.json from the ops' specs: `python -m tools.lint_forms`.
+"""Derive cula_core/source/lint/forms.json from the ops' specs: `python -m tools.lint_forms`.
 
 Each spec is called with every choice of its modifiers, and of the operand kinds that change its form.
-cula_core/lint/forms.py describes the table.
+cula_core/source/lint/forms.py describes the table.
 """
 
 import json
@@ -16,8 +16,8 @@ import cutlass
 
 from cula_core import ops
 from cula_core.errors import ArgumentError
-from cula_core.lint import ptx
-from cula_core.lint.forms import TABLE
+from cula_core.source.lint import ptx
+from cula_core.source.lint.forms import TABLE
 from cula_core.spec import Form, Op, Slot
 from cula_core.spec.op import choices
 from cula_core.spec.operands import spell

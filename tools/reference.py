@@ -12,7 +12,7 @@ from pathlib import Path
 from xml.etree import ElementTree
 
 from cula_core import ops
-from cula_core.matrix.tables import Table
+from cula_core.jobs.matrix.tables import Table
 from cula_core.spec import Form, Op, targets
 from cula_core.spec.op import choices
 from cula_core.spec.operands import spell

@@ -4,9 +4,9 @@ from typing import Annotated
 
 import typer
 
-from cula_core.compare import worker
 from cula_core.errors import ArgumentError
-from cula_core.matrix.builds import BuildName
+from cula_core.jobs.compare import worker
+from cula_core.jobs.matrix.builds import BuildName
 
 Builds = Annotated[
     list[str] | None,

@@ -9,13 +9,13 @@ from typing import Annotated, Any
 import typer
 
 from cula_core.binary import dropped
-from cula_core.check import baseline, guard
-from cula_core.check.guard import Outcome
 from cula_core.cli import build_options, check_view, options, output
-from cula_core.compare import worker
 from cula_core.directories import expand
 from cula_core.errors import ArgumentError, CulaError, UnknownNameError
-from cula_core.matrix import builds
+from cula_core.jobs.check import baseline, guard
+from cula_core.jobs.check.guard import Outcome
+from cula_core.jobs.compare import worker
+from cula_core.jobs.matrix import builds
 
 
 def check(

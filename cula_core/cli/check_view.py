@@ -6,9 +6,9 @@ from pathlib import Path
 
 from rich.text import Text
 
-from cula_core.check.entry import Key
-from cula_core.check.guard import Outcome
 from cula_core.cli import output, remark_view
+from cula_core.jobs.check.entry import Key
+from cula_core.jobs.check.guard import Outcome
 
 _STATUS = {"same": "green", "changed": "cyan", "new": "yellow"}
 _VERDICT = {"regression": "red", "improvement": "green", "note": "dim"}

@@ -7,10 +7,10 @@ from typing import Annotated
 import typer
 
 from cula_core.cli import build_options, compare_view, options, output, values_view
-from cula_core.compare import values
-from cula_core.compare.columns import collect
-from cula_core.compare.comparison import compare_measurements
-from cula_core.compare.measurement import Job
+from cula_core.jobs.compare import values
+from cula_core.jobs.compare.columns import collect
+from cula_core.jobs.compare.comparison import compare_measurements
+from cula_core.jobs.compare.measurement import Job
 
 
 def compare(

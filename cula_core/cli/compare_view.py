@@ -6,8 +6,8 @@ from rich.text import Text
 
 from cula_core.binary import dropped, remarks, synchronisation
 from cula_core.cli import output, remark_view
-from cula_core.compare.comparison import Comparison, Difference
-from cula_core.compare.measurement import Measurement
+from cula_core.jobs.compare.comparison import Comparison, Difference
+from cula_core.jobs.compare.measurement import Measurement
 
 # A longer diff is summarised by its largest changes in instruction counts.
 _SHORT_DIFF, _LARGEST_CHANGES = 16, 6

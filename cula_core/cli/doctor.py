@@ -5,8 +5,8 @@ from dataclasses import asdict
 import typer
 
 from cula_core.cli import options, output
-from cula_core.doctor.examine import examine
-from cula_core.doctor.health import BackendState, Health
+from cula_core.jobs.doctor.examine import examine
+from cula_core.jobs.doctor.health import BackendState, Health
 
 
 def doctor(as_json: options.Json = False) -> None:

@@ -23,7 +23,7 @@ def explain(
     """
     with options.working(backend):
         from cula_core.dispatch import resolver, scope
-        from cula_core.subject.calls import read_call
+        from cula_core.jobs.subject.calls import read_call
 
         request = read_call(op, arguments or [])
         resolution = resolver.resolve(request, options.chosen_arch(arch), scope.current_scope())

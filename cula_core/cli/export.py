@@ -8,10 +8,10 @@ from typing import Annotated
 import typer
 
 from cula_core.cli import options, output
-from cula_core.compare import tasks, worker
-from cula_core.compare.measurement import Job
 from cula_core.directories import expand
-from cula_core.export import task
+from cula_core.jobs.compare import tasks, worker
+from cula_core.jobs.compare.measurement import Job
+from cula_core.jobs.export import task
 
 
 def export(

@@ -9,8 +9,8 @@ from cula_core.cli.options import Json
 from cula_core.cli.output import count, print_json
 
 if TYPE_CHECKING:
-    from cula_core.lint.finding import Finding
-    from cula_core.lint.report import Report
+    from cula_core.source.lint.finding import Finding
+    from cula_core.source.lint.report import Report
 
 
 def lint(
@@ -36,11 +36,11 @@ def lint(
 
     Reads the source and never imports it. Settings are in [tool.cula.lint] of pyproject.toml.
     """
-    from cula_core.lint import report as linter
+    from cula_core.source.lint import report as linter
 
     report = linter.lint(paths or [Path()], baseline, update)
     if report.findings and not quick:
-        from cula_core.migrate.project import convertible
+        from cula_core.source.migrate.project import convertible
 
         files = list(dict.fromkeys(file for file, finding in report.findings if not finding.cell))
         report.convertible = convertible(files, among=report.files)
@@ -99,7 +99,7 @@ def _place(finding: "Finding") -> str:
 
 
 def _message(finding: "Finding") -> str:
-    from cula_core.lint.advice import listed
+    from cula_core.source.lint.advice import listed
 
     subject, advice = finding.name, finding.advice
     if finding.kind == "asm":

@@ -17,7 +17,7 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 from cula_core.cli import options, output
 from cula_core.directories import expand
 from cula_core.errors import ArgumentError
-from cula_core.matrix import builds, report, run, tables
+from cula_core.jobs.matrix import builds, report, run, tables
 
 T = TypeVar("T")
 Names = list[str] | None

@@ -10,7 +10,7 @@ from cula_core.cli.options import Json
 from cula_core.cli.output import count, print_json
 
 if TYPE_CHECKING:
-    from cula_core.migrate.project import Report
+    from cula_core.source.migrate.project import Report
 
 
 def migrate(
@@ -27,7 +27,7 @@ def migrate(
 
     Reads the source and never imports it. The exit status is 1 if a use is left.
     """
-    from cula_core.migrate import project
+    from cula_core.source.migrate import project
 
     report = project.migrate(paths, ops=ops, write=not diff)
     data = _as_json(report, diff)

@@ -9,12 +9,12 @@ from typing import Annotated
 import typer
 
 from cula_core.cli import check_view, compare_view, options, output
-from cula_core.compare import worker
-from cula_core.compare.measurement import Job
 from cula_core.directories import expand
 from cula_core.errors import ArgumentError
-from cula_core.same import digest, verdicts
-from cula_core.same.verdicts import Verdict
+from cula_core.jobs.compare import worker
+from cula_core.jobs.compare.measurement import Job
+from cula_core.jobs.same import digest, verdicts
+from cula_core.jobs.same.verdicts import Verdict
 
 
 def same(

@@ -1,7 +1,7 @@
 """What `compare --run` found, in words."""
 
 from cula_core.cli import compare_view, output
-from cula_core.compare.values import Agreement
+from cula_core.jobs.compare.values import Agreement
 
 _PHRASES = {
     "close": ("Values under {0} are close to those under {1}:", "yellow"),

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from weakref import WeakValueDictionary
 
 from cula_core.binary import ptx as reader
-from cula_core.card import Card
+from cula_core.posing.card import Card
 from cula_core.simulator import findings, native
 from cula_core.simulator.errors import ORDERING_HAZARDS, Hazard, HazardError, SimulationError
 from cula_core.simulator.kernel import SHARED_START, Kernel, read_kernel

@@ -9,10 +9,10 @@ from unittest.mock import patch
 
 from cuda.bindings import driver
 
-from cula_core.card import Card, describing
 from cula_core.dsl import trace
 from cula_core.dsl.target import arch_of, canonical, has_gpu
 from cula_core.errors import ArgumentError, UnknownNameError
+from cula_core.posing.card import Card, describing
 from cula_core.simulator import device, native
 from cula_core.simulator.errors import ORDERING_HAZARDS, SimulationError
 from cula_core.simulator.tensor_maps import encode_tiled

@@ -9,8 +9,8 @@ from unittest.mock import patch
 
 import torch
 
-from cula_core import posing
-from cula_core.card import Card
+from cula_core.posing import tensors as posing
+from cula_core.posing.card import Card
 from cula_core.simulator import native
 from cula_core.simulator.device import active, storages
 

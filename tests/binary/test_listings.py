@@ -1,9 +1,9 @@
 import pytest
 
 from cula_core.binary import ptx, sass, synchronisation
-from cula_core.compare import diff
 from cula_core.errors import BuildError
 from cula_core.failure import describe
+from cula_core.jobs.compare import diff
 
 PTX = """
 // Generated

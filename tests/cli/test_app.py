@@ -6,7 +6,7 @@ import sys
 import importlib_metadata
 import pytest
 
-from tests.compare.support import in_process  # noqa: F401
+from tests.jobs.compare.support import in_process  # noqa: F401
 
 
 @pytest.mark.parametrize("flag", ["--help", "--version"])

@@ -4,9 +4,9 @@ from pathlib import Path
 
 import pytest
 
-from cula_core.check import baseline
 from cula_core.dsl.build import current_build
-from tests.compare.support import TARGETS, in_process, line_of, needs_remarks  # noqa: F401
+from cula_core.jobs.check import baseline
+from tests.jobs.compare.support import TARGETS, in_process, line_of, needs_remarks  # noqa: F401
 
 pytestmark = pytest.mark.usefixtures("in_process")
 

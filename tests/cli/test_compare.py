@@ -11,13 +11,13 @@ from typer.testing import CliRunner
 
 from cula_core import inline_ptx
 from cula_core.cli.app import app
-from cula_core.compare.comparison import compare_measurements
-from cula_core.compare.measurement import Measurement
 from cula_core.dsl.build import current_build
 from cula_core.errors import BuildError
-from cula_core.matrix import environment
+from cula_core.jobs.compare.comparison import compare_measurements
+from cula_core.jobs.compare.measurement import Measurement
+from cula_core.jobs.matrix import environment
 from cula_core.plugin import Backend, registered
-from tests.compare.support import TARGETS, in_process, line_of, needs_remarks  # noqa: F401
+from tests.jobs.compare.support import TARGETS, in_process, line_of, needs_remarks  # noqa: F401
 
 pytestmark = pytest.mark.usefixtures("in_process")
 

@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 from cula_core.dsl.build import current_build
-from tests.compare.support import in_process  # noqa: F401
+from tests.jobs.compare.support import in_process  # noqa: F401
 
 KERNELS = """
 from cutlass import Float32, Int64, cute

@@ -14,7 +14,7 @@ from cula_core import inline_ptx, ops
 from cula_core.cli.app import app
 from cula_core.dsl.build import current_build
 from cula_core.plugin import Backend, registered
-from tests.compare.support import in_process  # noqa: F401
+from tests.jobs.compare.support import in_process  # noqa: F401
 from tests.simulator.support import torch
 
 EXAMPLE = Path(__file__).parents[2] / "examples/task_scheduling.py"

@@ -1,0 +1,1 @@
+"""What the commands that compile do, and the targets that they share."""

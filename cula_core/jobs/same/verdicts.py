@@ -1,0 +1,103 @@
+"""Compile each target of `cula same`, and set it against what it was."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Literal
+
+from cula_core.child import Child
+from cula_core.errors import ArgumentError, CulaError
+from cula_core.jobs.check.entry import Key
+from cula_core.jobs.compare import columns, tasks
+from cula_core.jobs.compare.comparison import count_changes
+from cula_core.jobs.compare.diff import unified
+from cula_core.jobs.compare.measurement import Job, Measurement
+from cula_core.jobs.same.digest import Digest, differences
+from cula_core.jobs.same.trees import Side
+from cula_core.jobs.subject import names
+
+
+@dataclass(frozen=True)
+class Verdict:
+    """One target on one architecture. A `new` one has nothing to be set against, and a `failed` one an `error`.
+
+    `opcodes` holds changes in count. Only two trees give a `sass_diff`.
+    """
+
+    key: Key
+    status: Literal["same", "differs", "new", "failed"]
+    digest: Digest | None = None
+    differences: list[str] = field(default_factory=list)
+    opcodes: dict[str, int] = field(default_factory=dict)
+    sass_diff: list[str] = field(default_factory=list)
+    error: str | None = None
+
+
+def choose(
+    child: Child,
+    asked: Sequence[Job],
+    archs: Sequence[str],
+    saved: Mapping[Key, Digest],
+    home: Path,
+    on_guess: Callable[[str], None],
+) -> list[Key]:
+    """The entries for the `asked` targets or, with none, the saved ones. `home` is where paths start from."""
+    build = child.call(tasks.build)
+    archs = [child.call(tasks.arch, text) for text in archs]
+    if saved and all(key.build != build for key in saved):
+        raise ArgumentError(
+            f"The digest is from CuTeDSL {next(iter(saved)).build}, and this is {build}. Machine code can be "
+            "compared within one build only: save it again here, or use `cula check --against`."
+        )
+    fitting = [key for key in saved if key.build == build and (not archs or key.arch in archs)]
+    chosen = [] if asked else fitting
+    for job in asked:
+        (policy,) = child.call(tasks.policies, [job.policy])
+        for arch in list[str | None](archs) or [None]:
+            name, default, guessed = child.call(tasks.identify, *names.from_saved(job.target, None), arch)
+            new = Key(names.to_saved(job.target, name, home), default, build, policy, job.options)
+            known = [key for key in fitting if key == new._replace(arch=arch or key.arch)]
+            if guessed and not known:
+                on_guess(default)
+            chosen += known or [new]
+    if not chosen:
+        raise ArgumentError(
+            "There is nothing to compile. Name a TARGET, or a digest that has entries for this --arch."
+        )
+    return list(dict.fromkeys(chosen))
+
+
+def judge(child: Child, key: Key, home: Path, before: Digest | Path | None, after: Path | None) -> Verdict:
+    """Compile `key` on the tree `after`, and set it against a digest or another tree."""
+    job = Job(*names.from_saved(key.target, home), key.arch, key.backend, key.options, remarks=False)
+    old = None
+    try:
+        if isinstance(before, Path):
+            old = _measure(child, key, job, Side(before, after), "Before the edit: ")
+            side, before = Side(after, before), Digest.of(old)
+        else:
+            side = Side(after, None)
+        new = _measure(child, key, job, side)
+    except ArgumentError:
+        raise
+    except CulaError as error:
+        return Verdict(key, "failed", error=str(error))
+    digest = Digest.of(new)
+    if before is None:
+        return Verdict(key, "new", digest)
+    if not (found := list(differences(before, digest))):
+        return Verdict(key, "same", digest)
+    diff = unified(old.sass, new.sass, "before", "after") if old else []
+    return Verdict(key, "differs", digest, found, count_changes(before.opcodes, digest.opcodes), diff)
+
+
+def _measure(child: Child, key: Key, job: Job, side: Side, prefix: str = "") -> Measurement:
+    try:
+        result = columns.measure(
+            child, key.build, job, side.measure if side.tree or side.other else tasks.measure
+        )
+    except ArgumentError as error:
+        raise ArgumentError(f"{prefix}{error}") from None
+    if result.error:
+        raise CulaError(prefix + result.error)
+    return result

@@ -1,0 +1,126 @@
+"""The uses that a project has accepted. No entry holds a line number, so code may move within its file."""
+
+import json
+import os
+import shutil
+from collections import Counter, defaultdict
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from cula_core.errors import ArgumentError
+from cula_core.source.lint.finding import Finding
+
+FORMAT = "cula-lint-baseline"
+VERSION = 1
+MOST_BYTES = 64 << 20
+
+
+class Baseline:
+    """For each file and each distinct use, the scope of every occurrence.
+
+    Only the number of occurrences is enforced. The scopes tell which one is new when there are too many.
+    """
+
+    def __init__(self, path: Path, *, create: bool) -> None:
+        self.path = path
+        self.files = {} if create and not os.path.lexists(path) else _read(path)
+
+    def new(self, file: Path, findings: list[Finding]) -> list[Finding]:
+        """Those of `findings` that go beyond the baseline."""
+        accepted, new = self.files.get(self._name(file), {}), []
+        for use, group in _by_use(findings).items():
+            scopes = Counter(accepted.get(use, ()))
+            moved = []
+            for finding in group:
+                if scopes[finding.scope] > 0:
+                    scopes[finding.scope] -= 1
+                else:
+                    moved.append(finding)
+            new += moved[scopes.total() :]
+        return sorted(new)
+
+    def size(self, file: Path) -> int:
+        """How many uses are accepted in `file`."""
+        return sum(map(len, self.files.get(self._name(file), {}).values()))
+
+    def accept(self, file: Path, findings: list[Finding]) -> None:
+        """Make `findings` the accepted uses of `file`."""
+        groups = _by_use(findings).items()
+        self.files[self._name(file)] = {use: sorted(each.scope for each in group) for use, group in groups}
+
+    def save(self) -> None:
+        """Replace the file in one step, without the entries of files that are clean or gone."""
+        kept = {
+            name: dict(sorted(uses.items()))
+            for name, uses in sorted(self.files.items())
+            if uses and os.path.lexists(self.path.parent / name)
+        }
+        text = json.dumps({"format": FORMAT, "version": VERSION, "files": kept}, indent=2) + "\n"
+        target = self.path.resolve()
+        draft = target.with_name(f".{target.name}.{os.getpid()}")
+        try:
+            draft.write_text(text, encoding="utf-8")
+            if target.exists():
+                shutil.copymode(target, draft)
+            draft.replace(target)
+        except OSError as error:
+            with suppress(OSError):
+                draft.unlink()
+            raise ArgumentError(
+                f"Cannot write the baseline {self.path}: {error.strerror}. Choose a folder that exists and is writable."
+            ) from None
+
+    def _name(self, file: Path) -> str:
+        return os.path.relpath(file, self.path.parent)
+
+
+def _by_use(findings: list[Finding]) -> dict[str, list[Finding]]:
+    groups = defaultdict(list)
+    for finding in findings:
+        groups[" ".join([finding.kind, finding.name, *finding.instructions])].append(finding)
+    return groups
+
+
+def _read(path: Path) -> dict[str, dict[str, list[str]]]:
+    def damaged(cause: object) -> ArgumentError:
+        return ArgumentError(
+            f"The baseline {path} is damaged ({cause}), and was left untouched. "
+            "Restore it from version control, or delete it and run `cula lint --update-baseline`."
+        )
+
+    try:
+        if not path.exists():
+            raise ArgumentError(f"The baseline {path} does not exist. Add --update-baseline to write it.")
+        if not path.is_file() or path.stat().st_size > MOST_BYTES:
+            raise ArgumentError(f"The baseline {path} must be a file of at most {MOST_BYTES >> 20} MiB.")
+        content = path.read_bytes()
+    except OSError as error:
+        raise ArgumentError(f"Cannot read the baseline {path}: {error.strerror}.") from None
+    try:
+        data = json.loads(content)
+    except (ValueError, RecursionError) as error:
+        raise damaged(f"not JSON: {error}") from None
+    version = data.get("version") if isinstance(data, dict) else None
+    if isinstance(data, dict) and data.get("format") != FORMAT:
+        raise ArgumentError(
+            f"{path} is not a baseline of `cula lint`, and was left untouched. Give another file name."
+        )
+    if type(version) is not int or version < 1:
+        raise damaged("it has no valid `version`")
+    if version > VERSION:
+        raise ArgumentError(
+            f"The baseline {path} has format version {version}, newer than the {VERSION} that this cula-core "
+            "reads, and was left untouched. Upgrade cula-core."
+        )
+    files = data.get("files")
+    if not isinstance(files, dict) or not all(map(_are_uses, files.values())):
+        raise damaged("`files` must give a list of scopes for each file and use")
+    return files
+
+
+def _are_uses(uses: Any) -> bool:
+    return isinstance(uses, dict) and all(
+        isinstance(scopes, list) and all(isinstance(scope, str) for scope in scopes)
+        for scopes in uses.values()
+    )

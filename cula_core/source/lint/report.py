@@ -1,0 +1,80 @@
+"""One run of the linter: paths in, and out what is neither allowed nor in a baseline."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from cula_core.errors import ArgumentError
+from cula_core.source.lint.baseline import Baseline
+from cula_core.source.lint.files import python_files
+from cula_core.source.lint.finding import Finding
+from cula_core.source.lint.scan import Unreadable, scan, uses
+from cula_core.source.lint.settings import Settings, nearest
+
+
+@dataclass
+class Report:
+    """`accepted` counts the uses that a baseline covers, and `fixed` its entries that are no longer needed.
+
+    `convertible` has the line and the column of each use that `cula migrate` converts.
+    """
+
+    files: list[Path] = field(default_factory=list)
+    findings: list[tuple[Path, Finding]] = field(default_factory=list)
+    unreadable: list[tuple[Path, Unreadable]] = field(default_factory=list)
+    checked: int = 0
+    allowed: int = 0
+    accepted: int = 0
+    fixed: int = 0
+    written: list[Path] = field(default_factory=list)
+    convertible: dict[Path, frozenset[tuple[int, int]]] = field(default_factory=dict)
+
+    def converts(self, file: Path, finding: Finding) -> bool:
+        return (finding.line, finding.column) in self.convertible.get(file, ())
+
+
+def lint(paths: list[Path], baseline: Path | None = None, update: bool = False) -> Report:
+    """Check `paths`. `baseline` overrides the projects' own, and `update` makes it accept what is found."""
+    files = list(dict.fromkeys(file for path in paths for file in python_files(path, notebooks=True)))
+    if not files:
+        raise ArgumentError(
+            f"Found no Python file or notebook in {', '.join(map(str, paths))}. Hidden folders, virtual "
+            "environments and what .gitignore lists are skipped; name such a path itself to lint it."
+        )
+    known: dict[Path, Settings | None] = {}
+    projects = {file: nearest(file.parent, known) for file in files}
+    baselines = _baselines(projects, baseline, update)
+    allowed = {file for file, project in projects.items() if project and project.allows(file)}
+    read = [file for file in files if file not in allowed]
+    outcomes = dict(zip(read, scan(read, uses), strict=True))
+
+    report = Report(files, allowed=len(allowed))
+    for file in files:
+        outcome = outcomes.get(file, [])
+        if isinstance(outcome, Unreadable):
+            report.unreadable.append((file, outcome))
+            continue
+        report.checked += file in outcomes
+        new = outcome
+        if accepted := baselines.get(file):
+            if update:
+                accepted.accept(file, outcome)
+            new = accepted.new(file, outcome)
+            report.accepted += len(outcome) - len(new)
+            report.fixed += accepted.size(file) - (len(outcome) - len(new))
+        report.findings += ((file, finding) for finding in new)
+    for each in dict.fromkeys(baselines.values()) if update else ():
+        each.save()
+        report.written.append(each.path)
+    return report
+
+
+def _baselines(
+    projects: dict[Path, Settings | None], given: Path | None, update: bool
+) -> dict[Path, Baseline]:
+    """The baseline of each file that has one."""
+    named = {file: path for file, each in projects.items() if (path := given or (each and each.baseline))}
+    if update and not named:
+        raise ArgumentError("--update-baseline needs --baseline FILE, or `baseline` in [tool.cula.lint].")
+    places = {path: path.parent.resolve() / path.name for path in set(named.values())}
+    loaded = {place: Baseline(place, create=update) for place in sorted(set(places.values()))}
+    return {file: loaded[places[path]] for file, path in named.items()}

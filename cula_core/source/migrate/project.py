@@ -1,0 +1,112 @@
+"""One run of the migration: paths in, files replaced, and out what was converted and what stays."""
+
+import difflib
+import errno
+import os
+import tokenize
+from dataclasses import dataclass, field
+from functools import partial
+from io import BytesIO
+from pathlib import Path
+
+from cula_core.directories import replace_bytes
+from cula_core.errors import ArgumentError
+from cula_core.source.lint import notebook
+from cula_core.source.lint.files import python_files
+from cula_core.source.lint.finding import Finding
+from cula_core.source.lint.scan import Unreadable, read, scan
+from cula_core.source.lint.settings import Settings, nearest
+from cula_core.source.migrate.borrowing import Borrowed
+from cula_core.source.migrate.convert import Left, convert, converted
+
+
+@dataclass
+class Outcome:
+    """What became of one file. `diff` is empty unless it was asked for."""
+
+    changed: bool = False
+    converted: list[Finding] = field(default_factory=list)
+    left: list[Left] = field(default_factory=list)
+    diff: bytes = b""
+
+
+@dataclass
+class Report:
+    """`allowed` counts the files that `[tool.cula.lint]` lets use private modules, which are not touched."""
+
+    outcomes: dict[Path, Outcome] = field(default_factory=dict)
+    failed: dict[Path, Unreadable] = field(default_factory=dict)
+    allowed: int = 0
+
+
+def migrate(paths: list[Path], *, ops: bool = False, write: bool = True) -> Report:
+    """Convert the files under `paths`, or without `write` only work out the diffs."""
+    found = (file for path in paths for file in python_files(path, notebooks=True))
+    files = list({os.path.realpath(file): file for file in found}.values())
+    if not files:
+        raise ArgumentError(
+            f"No Python file is in {', '.join(map(str, paths))}. Name a file or a folder itself to migrate it "
+            "if it is hidden, is a virtual environment or is listed in .gitignore."
+        )
+    known: dict[Path, Settings | None] = {}
+    chosen = [file for file in files if not ((own := nearest(file.parent, known)) and own.allows(file))]
+    report = Report(allowed=len(files) - len(chosen))
+    work = partial(
+        _migrate_file, Borrowed(files), [Path(os.path.realpath(path)) for path in paths], ops, write
+    )
+    for file, outcome in zip(chosen, scan(chosen, work), strict=True):
+        if isinstance(outcome, Unreadable):
+            report.failed[file] = outcome
+        else:
+            report.outcomes[file] = outcome
+    return report
+
+
+def convertible(files: list[Path], among: list[Path]) -> dict[Path, frozenset[tuple[int, int]]]:
+    """The line and the column of each use in `files` that a migration of the files `among` would convert."""
+    outcomes = zip(files, scan(files, partial(_convertible, Borrowed(among))), strict=True)
+    return {file: places for file, places in outcomes if not isinstance(places, Unreadable)}
+
+
+def _convertible(borrowed: Borrowed, file: Path) -> frozenset[tuple[int, int]]:
+    return converted(read(file), borrowed.from_file(file))
+
+
+def _migrate_file(borrowed: Borrowed, roots: list[Path], ops: bool, write: bool, file: Path) -> Outcome:
+    data = file.read_bytes()
+    if file.suffix == notebook.SUFFIX:
+        reason = "it is in cell {} of a notebook, and those are not rewritten"
+        return Outcome(left=[Left(use, use.line, reason.format(use.cell)) for use in notebook.find(data)])
+    encoding = tokenize.detect_encoding(BytesIO(data).readline)[0]
+    source = data.decode(encoding)
+    conversion = convert(source, ops=ops, borrowed=borrowed.from_file(file))
+    outcome = Outcome(conversion.source != source, conversion.converted, conversion.left)
+    if outcome.changed:
+        if source.encode(encoding) != data:
+            raise ValueError(f"its bytes would not survive being decoded from {encoding} and written back")
+        if write:
+            replace_bytes(_writable(file, roots), conversion.source.encode(encoding))
+        else:
+            outcome.diff = _diff(file, data, conversion.source.encode(encoding))
+    return outcome
+
+
+def _writable(file: Path, roots: list[Path]) -> Path:
+    """The file behind any links, if it is ours to replace. Renaming would get past write protection."""
+    real = file.resolve()
+    if not any(map(real.is_relative_to, roots)):
+        raise OSError(
+            errno.EXDEV, f"it is a link to {real}, outside the given paths; name it to rewrite that"
+        )
+    if not (os.access(real, os.W_OK) and real.stat().st_mode & 0o222):
+        raise OSError(errno.EACCES, "it is read-only")
+    return real
+
+
+def _diff(file: Path, old: bytes, new: bytes) -> bytes:
+    name = os.fsencode(str(file).removeprefix(f"{Path.cwd()}/"))
+    sides = (BytesIO(old).readlines(), BytesIO(new).readlines())
+    lines = difflib.diff_bytes(difflib.unified_diff, *sides, b"a/" + name, b"b/" + name)
+    return b"".join(
+        line if line.endswith(b"\n") else line + b"\n\\ No newline at end of file\n" for line in lines
+    )
