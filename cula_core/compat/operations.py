@@ -1,4 +1,4 @@
-"""What migrated code needs and CuTeDSL has no public name for.
+"""The MLIR operations that migrated code needs and CuTeDSL has no public name for.
 
 Each function emits just the MLIR operation that it stands for, so the machine code stays the same. None goes
 through a backend, and all but `tensor_map_pointer` work in host code too. They take DSL values and raw ones,
