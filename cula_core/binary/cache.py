@@ -18,12 +18,12 @@ from cutlass import cute
 
 from cula_core.binary.artifact import compile
 from cula_core.binary.store import Entry
-from cula_core.directories import cache_directory
 from cula_core.dispatch import log
 from cula_core.dispatch.fingerprint import fingerprint, source_digest
+from cula_core.dsl.directories import cache_directory
 from cula_core.dsl.host_code import tvm_ffi_object
+from cula_core.dsl.settings import switch
 from cula_core.errors import ArgumentError, UnsupportedError
-from cula_core.settings import switch
 
 Describe = Callable[..., Sequence[Any]]
 """From a key to `(jit_function, *compile_arguments)`."""

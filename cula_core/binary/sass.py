@@ -7,7 +7,8 @@ from tempfile import NamedTemporaryFile
 
 from cuda.pathfinder import find_nvidia_binary_utility
 
-from cula_core import child, installer
+from cula_core.binary import child
+from cula_core.dsl import installer
 from cula_core.errors import BuildError
 
 _INSTRUCTION = re.compile(r"^\s+/\*[\da-f]+\*/\s+(?:@\S+\s+)?([A-Z][\w.]*)", re.MULTILINE)

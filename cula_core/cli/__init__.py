@@ -5,7 +5,7 @@ import os
 import sys
 from contextlib import suppress
 
-from cula_core import child
+from cula_core.binary import child
 from cula_core.cli.app import app, refusal_of_the_system
 
 __all__ = ["main"]

@@ -10,7 +10,7 @@ import typer
 
 from cula_core.binary import dropped
 from cula_core.cli import build_options, check_view, options, output
-from cula_core.directories import expand
+from cula_core.dsl.directories import expand
 from cula_core.errors import ArgumentError, CulaError, UnknownNameError
 from cula_core.jobs.check import baseline, guard
 from cula_core.jobs.check.guard import Outcome

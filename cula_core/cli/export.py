@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 
 from cula_core.cli import options, output
-from cula_core.directories import expand
+from cula_core.dsl.directories import expand
 from cula_core.jobs.compare import tasks, worker
 from cula_core.jobs.compare.measurement import Job
 from cula_core.jobs.export import task

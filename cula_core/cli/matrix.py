@@ -15,7 +15,7 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 
 from cula_core.cli import options, output
-from cula_core.directories import expand
+from cula_core.dsl.directories import expand
 from cula_core.errors import ArgumentError
 from cula_core.jobs.matrix import builds, report, run, tables
 

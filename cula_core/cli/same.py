@@ -9,7 +9,7 @@ from typing import Annotated
 import typer
 
 from cula_core.cli import check_view, compare_view, options, output
-from cula_core.directories import expand
+from cula_core.dsl.directories import expand
 from cula_core.errors import ArgumentError
 from cula_core.jobs.compare import worker
 from cula_core.jobs.compare.measurement import Job

@@ -11,11 +11,11 @@ from unittest.mock import patch
 
 import typer
 
+from cula_core.binary.failure import describe
 from cula_core.cli import options, output
-from cula_core.directories import expand
 from cula_core.dsl.build import current_build
+from cula_core.dsl.directories import expand
 from cula_core.errors import ArgumentError, CulaError
-from cula_core.failure import describe
 from cula_core.simulator import HazardError
 
 

@@ -7,10 +7,9 @@ from importlib import import_module
 
 from packaging.version import InvalidVersion, Version
 
-from cula_core import installer
-from cula_core.dsl import releases
+from cula_core.dsl import installer, releases
+from cula_core.dsl.settings import switch
 from cula_core.errors import BuildError, UntestedBuildWarning
-from cula_core.settings import switch
 
 
 @dataclass(frozen=True)

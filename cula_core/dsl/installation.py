@@ -11,8 +11,7 @@ from pathlib import Path
 import importlib_metadata
 from packaging.utils import canonicalize_name
 
-from cula_core import installer
-from cula_core.dsl import releases
+from cula_core.dsl import installer, releases
 
 MAIN = "nvidia-cutlass-dsl"
 _CU13 = f"{MAIN}-libs-cu13"

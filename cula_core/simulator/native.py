@@ -9,7 +9,7 @@ from functools import cache
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from cula_core.directories import cache_directory
+from cula_core.dsl.directories import cache_directory
 from cula_core.simulator.errors import SimulationError
 
 RUNTIME = Path(__file__).parent / "runtime"

@@ -5,7 +5,7 @@ from contextlib import closing
 
 from cula_core.binary import probe
 from cula_core.binary.artifact import compile
-from cula_core.child import Fork
+from cula_core.binary.child import Fork
 from cula_core.dispatch.backend import API, Backend
 from cula_core.dispatch.scope import current_registry, registered
 from cula_core.dsl.build import current_build

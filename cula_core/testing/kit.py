@@ -8,8 +8,8 @@ from typing import Literal
 
 from cula_core.binary import probe
 from cula_core.binary.artifact import compile
+from cula_core.binary.child import Child, CrashError, Fork
 from cula_core.binary.ptx import kernel_bodies
-from cula_core.child import Child, CrashError, Fork
 from cula_core.dispatch import resolver
 from cula_core.dispatch.decision import Decision
 from cula_core.dispatch.route import REHEARSAL_FAILED

@@ -1,8 +1,8 @@
 import pytest
 
 from cula_core.binary import ptx, sass, synchronisation
+from cula_core.binary.failure import describe
 from cula_core.errors import BuildError
-from cula_core.failure import describe
 from cula_core.jobs.compare import diff
 
 PTX = """

@@ -3,8 +3,7 @@ from base64 import urlsafe_b64encode
 
 import pytest
 
-from cula_core import installer
-from cula_core.dsl import installation
+from cula_core.dsl import installation, installer
 
 BASE = {"dsl/same.py": "same", "dsl/a.py": "cu12 a", "dsl/b.so": "cu12 b", "dsl/own.py": "own"}
 CU13 = {"dsl/same.py": "same", "dsl/a.py": "cu13 a", "dsl/b.so": "cu13 b"}

@@ -12,7 +12,7 @@ import tomlkit
 from filelock import FileLock
 from tomlkit.exceptions import TOMLKitError
 
-from cula_core.directories import replace_text
+from cula_core.dsl.directories import replace_text
 from cula_core.errors import ArgumentError
 from cula_core.jobs.check.entry import RESOURCES, Figures, Key
 from cula_core.jobs.matrix.builds import BuildName

@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import Literal
 
 from cula_core.binary import dropped
+from cula_core.binary.child import Child
 from cula_core.binary.remarks import Remark
-from cula_core.child import Child
 from cula_core.errors import ArgumentError, CulaError
 from cula_core.jobs.check.entry import Change, Figures, Key, changes
 from cula_core.jobs.compare import columns, tasks

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from contextlib import closing
 from dataclasses import dataclass, field, replace
 
-from cula_core.child import Child, CrashError
+from cula_core.binary.child import Child, CrashError
 from cula_core.errors import CulaError
 from cula_core.jobs.compare import tasks, values, worker
 from cula_core.jobs.compare.measurement import Job, Measurement

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from cula_core import child
+from cula_core.binary import child
 from cula_core.errors import CulaError
 
 

@@ -7,11 +7,11 @@ from typing import NamedTuple
 
 from cula_core.binary import cubin, dropped, launches, ptx, remarks, sass, synchronisation
 from cula_core.binary.artifact import Artifact
+from cula_core.binary.failure import describe
 from cula_core.dispatch.decision import Decision
 from cula_core.dispatch.policy import parse
 from cula_core.dispatch.scope import current_registry, record, use
 from cula_core.dsl.build import current_build
-from cula_core.failure import describe
 from cula_core.jobs.compare.measurement import Job, KernelFigures, Measurement
 from cula_core.jobs.subject.capture import capture
 from cula_core.jobs.subject.load import LoadError, find

@@ -10,9 +10,9 @@ from unittest.mock import patch
 import cutlass
 
 from cula_core.binary.artifact import compile
+from cula_core.binary.failure import describe
 from cula_core.dispatch.scope import use
 from cula_core.errors import CulaError
-from cula_core.failure import describe
 from cula_core.jobs.compare.measurement import Job
 from cula_core.jobs.compare.values import Outcome, Tensor
 from cula_core.jobs.subject.load import find

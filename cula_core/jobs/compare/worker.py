@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager
 
-from cula_core.child import Child
+from cula_core.binary.child import Child
 from cula_core.jobs.matrix import builds, environment
 from cula_core.jobs.matrix.builds import BuildName
 

@@ -9,7 +9,7 @@ from tempfile import TemporaryFile
 import importlib_metadata
 
 from cula_core.binary import sass
-from cula_core.child import Child, CrashError
+from cula_core.binary.child import Child, CrashError
 from cula_core.dsl import installation
 from cula_core.dsl.installation import Finding
 from cula_core.errors import CulaError

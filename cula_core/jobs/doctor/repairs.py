@@ -6,8 +6,7 @@ import sys
 from importlib.machinery import PathFinder
 from pathlib import Path
 
-from cula_core import installer
-from cula_core.dsl import installation
+from cula_core.dsl import installation, installer
 from cula_core.dsl.installation import Finding
 
 

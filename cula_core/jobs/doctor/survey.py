@@ -8,11 +8,11 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from cula_core.binary.failure import describe
 from cula_core.dispatch import log
 from cula_core.dsl import build, installation, mlir, releases, target
 from cula_core.dsl.installation import Finding
 from cula_core.errors import BuildError, CulaError, UntestedBuildWarning
-from cula_core.failure import describe
 from cula_core.jobs.doctor import repairs
 from cula_core.jobs.doctor.health import BackendState, Health
 

@@ -10,11 +10,11 @@ from tempfile import TemporaryDirectory
 from typing import Any, NamedTuple
 
 from cula_core.binary.artifact import compile
-from cula_core.directories import expand
 from cula_core.dispatch.fingerprint import fingerprint
 from cula_core.dispatch.scope import use
 from cula_core.dsl import host_code
 from cula_core.dsl.build import current_build
+from cula_core.dsl.directories import expand
 from cula_core.errors import ArgumentError, UnsupportedError
 from cula_core.jobs.export import c_parameters
 from cula_core.jobs.export.c_header import header

@@ -2,8 +2,8 @@
 
 from pathlib import Path
 
+from cula_core.binary.failure import describe
 from cula_core.errors import CompileError, CulaError, UnsupportedError
-from cula_core.failure import describe
 from cula_core.jobs.compare.measurement import Job
 
 

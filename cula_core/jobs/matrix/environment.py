@@ -19,8 +19,8 @@ from filelock import FileLock
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
-from cula_core import child
-from cula_core.directories import cache_directory
+from cula_core.binary import child
+from cula_core.dsl.directories import cache_directory
 from cula_core.errors import BuildError
 from cula_core.jobs.matrix.builds import BuildName
 

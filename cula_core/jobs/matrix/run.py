@@ -7,7 +7,7 @@ from dataclasses import asdict, dataclass
 from tempfile import TemporaryFile
 from typing import Any, Literal
 
-from cula_core import child
+from cula_core.binary import child
 from cula_core.errors import BuildError, CulaError
 from cula_core.jobs.matrix.builds import BuildName
 from cula_core.jobs.matrix.environment import environment

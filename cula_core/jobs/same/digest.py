@@ -7,7 +7,7 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
-from cula_core.directories import replace_text
+from cula_core.dsl.directories import replace_text
 from cula_core.errors import ArgumentError
 from cula_core.jobs.check.entry import RESOURCES, Key
 from cula_core.jobs.compare.measurement import Measurement

@@ -4,7 +4,7 @@ import sys
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from cula_core.directories import expand
+from cula_core.dsl.directories import expand
 from cula_core.errors import ArgumentError
 from cula_core.jobs.compare import tasks
 from cula_core.jobs.compare.measurement import Job, Measurement

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
-from cula_core.child import Child
+from cula_core.binary.child import Child
 from cula_core.errors import ArgumentError, CulaError
 from cula_core.jobs.check.entry import Key
 from cula_core.jobs.compare import columns, tasks

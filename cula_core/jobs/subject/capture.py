@@ -10,11 +10,11 @@ from unittest.mock import patch
 
 from cula_core.binary import remarks
 from cula_core.binary.artifact import Artifact, compile
+from cula_core.binary.failure import describe
 from cula_core.dispatch.scope import fresh_fingerprint, record
 from cula_core.dsl import compiler
 from cula_core.dsl.interception import Attempt, intercepted
 from cula_core.errors import CompileError, CulaError
-from cula_core.failure import describe
 from cula_core.jobs.subject.load import CONTRACT, LoadError, Subject
 from cula_core.jobs.subject.stage import Inert, StoredKernel, staged
 

@@ -13,10 +13,10 @@ from types import ModuleType
 from typing import Any
 
 from cula_core.binary import probe
-from cula_core.directories import expand
+from cula_core.binary.failure import describe
+from cula_core.dsl.directories import expand
 from cula_core.dsl.target import is_guessed, known_archs, target
 from cula_core.errors import ArgumentError, UnknownNameError
-from cula_core.failure import describe
 from cula_core.jobs.subject.calls import read_call
 from cula_core.jobs.subject.names import is_file
 from cula_core.spec import targets

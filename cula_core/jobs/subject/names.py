@@ -4,7 +4,7 @@ import os
 import re
 from pathlib import Path
 
-from cula_core.directories import expand
+from cula_core.dsl.directories import expand
 
 _OP = re.compile(r"\w+(\s+\w.*)?")
 

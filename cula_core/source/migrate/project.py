@@ -9,7 +9,7 @@ from functools import partial
 from io import BytesIO
 from pathlib import Path
 
-from cula_core.directories import replace_bytes
+from cula_core.dsl.directories import replace_bytes
 from cula_core.errors import ArgumentError
 from cula_core.source.lint import notebook
 from cula_core.source.lint.files import python_files

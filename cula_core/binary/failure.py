@@ -9,7 +9,7 @@ from rich.text import Text
 
 from cula_core.errors import CulaError, PluginError
 
-_LIBRARIES = ("<", str(Path(__file__).parent), *map(sysconfig.get_path, ("stdlib", "purelib", "platlib")))
+_LIBRARIES = ("<", str(Path(__file__).parents[1]), *map(sysconfig.get_path, ("stdlib", "purelib", "platlib")))
 _MAX_LINES, _MAX_WIDTH = 4, 300
 # The IR and the numbered source lines that CuTeDSL's errors quote.
 _QUOTED = re.compile(r'^-->|^>?\s*\d*\s*\||%\w+ = |"\w+\.\w+"\(|\^bb\d|see current operation')

@@ -23,8 +23,8 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any, NoReturn, ParamSpec, TypeVar
 
+from cula_core.binary.failure import describe
 from cula_core.errors import CulaError
-from cula_core.failure import describe
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -37,7 +37,7 @@ _PR_SET_PDEATHSIG = 1
 # Given this process's search path, the child finds modules exactly where this process does.
 _MAIN = (
     "import sys; sys.path[:] = sys.argv[2:] or sys.path; "
-    "from cula_core.child import serve; serve(int(sys.argv[1]))"
+    "from cula_core.binary.child import serve; serve(int(sys.argv[1]))"
 )
 
 _terminated = threading.Event()

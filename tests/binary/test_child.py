@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from cula_core.child import Child, CrashError, Fork
+from cula_core.binary.child import Child, CrashError, Fork
 from cula_core.errors import CulaError
 
 either = pytest.mark.parametrize("kind", [Child, Fork])
@@ -44,7 +44,7 @@ def dying_with_a_fork_behind():
 def test_a_child_that_hangs_is_stopped_and_replaced(kind, monkeypatch):
     with closing(kind()) as child:
         with monkeypatch.context() as patch:
-            patch.setattr("cula_core.child.TIME_LIMIT", 0.1)
+            patch.setattr("cula_core.binary.child.TIME_LIMIT", 0.1)
             with pytest.raises(CrashError, match=r"limit of 0\.1 s"):
                 child.call(time.sleep, 600)
         assert child.call(abs, -3) == 3

@@ -4,7 +4,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from cula_core import installer
+from cula_core.dsl import installer
 
 PYTHON = "/my env/bin/python"
 
