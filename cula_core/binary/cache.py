@@ -19,7 +19,7 @@ from cutlass import cute
 from cula_core.binary.artifact import compile
 from cula_core.binary.store import Entry
 from cula_core.dispatch import log
-from cula_core.dispatch.fingerprint import fingerprint, source_digest
+from cula_core.dispatch.fingerprint import fingerprint, is_posed, source_digest
 from cula_core.dsl.directories import cache_directory
 from cula_core.dsl.host_code import tvm_ffi_object
 from cula_core.dsl.settings import switch
@@ -102,7 +102,7 @@ class CachedFunction:
         """The key's place on disk, or None if it has none."""
         code = (self._identity, self._sources, self._options, _CODE_SETTINGS)
         parts = (fingerprint, code, platform.machine(), _tvm_ffi_version(), _spelled(key))
-        if not (switch("CULA_CACHE", default=True) and all(self._sources)):
+        if is_posed() or not (switch("CULA_CACHE", default=True) and all(self._sources)):
             return None
         label = next((each for each in cast(Any, key) if isclass(each)), self._describe).__name__
         digest = hashlib.sha256(repr(parts).encode()).hexdigest()[:32]

@@ -2,7 +2,8 @@
 
 import hashlib
 import sys
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from functools import cache, lru_cache
 from pathlib import Path
 
@@ -15,19 +16,38 @@ from cula_core.dsl.target import target
 # A larger file, such as a library of compiled kernels, counts by its size.
 _MAX_READ = 1 << 20
 
+# No context variable: a GPU is posed for every thread.
+_pose = ""
+
 
 def fingerprint(arch: str | None = None) -> str:
     """A digest of the CuTeDSL build, the target, the policy in force and the code of every backend.
 
     It is the same in every process and on every machine that has those four alike.
     """
-    return _fingerprint(arch or target(), current_scope())
+    return _fingerprint(arch or target(), current_scope(), _pose)
+
+
+@contextmanager
+def fingerprinting_pose(name: str) -> Iterator[None]:
+    """In this block a GPU is posed, and the fingerprint is that pose's own. Equal names share their kernels."""
+    global _pose
+    before, _pose = _pose, name
+    try:
+        yield
+    finally:
+        _pose = before
+
+
+def is_posed() -> bool:
+    """Whether what is compiled now is for a GPU that is not there."""
+    return bool(_pose)
 
 
 @lru_cache(maxsize=1024)
-def _fingerprint(arch: str, scope: Scope) -> str:
+def _fingerprint(arch: str, scope: Scope, pose: str) -> str:
     build, registry = current_build(), scope.registry
-    parts = [str(build), str(build.cuda), target(arch), source_digest("cula_core"), registry.salt]
+    parts = [str(build), str(build.cuda), target(arch), source_digest("cula_core"), registry.salt, pose]
     parts += [text for layer in scope.layers if (text := str(layer))]
     parts += [_backend_digest(backend, registry.origins[name]) for name, backend in registry.backends.items()]
     return hashlib.sha256("\0".join(parts).encode()).hexdigest()[:32]

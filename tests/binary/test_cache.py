@@ -14,6 +14,7 @@ import pytest
 from cutlass import Float16, Float32
 
 import cula_core
+from cula_core.dispatch.fingerprint import fingerprinting_pose
 from cula_core.errors import ArgumentError
 from tests.support import python
 
@@ -88,6 +89,15 @@ def test_memory_serves_the_second_call_until_the_policy_changes(power, monkeypat
         assert power(Float32, arch="sm_90a") is not first
     assert {each.backend for each in decisions} == {"asm"}
     assert power(Float32, arch="sm_90a") is first
+
+
+def test_kernels_for_a_posed_card_mix_with_no_others_and_stay_off_the_disk(power, directory):
+    with fingerprinting_pose("a card"):
+        posed = power(Float32, arch="sm_90a")
+    assert not directory.exists()
+    assert power(Float32, arch="sm_90a") is not posed
+    with fingerprinting_pose("a card"), ThreadPoolExecutor(1) as pool:
+        assert pool.submit(power, Float32, arch="sm_90a").result() is posed
 
 
 def test_an_entry_loads_as_the_function_that_was_compiled(power):
