@@ -9,7 +9,7 @@ from unittest.mock import patch
 
 from cuda.bindings import driver
 
-from cula_core.dsl import card_change, trace
+from cula_core.dsl import trace
 from cula_core.dsl.target import arch_of, canonical, has_gpu
 from cula_core.errors import ArgumentError, UnknownNameError
 from cula_core.posing.card import Card, describing
@@ -109,5 +109,4 @@ def _change_card(*card: Card) -> None:
         for value in vars(module).values():
             if hasattr(value, "cache_clear"):
                 value.cache_clear()
-    card_change.announce()
     _latest_card[:] = card
