@@ -25,6 +25,8 @@ class Workspace:
     address: Integer
     blocks: Integer
     summaries: Integer
+    has_spares: Any = False
+    """Whether each block has a second state, to set its own aside in. A launch with `Pool.columns` needs that."""
 
     @classmethod
     def of(cls, rule: Retracer, problem: Problem) -> "Workspace":
@@ -33,10 +35,13 @@ class Workspace:
     def handover(self, block: Integer) -> Integer:
         return self.address + block * self.rule.shape.state_bytes
 
+    def spare(self, block: Integer) -> Integer:
+        return self.handover(self.blocks + block)
+
     def summary(self, index: Integer) -> Integer:
         shape = self.rule.shape
         size = shape.state_bytes + (4 * shape.key_size**2 if self.rule.mixes_channels else 256)
-        return self.handover(self.blocks) + index * size
+        return self.spare(self.blocks * self.has_spares) + index * size
 
     def initial(self, index: Integer) -> Integer:
         """There are fewer of them than blocks."""
