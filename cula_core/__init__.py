@@ -18,13 +18,15 @@ if TYPE_CHECKING:
     from cula_core.dispatch.fingerprint import fingerprint
     from cula_core.dispatch.query import explain, supports
     from cula_core.dispatch.scope import record, use
-    from cula_core.dsl.build import current_build
+    from cula_core.dsl.build import current_build, require_tested_build
     from cula_core.dsl.inline import inline_ptx
     from cula_core.dsl.target import arch_of, current_arch
     from cula_core.dsl.trace import in_kernel
     from cula_core.jobs.export.files import export
     from cula_core.simulator.session import simulate
     from cula_core.tensor_map import TensorMap
+
+__version__ = "0.3.0"
 
 __all__ = [
     "Artifact",
@@ -44,6 +46,7 @@ __all__ = [
     "inline_ptx",
     "ops",
     "record",
+    "require_tested_build",
     "simulate",
     "supports",
     "use",
@@ -56,6 +59,7 @@ _HOMES = {
     "arch_of": "dsl.target",
     "current_arch": "dsl.target",
     "current_build": "dsl.build",
+    "require_tested_build": "dsl.build",
     "export": "jobs.export.files",
     "Decision": "dispatch.decision",
     "fingerprint": "dispatch.fingerprint",
@@ -74,9 +78,9 @@ if not TYPE_CHECKING:
     def __getattr__(name: str) -> Any:
         if name not in __all__:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        from cula_core.dsl.build import current_build
+        from cula_core.dsl.build import import_cutlass
 
-        current_build()
+        import_cutlass()
         if name in ("compat", "ops"):
             return import_module(f"cula_core.{name}")
         value = globals()[name] = getattr(import_module(f"cula_core.{_HOMES[name]}"), name)

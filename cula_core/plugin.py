@@ -1,8 +1,8 @@
 """The plugin API: all that a backend needs, ours included. `API` is its version."""
 
-from cula_core.dsl.build import current_build
+from cula_core.dsl.build import import_cutlass
 
-current_build()
+import_cutlass()
 
 # ruff: noqa: E402
 from cula_core.dispatch.backend import API, Backend, Call

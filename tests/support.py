@@ -3,15 +3,18 @@
 import os
 import subprocess
 import sys
-from contextlib import nullcontext
+from contextlib import contextmanager, nullcontext
+from unittest.mock import patch
 
 import cutlass
 from cutlass import cute
 
 import cula_core
 from cula_core.binary.ptx import kernel_bodies
+from cula_core.dispatch import fingerprint, resolver
 from cula_core.dispatch.scope import current_registry
-from cula_core.dsl import raw
+from cula_core.dsl import build as loaded
+from cula_core.dsl import mlir, raw
 from cula_core.plugin import registered
 from cula_core.testing.evaluate import Machine
 
@@ -61,6 +64,28 @@ def emulator_available():
     from cula_emulate import backend
 
     return nullcontext() if backend.name in current_registry().backends else registered(backend)
+
+
+@contextmanager
+def posing_as(version):
+    """A context in which this CuTeDSL has another version number, and has not been used yet."""
+
+    def forget():
+        for remembering in (
+            loaded.identify,
+            loaded._admit,
+            mlir._load,
+            resolver.resolve,
+            fingerprint._fingerprint,
+        ):
+            remembering.cache_clear()
+
+    with patch.object(cutlass, "__version__", version):
+        forget()
+        try:
+            yield
+        finally:
+            forget()
 
 
 def python(code, **variables):

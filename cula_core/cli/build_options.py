@@ -7,6 +7,7 @@ import typer
 from cula_core.errors import ArgumentError
 from cula_core.jobs.compare import worker
 from cula_core.jobs.matrix.builds import BuildName
+from cula_core.jobs.matrix.environment import find_uv
 
 Builds = Annotated[
     list[str] | None,
@@ -30,4 +31,6 @@ def chosen(words: list[str] | None, extra: list[str] | None) -> list[BuildName |
     builds = worker.select(words or ()) or [None]
     if extra and builds == [None]:
         raise ArgumentError("--with installs a package beside another build. Add --build, or leave it out.")
+    if any(builds):
+        find_uv()
     return builds

@@ -26,7 +26,8 @@ def doctor(as_json: options.Json = False) -> None:
 def _render(health: Health) -> None:
     rows = [["cula-core", health.cula_core], ["Python", health.python]]
     if health.version:
-        rows.append(["CuTeDSL", f"{health.version}, flavour {health.flavour} (CUDA {health.cuda})"])
+        standing = "" if health.tested else ", untested"
+        rows.append(["CuTeDSL", f"{health.version}, flavour {health.flavour} (CUDA {health.cuda}){standing}"])
     else:
         rows.append(["CuTeDSL", "not usable"])
     rows.append(["wheels", "\n".join(map(" ".join, health.wheels.items())) or "none"])

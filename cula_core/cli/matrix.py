@@ -17,7 +17,7 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 from cula_core.cli import options, output
 from cula_core.dsl.directories import expand
 from cula_core.errors import ArgumentError
-from cula_core.jobs.matrix import builds, report, run, tables
+from cula_core.jobs.matrix import builds, environment, report, run, tables
 
 T = TypeVar("T")
 Names = list[str] | None
@@ -81,6 +81,8 @@ def matrix(
             "--op, --arch, --backend and --coverage choose the kit's cases. Leave them out here."
         )
     chosen = builds.select(build or ())
+    if not saved:
+        environment.find_uv()
     if command:
         outcomes = _each(chosen, jobs, 1, lambda name, _: run.run_command(name, command, extra or ()))
         failed = [outcome for outcome in outcomes if outcome.status != 0]

@@ -7,6 +7,7 @@ from types import MappingProxyType
 from cula_core.dispatch import contract, log, policy
 from cula_core.dispatch.backend import Backend, Call
 from cula_core.dispatch.decision import Candidate, Decision
+from cula_core.dispatch.registry import Registry
 from cula_core.dispatch.route import REHEARSAL_FAILED, Route
 from cula_core.dispatch.scope import Scope
 from cula_core.dsl.build import current_build
@@ -60,6 +61,8 @@ def resolve(
         name: _answer(backend, routes.get(name), call, plan)
         for name, backend in scope.registry.backends.items()
     }
+    if not call.build.tested:
+        _distrust_own_routes(answers, scope.registry)
     ranked = sorted(answers, key=lambda name: (-answers[name].priority, name))
     for name, failure in scope.registry.unloaded.items():
         answers[name] = _Answer(0, f"it did not load from {failure.origin.distribution}: {failure.reason}")
@@ -77,6 +80,8 @@ def resolve(
         _candidate(name, answers[name], chosen, plan) for name in (*ranked, *scope.registry.unloaded)
     )
     reason, advice = (_why(chosen, plan, answers), "") if chosen else _why_not(call, plan, candidates)
+    if chosen and not call.build.tested:
+        reason += f"; CuTeDSL {call.build.version} is untested, so asm ranks above cula-core's other backends"
     forced = plan.forced is not None and chosen in (plan.forced, None)
     decision = Decision(
         call.op, chosen, arch, forced, candidates, str(request), call.form.instruction, reason
@@ -135,6 +140,16 @@ def _answer(backend: Backend, route: Route | None, call: Call, plan: policy.Plan
         reason = f"{PREDICATE_RAISED} {contract.describe(error)}"
         _warn(backend.name, backend, call, reason)
         return _Answer(backend.priority, reason)
+
+
+def _distrust_own_routes(answers: dict[str, _Answer], registry: Registry) -> None:
+    """Rank our other backends below `asm`. The check of an untested release covers only inline PTX."""
+    if "asm" not in answers:
+        return
+    below = answers["asm"].priority - 1
+    for name, answer in answers.items():
+        if name != "asm" and registry.origins[name].distribution == "cula-core" and answer.priority > below:
+            answer.priority, answer.because = below, "nobody has tested it on this release"
 
 
 def _rehearse(route: Route, call: Call, on_target: bool) -> str | None:

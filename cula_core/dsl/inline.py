@@ -9,6 +9,7 @@ import cutlass
 from cutlass import cute
 
 from cula_core.dsl import mlir, raw, scalars, template, trace
+from cula_core.dsl.build import current_build
 from cula_core.errors import ArgumentError, UnsupportedError
 
 # True while a backend runs: the instruction then belongs to the line that called the op.
@@ -52,6 +53,7 @@ def inline_ptx(
     Returns the outputs and then the new `inout` values as a tuple, or None if there are none. With one class
     as `outputs` and no `inout`, returns that scalar.
     """
+    current_build()
     trace.require_kernel("inline_ptx")
     if trace.vectorizing():
         raise UnsupportedError(f"CuTeDSL cannot vectorise inline PTX. {trace.LEAVE_THE_LOOP}")

@@ -97,7 +97,7 @@ def check(installed: Sequence[Wheel]) -> tuple[list[Finding], list[Finding]]:
 
 def reinstall(installed: Sequence[Wheel]) -> str:
     """The shell command that gives a clean installation of the same release, or else of the newest tested."""
-    tested = (w.version for w in installed if w.name == MAIN and releases.is_supported(w.version))
+    tested = (w.version for w in installed if w.name == MAIN and releases.is_tested(w.version))
     version = next(tested, releases.RELEASES[-1])
     names = dict.fromkeys(wheel.name for wheel in installed)
     steps = [installer.uninstall(*names)] if names else []

@@ -13,19 +13,24 @@ def install(*words: str) -> str:
 
 
 def uninstall(*names: str) -> str:
-    return _command("uninstall", *([] if _uses_uv() else ["-y"]), *names)
+    return _command("uninstall", *([] if _uv() else ["-y"]), *names)
 
 
 def _command(action: str, *words: str) -> str:
-    if not _uses_uv():
-        return shlex.join([sys.executable, "-m", "pip", action, *words])
-    uv = ["uv"] if shutil.which("uv") else [sys.executable, "-m", "uv"]  # cula-core depends on it
-    return shlex.join([*uv, "pip", action, "--python", sys.executable, *words])
+    if uv := _uv():
+        return shlex.join([*uv, "pip", action, "--python", sys.executable, *words])
+    pip = shlex.join([sys.executable, "-m", "pip", action, *words])
+    return pip if find_spec("pip") else f"{shlex.join([sys.executable, '-m', 'ensurepip'])} && {pip}"
 
 
-def _uses_uv() -> bool:
+def _uv() -> list[str] | None:
+    """The words that start uv, if there is one and this environment is not pip's."""
     try:
         installer = (distribution("cula-core").read_text("INSTALLER") or "").strip()
     except PackageNotFoundError:
         installer = ""
-    return installer == "uv" or find_spec("pip") is None
+    if installer != "uv" and find_spec("pip"):
+        return None
+    if shutil.which("uv"):
+        return ["uv"]
+    return [sys.executable, "-m", "uv"] if find_spec("uv") else None

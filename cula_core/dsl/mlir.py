@@ -31,19 +31,19 @@ _RELIED_ON = {
     "dialects.nvvm": (),
     "dialects.vector": ("bitcast", "extract", "from_elements"),
 }
+_ADVICE = "`cula doctor` gives the repair."
 _PATHS = {path.removeprefix("dialects."): path for path in _RELIED_ON}
 
 
 @cache
 def _load(path: str) -> Any:
     build = current_build()
-    advice = "Install a supported release; `cula doctor` checks the installation."
     try:
         module = import_module(f"cutlass._mlir.{path}")
     except ImportError as error:
-        raise BuildError(f"CuTeDSL {build} has no usable `{path}` bindings ({error}). {advice}") from error
+        raise BuildError(f"CuTeDSL {build} has no usable `{path}` bindings ({error}). {_ADVICE}") from error
     if missing := [name for name in _RELIED_ON[path] if not hasattr(module, name)]:
-        raise BuildError(f"CuTeDSL {build} lacks `{path}.{missing[0]}`, which cula-core needs. {advice}")
+        raise BuildError(f"CuTeDSL {build} lacks `{path}.{missing[0]}`, which cula-core needs. {_ADVICE}")
     return module
 
 

@@ -1,5 +1,6 @@
 """The CuTeDSL builds that cula-core is tested on. This list drives the run-time check and CI."""
 
+from packaging.specifiers import SpecifierSet
 from packaging.version import InvalidVersion, Version
 
 RELEASES = (
@@ -28,8 +29,11 @@ GENERATIONS = ("4.4.2", "4.5.3[cu13]", "4.7.1", "4.9.1")
 
 RANGE = f"the final releases from {RELEASES[0]} to {RELEASES[-1]}, except 4.5.0"
 
+# The plain requirement: the releases that get a trial if they are untested. A development build counts as its release.
+ADMITTED = SpecifierSet(f">={RELEASES[0]},<5,!=4.5.0")
 
-def is_supported(version: str) -> bool:
+
+def is_tested(version: str) -> bool:
     """Whether `version` is a tested release. A local label (`4.7.1+corp`) does not change the release."""
     try:
         return Version(Version(version).public) in map(Version, RELEASES)

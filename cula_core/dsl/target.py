@@ -105,6 +105,12 @@ def has_gpu() -> bool:
     return bool(status == driver.CUresult.CUDA_SUCCESS and count > 0)
 
 
+def probe() -> None:
+    """Raise unless this build names its architectures, and tells which one a compile targets."""
+    known_archs()
+    _dsl()
+
+
 @cache
 def _traced(name: str) -> str:
     return canonical(name)
@@ -121,5 +127,5 @@ def _dsl() -> Any:
     from cutlass.cutlass_dsl import CuTeDSL
 
     if not (hasattr(CuTeDSL, "_get_dsl") and hasattr(CuTeDSL, "get_arch_enum")):
-        raise BuildError(f"CuTeDSL {build} does not tell its target. Install a supported release.")
+        raise BuildError(f"CuTeDSL {build} does not tell its target.")
     return CuTeDSL._get_dsl()

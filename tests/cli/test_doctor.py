@@ -1,6 +1,7 @@
 """Each case runs the real command. A broken CuTeDSL is a fake one, earlier on the import path."""
 
 import json
+import os
 import re
 
 import cutlass
@@ -67,6 +68,24 @@ def test_the_repair_fits_the_cause(cula, fake_cutlass, monkeypatch, source, advi
     (problem,) = json.loads(cula("doctor", "--json", status=1).stdout)["problems"]
     assert advice in problem["advice"]
     assert re.search(command, problem["command"])
+
+
+def test_an_untested_release_is_a_note_or_a_problem_by_its_check(cula, tmp_path, monkeypatch):
+    fake = tmp_path / "sitecustomize.py"
+    fake.write_text("import cutlass\ncutlass.__version__ = '4.99.0'\n")
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
+    result = cula("doctor", "--json")
+    report = json.loads(result.stdout)
+    (note,) = report["notes"]
+    assert (report["ok"], report["tested"], result.stderr) == (True, False, "")
+    assert "4.99.0 is untested" in note["what"]
+    assert "`asm` backend serves" in note["what"]
+    assert "CULA_ALLOW_UNTESTED=1" in note["advice"]
+
+    fake.write_text(f"{fake.read_text()}from cula_core.dsl import inline\ninline._emit = None\n")
+    (problem,) = json.loads(cula("doctor", "--json", status=1).stdout)["problems"]
+    assert "fails cula-core's check" in problem["what"]
+    assert "pip install" in problem["command"]
 
 
 def test_damaged_files_are_found_even_when_the_import_fails(cula, fake_cutlass, tmp_path):

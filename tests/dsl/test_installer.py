@@ -7,19 +7,22 @@ import pytest
 from cula_core.dsl import installer
 
 PYTHON = "/my env/bin/python"
+PIP = [PYTHON, "-m", "pip", "uninstall", "-y"]
 
 
 @pytest.mark.parametrize(
-    ("recorded", "has_pip", "has_uv", "words"),
+    ("recorded", "modules", "on_path", "words"),
     [
-        ("pip\n", True, True, [PYTHON, "-m", "pip", "uninstall", "-y"]),
-        ("uv", True, True, ["uv", "pip", "uninstall", "--python", PYTHON]),
-        ("Poetry 2.1", False, False, [PYTHON, "-m", "uv", "pip", "uninstall", "--python", PYTHON]),
+        ("pip\n", {"pip", "uv"}, True, PIP),
+        ("uv", {"pip"}, True, ["uv", "pip", "uninstall", "--python", PYTHON]),
+        ("uv", {"pip"}, False, PIP),
+        ("Poetry 2.1", {"uv"}, False, [PYTHON, "-m", "uv", "pip", "uninstall", "--python", PYTHON]),
+        ("Poetry 2.1", set(), False, [PYTHON, "-m", "ensurepip", "&&", *PIP]),
     ],
 )
-def test_a_command_uses_this_environments_installer(monkeypatch, recorded, has_pip, has_uv, words):
+def test_a_command_uses_this_environments_installer(monkeypatch, recorded, modules, on_path, words):
     monkeypatch.setattr(sys, "executable", PYTHON)
     monkeypatch.setattr(installer, "distribution", lambda _: SimpleNamespace(read_text=lambda _: recorded))
-    monkeypatch.setattr(installer, "find_spec", lambda _: has_pip or None)
-    monkeypatch.setattr(installer.shutil, "which", lambda _: has_uv)
+    monkeypatch.setattr(installer, "find_spec", lambda name: name in modules or None)
+    monkeypatch.setattr(installer.shutil, "which", lambda _: on_path)
     assert shlex.split(installer.uninstall("a[b]")) == [*words, "a[b]"]

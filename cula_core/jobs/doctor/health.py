@@ -24,6 +24,7 @@ class Health:
     cula_core: str = ""
     python: str = ""
     version: str | None = None
+    tested: bool | None = None
     flavour: str | None = None
     cuda: str | None = None
     wheels: dict[str, str] = field(default_factory=dict)

@@ -12,9 +12,12 @@ from cula_core.binary.failure import describe
 from cula_core.dispatch import log
 from cula_core.dsl import build, installation, mlir, releases, target
 from cula_core.dsl.installation import Finding
-from cula_core.errors import BuildError, CulaError, UntestedBuildWarning
+from cula_core.dsl.settings import switch
+from cula_core.errors import ArgumentError, BuildError, CulaError, UntestedBuildWarning
 from cula_core.jobs.doctor import repairs
 from cula_core.jobs.doctor.health import BackendState, Health
+
+_GET_TESTED = "Install a tested release:"
 
 
 def survey() -> Iterator[tuple[Health, Finding | None]]:
@@ -29,12 +32,14 @@ def _steps(health: Health) -> Iterator[Finding]:
     """Fill in `health`. Before each step that could kill the process, yield its name and its repair."""
     with _setting(health):
         log.configure(os.environ.get("CULA_LOG", ""))
-    allow_untested = False
     with _setting(health):
-        allow_untested = build.allow_untested()
-    reinstall = installation.reinstall(installation.wheels(sys.path))
+        switch(build.ALLOW, default=False)
     yield repairs.for_import("Importing CuTeDSL", None)
-    if not _check_build(health, allow_untested, reinstall):
+    if not (found := _identify(health)):
+        return
+    yield Finding(f"Checking CuTeDSL {found.version}", _GET_TESTED, _reinstall())
+    warnings.simplefilter("ignore", UntestedBuildWarning)  # it becomes a note
+    if not (_check_tested(health, found) if found.tested else _check_untested(health, found)):
         return
     yield Finding("Asking for the GPU and the target", "Check the CUDA driver, and CUTE_DSL_ARCH.")
     health.gpu = target.has_gpu()
@@ -49,24 +54,20 @@ def _steps(health: Health) -> Iterator[Finding]:
     _check_backends(health)
 
 
-def _check_build(health: Health, allow_untested: bool, reinstall: str) -> bool:
-    """Identify the build, and say whether cula-core can use it."""
+def _identify(health: Health) -> build.Build | None:
     try:
         found = build.identify()
     except BuildError as error:
-        what = re.sub(r" (`cula doctor` gives|Install it with|Install one,) .*", "", str(error))
-        health.problems.append(repairs.for_import(what, error))
-        return False
-    health.version, health.flavour = str(found.version), found.flavour
+        health.problems.append(_repair(error))
+        return None
+    health.version, health.flavour, health.tested = str(found.version), found.flavour, found.tested
     health.cuda = ".".join(map(str, found.cuda))
-    if not releases.is_supported(health.version):
-        what = f"CuTeDSL {found.version} is untested: cula-core supports {releases.RANGE}."
-        if not allow_untested:
-            advice = "Set CULA_ALLOW_UNTESTED=1 to try it, or install a tested release:"
-            health.problems.append(Finding(what, advice, reinstall))
-            return False
-        health.notes.append(Finding(what, "CULA_ALLOW_UNTESTED lets it through."))
-    elif found.flavour != "cu12" and f"{found.version.base_version}[{found.flavour}]" not in releases.BUILDS:
+    return found
+
+
+def _check_tested(health: Health, found: build.Build) -> bool:
+    """Whether cula-core can use this installation of a tested release."""
+    if found.flavour != "cu12" and f"{found.version.base_version}[{found.flavour}]" not in releases.BUILDS:
         health.notes.append(
             Finding(
                 f"CuTeDSL {found.version} is tested, but not in its {found.flavour} flavour.",
@@ -74,14 +75,38 @@ def _check_build(health: Health, allow_untested: bool, reinstall: str) -> bool:
             )
         )
     try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore", UntestedBuildWarning)
-            mlir.probe()
+        mlir.probe()
     except BuildError as error:
-        what = str(error).partition(" Install a supported release")[0]
-        health.problems.append(repairs.for_import(what, error))
+        health.problems.append(_repair(error))
         return False
     return True
+
+
+def _check_untested(health: Health, found: build.Build) -> bool:
+    """Whether cula-core can use this untested release."""
+    try:
+        objection = build.objection(found)
+    except ArgumentError:  # the setting, which is a problem already
+        return False
+    if objection:
+        health.problems.append(Finding(objection, _GET_TESTED, _reinstall()))
+        return False
+    if switch(build.ALLOW, default=False):
+        kernels = f"{build.ALLOW}=1 lets cula_kernels run on it too."
+    else:
+        kernels = f"cula_kernels refuses to run on it, unless {build.ALLOW}=1."
+    health.notes.append(Finding(build.caution(found), kernels))
+    return True
+
+
+def _repair(error: BuildError) -> Finding:
+    """`error`, with a repair for this environment in place of its own advice."""
+    what = re.sub(r" (`cula doctor` gives|Install it with|For a tested release,) .*", "", str(error))
+    return repairs.for_import(what, error)
+
+
+def _reinstall() -> str:
+    return installation.reinstall(installation.wheels(sys.path))
 
 
 def _check_backends(health: Health) -> None:

@@ -20,12 +20,17 @@ from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
 from cula_core.binary import child
+from cula_core.dsl import installer
 from cula_core.dsl.directories import cache_directory
 from cula_core.errors import BuildError
 from cula_core.jobs.matrix.builds import BuildName
 
 _OWN_PACKAGES = ("cula_core", "cula_backends", "cula_kernels")
-_IDENTIFY = "from cula_core.dsl.build import identify; print(identify())"
+# This also leaves bytecode for what it imports. Under PYTHONDONTWRITEBYTECODE nothing else would, and
+# every process in the environment would compile CuTeDSL anew.
+_IDENTIFY = (
+    "import sys, cula_core.dsl.build as build; sys.dont_write_bytecode = False; print(build.identify())"
+)
 
 
 @dataclass(frozen=True)
@@ -66,6 +71,18 @@ def environment(build: BuildName, extra: Sequence[str] = ()) -> Iterator[Environ
                 f"Cannot make an environment ({error}). Set CULA_CACHE_DIR to a writable directory."
             ) from None
         yield result
+
+
+def find_uv() -> str:
+    """The program that installs other builds. Call it before a command starts on several."""
+    try:
+        import uv
+    except ImportError:
+        raise BuildError(
+            "Installing other CuTeDSL builds needs uv, which comes with the extra `builds`: "
+            f"run `{installer.install('cula-core[builds]')}`."
+        ) from None
+    return uv.find_uv_bin()
 
 
 def _entry_points() -> importlib_metadata.EntryPoints:
@@ -140,8 +157,6 @@ def _install(
 
 
 def _uv(build: BuildName, *arguments: str) -> None:
-    import uv  # the environments that it makes do not have it, and `cula` runs in them too
-
-    done = child.run([uv.find_uv_bin(), "--quiet", *arguments])
+    done = child.run([find_uv(), "--quiet", *arguments])
     if done.returncode:
         raise BuildError(f"Cannot install CuTeDSL {build}. uv says:\n{done.stderr.strip()[-1200:]}")

@@ -1,19 +1,31 @@
-import importlib_metadata
+from pathlib import Path
+
 import pytest
+import tomlkit
 from packaging.requirements import Requirement
 
 from cula_core.dsl import releases
 from cula_core.errors import ArgumentError
 from cula_core.jobs.matrix.builds import BuildName, select
 
-PUBLISHED_BUT_UNTESTED = ["4.3.5", "4.4.0", "4.4.1", "4.5.0"]
+PROJECT = tomlkit.parse((Path(__file__).parents[3] / "pyproject.toml").read_text())["project"]
+EXTRAS = PROJECT["optional-dependencies"]
 
 
-def test_the_dependency_bounds_admit_exactly_the_tested_releases():
-    requirements = map(Requirement, importlib_metadata.requires("cula-core"))
-    (bounds,) = [each.specifier for each in requirements if each.name == "nvidia-cutlass-dsl"]
-    candidates = [*PUBLISHED_BUT_UNTESTED, *releases.RELEASES, "4.9.1", "4.10.0", "5.0.0"]
+def required(lines):
+    return {requirement.name: requirement for requirement in map(Requirement, lines)}
+
+
+def test_the_plain_requirement_admits_what_gets_a_trial():
+    assert required(PROJECT["dependencies"])["nvidia-cutlass-dsl"].specifier == releases.ADMITTED
+
+
+def test_the_extra_admits_exactly_the_tested_releases():
+    bounds = required(EXTRAS["tested"])["nvidia-cutlass-dsl"].specifier
+    next_patch = f"{releases.RELEASES[-1]}.1"
+    candidates = ["4.3.5", "4.4.0", "4.4.1", "4.5.0", *releases.RELEASES, next_patch, "4.99.0", "5.0.0"]
     assert tuple(bounds.filter(candidates)) == releases.RELEASES
+    assert all("tested" in required(EXTRAS[extra])["cula-core"].extras for extra in ("torch", "dev"))
 
 
 def test_every_generation_is_a_tested_build():
@@ -27,10 +39,10 @@ def test_builds_as_people_type_them(text):
 
 
 def test_a_selection_is_ordered_and_has_no_repeats():
-    assert list(map(str, select(["Newest, 4.7.1[cu13]", "4.7.1", "4.9.0"]))) == [
+    assert list(map(str, select(["Newest, 4.7.1[cu13]", "4.7.1", releases.RELEASES[-1]]))) == [
         "4.7.1",
         "4.7.1[cu13]",
-        "4.9.0",
+        releases.RELEASES[-1],
     ]
 
 

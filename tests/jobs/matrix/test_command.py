@@ -60,13 +60,13 @@ def test_a_build_that_does_not_install_is_a_finding(local):
 
 
 def test_a_command_runs_on_each_build_with_no_shell(local):
-    code = "import os, sys; print(sys.argv[1]); sys.exit(os.environ['CULA_BUILD'] == '4.9.0')"
-    result = matrix("-b", "oldest,newest,4.5.1", "--json", "--", sys.executable, "-c", code, "$HOME; *")
+    code = "import os, sys; print(sys.argv[1]); sys.exit(os.environ['CULA_BUILD'] == '4.7.1')"
+    result = matrix("-b", "oldest,4.7.1,4.5.1", "--json", "--", sys.executable, "-c", code, "$HOME; *")
     assert result.exit_code == 1
     assert [tuple(each.values()) for each in json.loads(result.stdout)] == [
         ("4.4.2", 0, "$HOME; *\n"),
         ("4.5.1", None, "Cannot install CuTeDSL 4.5.1."),
-        ("4.9.0", 1, "$HOME; *\n"),
+        ("4.7.1", 1, "$HOME; *\n"),
     ]
 
 
@@ -125,6 +125,17 @@ def test_a_damaged_report_is_a_usage_error(tmp_path, text, cause):
 def test_usage_errors_come_before_any_environment(monkeypatch, arguments):
     monkeypatch.setattr(run, "environment", None)
     assert matrix(*arguments).exit_code == 2
+
+
+@pytest.mark.parametrize(
+    "words", [["matrix"], ["matrix", "true"], ["compare", "ex2", "-b", "oldest"], ["check", "-b", "oldest"]]
+)
+def test_a_command_that_installs_builds_names_the_missing_extra_in_one_line(monkeypatch, words):
+    monkeypatch.setitem(sys.modules, "uv", None)
+    result = CliRunner().invoke(app, words, catch_exceptions=False)
+    (line,) = result.output.splitlines()
+    assert result.exit_code == 1
+    assert "cula-core[builds]" in line
 
 
 def test_an_unwritable_cache_names_the_setting(monkeypatch, tmp_path):
