@@ -35,6 +35,7 @@ def pytest_configure(config):
     if (path := config.getoption("--summary")) and not hasattr(config, "workerinput"):
         config.pluginmanager.register(Summary(path, config.getoption("--simulate")))
     config.addinivalue_line("markers", "hardware: a `gpu` test that means nothing on the simulator")
+    config.addinivalue_line("markers", "simulated(*archs, **cases): CI runs it; see tests/selection.py")
     if (arch := config.getoption("--simulate")) and ("/" in arch or ".py" in arch or arch == "tests"):
         raise pytest.UsageError(f"--simulate took {arch} for an architecture. Put paths before it.")
 
@@ -67,13 +68,10 @@ def pytest_runtest_setup(item):
 
 
 @pytest.fixture(autouse=True)
-def no_inherited_settings(monkeypatch, request):
+def no_inherited_settings(monkeypatch):
     for name in ("CULA_BACKEND", "CULA_LOG", "CULA_ALLOW_UNTESTED"):
         monkeypatch.delenv(name, raising=False)
     monkeypatch.setenv("CULA_CACHE", "off")
-    path, kernels = request.node.path, Path(__file__).parent / "kernels"
-    if simulated(request.node) and path.is_relative_to(kernels) and path.parent.name != "blackwell":
-        monkeypatch.setenv("CULA_BACKEND", "asm")  # it traces fastest
 
 
 @pytest.fixture

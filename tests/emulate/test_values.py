@@ -12,7 +12,7 @@ from cula_core import ops
 from tests.ops.conftest import Device
 from tests.support import inputs_of
 
-pytestmark = pytest.mark.gpu
+pytestmark = [pytest.mark.gpu, pytest.mark.simulated("sm_100a")]
 
 E2M1 = np.array([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6])
 UE4M3 = np.array([(8 * (code > 7) + code % 8) * 2.0 ** (max(code >> 3, 1) - 10) for code in range(127)])

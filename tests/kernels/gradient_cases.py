@@ -1,13 +1,21 @@
 """The gradients of a prefill call, and autograd through the float64 recurrence to judge them."""
 
+from functools import partial
+
 import torch
 
-from tests.kernels.prefill_cases import reference, relative_rms, run
+from tests.kernels.prefill_cases import make_call, reference, relative_rms, run
 
 LIMITS = dict.fromkeys(("q", "k", "v", "dt_bias", "initial_state"), 0.008) | dict.fromkeys(
     ("g", "beta", "A_log"), 0.02
 )
-DRAWS = 6
+ENOUGH_HEADS = 16
+"""`A_log`, and Gated DeltaNet's `dt_bias`, get one sum over all tokens for each head, and a sum may cancel.
+
+The relative error of two such sums is past its limit in up to 8% of draws, and that of sixteen in under 0.1%.
+"""
+
+training_call = partial(make_call, heads=ENOUGH_HEADS)
 
 
 def seeds_for(call):
@@ -31,44 +39,23 @@ def gradients(call, seeds, function=run):
     return dict(zip(leaves, found, strict=True))
 
 
-def errors(found, expected, call=None, seeds=None):
-    """Relative, but for gradients that should be all zeros.
-
-    With few heads, a gate's parameter gets a few sums over all tokens, and the signs of the seeds may make one cancel.
-    Given the `call` and its `seeds`, such a gradient that is over its limit is judged by the size that it usually has.
-    """
-    measured = {
+def errors(found, expected):
+    """Relative, but for gradients that should be all zeros."""
+    return {
         name: relative_rms(found[name], x) if x.any() else float(found[name].abs().max())
         for name, x in expected.items()
     }
-    sums = [name for name in ("A_log", "dt_bias") if name in found and found[name].numel() < 8]
-    over = [name for name in sums if expected[name].any() and measured[name] > LIMITS["A_log"]]
-    if call and over:
-        draws = [gradients(call, with_other_signs(seeds), reference) for _ in range(DRAWS)]
-        for name in over:
-            usual = float(torch.stack([each[name] for each in draws]).norm()) / DRAWS**0.5
-            measured[name] *= min(1, float(expected[name].norm()) / usual)
-    return measured
 
 
-def with_other_signs(seeds):
-    return [x if x is None else x * torch.randn_like(x).sign() for x in seeds]
-
-
-def limits_for(found):
-    """A `dt_bias` of a few numbers gets a few sums, as `A_log` does, and so has its limit."""
-    is_few = "dt_bias" in found and found["dt_bias"].numel() < 8
-    return LIMITS | {"dt_bias": LIMITS["A_log"]} if is_few else LIMITS
-
-
-def assert_gradients_match(call, seeds=None, function=run):
+def assert_gradients_match(call, seeds=None, function=run, *, head_sums=True):
+    """A test that needs fewer than `ENOUGH_HEADS` passes `head_sums=False`, and leaves those sums to other tests."""
     seeds = seeds or seeds_for(call)
     found = gradients(call, seeds, function)
     assert {name: (x.shape, x.dtype) for name, x in found.items()} == {
         name: (call[name].shape, call[name].dtype) for name in found
     }
-    measured = errors(found, gradients(call, seeds, reference), call, seeds)
-    assert {name: error for name, error in measured.items() if not error <= limits_for(found)[name]} == {}, (
-        measured
-    )
+    measured = errors(found, gradients(call, seeds, reference))
+    if not head_sums:
+        measured = {name: x for name, x in measured.items() if found[name].shape != (call["v"].shape[2],)}
+    assert {name: error for name, error in measured.items() if not error <= LIMITS[name]} == {}
     return found

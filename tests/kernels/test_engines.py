@@ -13,7 +13,7 @@ from tests.kernels import pool_cases
 from tests.kernels.pool_cases import make_call, packed, reference, relative_rms
 from tests.test_docs import PROGRAMS
 
-pytestmark = pytest.mark.gpu
+pytestmark = [pytest.mark.gpu, pytest.mark.simulated("sm_90a")]
 KDA = {"heads": 2, "value_heads": 2, "gate": "bounded", "gate_dtype": torch.bfloat16}
 GDN = {"heads": 1, "value_heads": 2, "family": "gdn", "gate_dtype": torch.bfloat16}
 LIGHTNING = {

@@ -14,7 +14,7 @@ torch = pytest.importorskip("torch", exc_type=ImportError)
 import cula_kernels
 from cula_core.errors import UnsupportedError
 from tests.kernels import pool_cases
-from tests.kernels.gradient_cases import assert_gradients_match
+from tests.kernels.gradient_cases import assert_gradients_match, training_call
 from tests.kernels.prefill_cases import assert_matches, families, make_call
 
 # fla and Triton warn on import.
@@ -67,17 +67,19 @@ def test_the_arguments_are_those_of_fla(name, fla):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("family", families(names=("kda", "lightning")))
+@pytest.mark.simulated("sm_90a")
 def test_fla_runs_and_trains_on_our_kernels_and_ignores_strays(family, fla, calls):
     function, name = (
         (fla.chunk_kda, "chunk_kda") if family == "kda" else (fla.chunk_lightning_attn, "chunk_simple_gla")
     )
-    call = make_call(family, 40)
+    call = training_call(family, 40)
     assert_matches(call, function(**call, use_cache=True))
     assert_gradients_match(call, function=lambda call: function(**call))
     assert calls() == {name: (2, 0)}
 
 
 @pytest.mark.gpu
+@pytest.mark.simulated("sm_90a")
 def test_parameters_in_a_models_shapes_get_gradients_in_those_shapes(fla, calls):
     call = make_call("kda", 20)
     found = []
@@ -94,6 +96,7 @@ def test_parameters_in_a_models_shapes_get_gradients_in_those_shapes(fla, calls)
 
 
 @pytest.mark.gpu
+@pytest.mark.simulated("sm_90a")
 def test_short_prompts_with_fp32_queries_and_keys_under_autocast(fla, calls):
     call = make_call("kda", 5)
     with bf16_autocast():
@@ -103,6 +106,7 @@ def test_short_prompts_with_fp32_queries_and_keys_under_autocast(fla, calls):
 
 
 @pytest.mark.gpu
+@pytest.mark.simulated("sm_90a")
 def test_gated_delta_rule_token_by_token(fla, calls):
     call = make_call("kda", 5, gate="softplus")
     call |= {"g": call["g"][..., 0], "dt_bias": call["dt_bias"][:2]}
@@ -113,6 +117,7 @@ def test_gated_delta_rule_token_by_token(fla, calls):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("name", ["chunk_simple_gla", "fused_recurrent_simple_gla"])
+@pytest.mark.simulated("sm_90a")
 def test_simple_gla_with_a_constant_gate_as_ling_gives_it(name, fla, calls):
     call = make_call("lightning", 20, batch=2)
     del call["layer_idx"], call["num_layers"]
@@ -124,6 +129,7 @@ def test_simple_gla_with_a_constant_gate_as_ling_gives_it(name, fla, calls):
 
 
 @pytest.mark.gpu
+@pytest.mark.simulated("sm_90a")
 def test_flas_entry_for_a_pool(fla, calls):
     call = pool_cases.make_call(by_channel=True)
     expected, tokens = pool_cases.reference(call), dict(call)
@@ -135,6 +141,7 @@ def test_flas_entry_for_a_pool(fla, calls):
 
 
 @pytest.mark.gpu
+@pytest.mark.simulated("sm_90a")
 def test_a_gate_that_varies_is_left_to_fla(fla, calls, monkeypatch):
     module = inspect.getmodule(inspect.unwrap(fla.fused_recurrent_simple_gla))
     monkeypatch.setattr(module, "fused_recurrent", lambda **_: ("fla's", "result"))
@@ -147,6 +154,7 @@ def test_a_gate_that_varies_is_left_to_fla(fla, calls, monkeypatch):
 
 
 @pytest.mark.gpu
+@pytest.mark.simulated("sm_90a")
 def test_other_calls_go_to_fla_with_one_warning_a_reason(fla, calls, their_chunk_kda, monkeypatch):
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
@@ -163,6 +171,7 @@ def test_other_calls_go_to_fla_with_one_warning_a_reason(fla, calls, their_chunk
 
 
 @pytest.mark.gpu
+@pytest.mark.simulated("sm_90a")
 def test_a_card_that_we_cannot_serve_is_left_to_fla(fla, calls, their_chunk_kda, monkeypatch):
     monkeypatch.setattr(cula_kernels.fla, "card_of", lambda _: SimpleNamespace(arch="sm_75"))
     with pytest.warns(cula_kernels.fla.FallbackWarning, match="There is no kernel for"):

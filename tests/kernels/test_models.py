@@ -60,6 +60,7 @@ def without_us(model):
 @pytest.mark.parametrize(
     "autocast", [False, pytest.param(True, marks=pytest.mark.hardware)], ids=["bf16", "autocast"]
 )
+@pytest.mark.simulated("sm_90a")
 def test_a_training_step(name, autocast):
     model = build(name, layers=2, heads=2).train().to(torch.float32 if autocast else torch.bfloat16)
     text = torch.randint(2, 1024, (2, 80), device="cuda")
@@ -81,6 +82,7 @@ def test_a_training_step(name, autocast):
 
 
 @pytest.mark.parametrize("prompt", [5, 70])
+@pytest.mark.simulated("sm_90a", prompt=70)
 def test_generation(name, prompt):
     """The logits of each new token are those that one pass over the whole text gives without us."""
     model, new = build(name, layers=2, heads=2).eval(), 6

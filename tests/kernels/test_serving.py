@@ -29,6 +29,7 @@ def with_long_memory(call):
     ("pool_dtype", "by_channel"), [(torch.float32, False), (torch.bfloat16, True)], ids=["fp32", "bf16"]
 )
 @pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.simulated("sm_90a", family=["kda", "lightning"], pool_dtype=torch.bfloat16)
 def test_two_requests_that_start_from_checkpoints(family, pool_dtype, by_channel):
     torch.manual_seed(0)
     call = make_call(2, 1, 2, family=family, length=80, slots=7, pool_dtype=pool_dtype, by_channel=by_channel)

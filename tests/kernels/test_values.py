@@ -11,10 +11,10 @@ torch = pytest.importorskip("torch", exc_type=ImportError)
 
 import cula_kernels
 from tests.kernels import pool_cases, prefill_cases
-from tests.kernels.gradient_cases import assert_gradients_match
+from tests.kernels.gradient_cases import assert_gradients_match, training_call
 from tests.kernels.prefill_cases import families, form, make_call, reference, relative_rms
 
-pytestmark = pytest.mark.gpu
+pytestmark = [pytest.mark.gpu, pytest.mark.simulated("sm_90a")]
 GATES = [("kda", "bounded"), ("kda", "softplus"), ("kda", "ready"), ("lightning", None)]
 
 
@@ -66,15 +66,17 @@ def test_sequences_token_by_token(family):
 
 
 @pytest.mark.parametrize("family", families())
+@pytest.mark.simulated("sm_90a")
+@pytest.mark.simulated("sm_80", "sm_100a", "sm_120a", family="kda")
 def test_prefill_and_its_gradients(family):
-    call = make_call(family, lengths=[70, 0, 17], shift=-3)
+    call = training_call(family, lengths=[70, 0, 17], shift=-3)
     prefill_cases.assert_matches(call)
     assert_gradients_match(call)
 
 
 @form("softplus")
 def test_gates_too_steep_for_one_product():
-    call = make_call("kda", 50, sizes=(64, 64), dtype=torch.float16, gate="softplus")
+    call = training_call("kda", 50, sizes=(64, 64), dtype=torch.float16, gate="softplus")
     call["g"] = torch.where(torch.rand_like(call["g"]) < 0.1, 100, call["g"] - 3)
     prefill_cases.assert_matches(call)
     assert_gradients_match(call)

@@ -39,6 +39,12 @@ def pytest_generate_tests(metafunc):
         metafunc.parametrize("device", backends, indirect=True)
 
 
+def pytest_itemcollected(item):
+    """CI simulates every value test under `asm`, which has every form: on sm_90a, unless the test says otherwise."""
+    if "device" in item.fixturenames and not item.get_closest_marker("simulated"):
+        item.add_marker(pytest.mark.simulated("sm_90a", device="asm"))
+
+
 class Device:
     """Launches kernels with the ops under test forced to one backend."""
 

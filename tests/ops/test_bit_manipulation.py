@@ -156,6 +156,7 @@ def count_on_the_host(out: cute.Pointer, x: Int32):
 
 
 @pytest.mark.gpu
+@pytest.mark.simulated("sm_90a")
 def test_counts_run_in_host_code():
     import torch
 

@@ -9,6 +9,8 @@ import cula_core
 from cula_core import ops
 from cula_kernels.device.flow import await_phase, when
 
+pytestmark = pytest.mark.simulated("sm_100a", device="asm")
+
 COLUMNS, N = 64, 32
 A_COLUMN, A_SCALES, B_SCALES = 32, 40, 44
 E2M1 = np.array([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6])

@@ -148,6 +148,7 @@ def test_ldmatrix(device, num, trans):
 @pytest.mark.parametrize(
     ("shape", "src_format"), [("m16n16", None), ("m16n16", "b6x16_p32"), ("m8n16", "b4x16_p64")]
 )
+@pytest.mark.simulated("sm_100a", device="asm")
 def test_ldmatrix_of_bytes(device, shape, src_format):
     """Needs Blackwell: `--simulate=sm_100a` runs it."""
     bits, square = int((src_format or "b8")[1]), shape == "m16n16"
@@ -171,6 +172,7 @@ def test_ldmatrix_of_bytes(device, shape, src_format):
 
 
 @pytest.mark.executes("stmatrix")
+@pytest.mark.simulated("sm_100a", device="asm")
 def test_stmatrix_of_bytes_has_cutes_layout(device):
     """Needs Blackwell: `--simulate=sm_100a` runs it."""
     places = []
@@ -242,6 +244,7 @@ def test_mma_sync_of_bytes(device):
 
 @pytest.mark.executes("mma_sync_block_scale")
 @pytest.mark.parametrize(("kind", "k", "blocks"), [("mxf8f6f4", 32, 1), ("mxf4", 64, 2), ("mxf4nvf4", 64, 4)])
+@pytest.mark.simulated("sm_120a", device="asm")
 def test_mma_sync_block_scale(device, kind, k, blocks):
     """Needs sm_120a: `--simulate=sm_120a` runs it."""
     generator, first = np.random.default_rng(k), {1: 3, 2: 2, 4: 0}[blocks]

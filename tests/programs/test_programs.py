@@ -13,7 +13,7 @@ from cula_core.pytest_plugin.acceptance import why_idle
 from tests.programs.program import CELLS, REGISTERS, Program, Reference, trace
 from tests.programs.steps import LANES
 
-pytestmark = pytest.mark.gpu
+pytestmark = [pytest.mark.gpu, pytest.mark.simulated("sm_90a", may_skip="reaches the same bindings publicly")]
 
 # Programs to a kernel. Each has its own table in memory: a row of 64-bit slots for each lane.
 BATCH = 10

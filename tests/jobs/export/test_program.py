@@ -43,6 +43,7 @@ def test_with_no_device_it_links_and_reports_the_error(tmp_path):
 
 
 @pytest.mark.gpu
+@pytest.mark.simulated("sm_90a")
 def test_its_results_are_right(tmp_path, request):
     written = cula_core.export(*example(), directory=tmp_path, name="decode")
     if request.config.getoption("--simulate"):

@@ -68,11 +68,13 @@ class TestProduct:
     @pytest.mark.parametrize(
         ("batch", "m", "n", "k"), [((), 128, 128, 128), ((), 256, 128, 1280), ((2,), 128, 384, 256)]
     )
+    @pytest.mark.simulated("sm_100a", "sm_120a")
     def test_random_codes_and_scales(self, gemm, batch, m, n, k):
         a, b = operand(*batch, m, k), operand(*batch, n, k)
         assert_product(gemm(*a, *b, 0.375), a, b, 0.375)
 
     @pytest.mark.parametrize("side", [0, 1])
+    @pytest.mark.simulated("sm_100a", "sm_120a")
     def test_one_hot_rows_pick_single_values(self, gemm, side):
         """Each k is hit once, in a low or a high nibble."""
         operands, places = [operand(256, 256), operand(256, 256)], torch.randperm(256, device="cuda")
@@ -81,6 +83,7 @@ class TestProduct:
         exact = dequantize(*operands[0]) @ dequantize(*operands[1]).T
         assert torch.equal(gemm(*operands[0], *operands[1]).cpu(), exact.bfloat16())
 
+    @pytest.mark.simulated("sm_100a", "sm_120a")
     def test_quantised_views_with_alpha_on_the_device(self, gemm):
         x, y = torch.randn(2, 128, 256, device="cuda")
         (*a, a_factor), (*b, b_factor) = nvfp4_quantize(1000 * x), nvfp4_quantize(y)

@@ -100,6 +100,7 @@ def test_the_swizzle_is_that_of_cute(width):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("example", TARGETS)
+@pytest.mark.simulated("sm_100a", cula_backend="asm")
 def test_values(example, cula_backend):
     """Small integers make every sum exact."""
     import torch

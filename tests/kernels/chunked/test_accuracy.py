@@ -30,11 +30,13 @@ def seeded():
 
 @pytest.mark.parametrize("length", [1, 15, 16, 17, 63, 300])
 @pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.simulated("sm_90a", length=17)
 def test_any_length(family, length):
     assert_matches(make_call(family, length, batch=2))
 
 
 @pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.simulated("sm_90a", family="kda")
 def test_packed_sequences_with_empty_ones(family):
     call = make_call(family, lengths=[0, 1, 15, 0, 17, 63, 200, 0])
     call["cu_seqlens"] = call["cu_seqlens"].int()
@@ -43,6 +45,7 @@ def test_packed_sequences_with_empty_ones(family):
 
 
 @pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.simulated("sm_90a")
 def test_states_with_v_first_and_without_an_initial_one(family):
     call = make_call(family, 40) | {"state_v_first": True, "scale": 0.5}
     assert_matches(call)
@@ -80,6 +83,7 @@ def test_the_softplus_gate_down_to_minus_100_a_token(shift):
 
 @form("kda")
 @pytest.mark.parametrize("allow_neg_eigval", [False, True])
+@pytest.mark.simulated("sm_90a")
 def test_nearly_repeated_keys_with_beta_near_1(allow_neg_eigval):
     call = make_call("kda", 200, shift=-10) | {"allow_neg_eigval": allow_neg_eigval}
     call["k"] = call["k"][:, :1] + 0.01 * call["k"]
@@ -89,6 +93,7 @@ def test_nearly_repeated_keys_with_beta_near_1(allow_neg_eigval):
 
 @form("kda")
 @pytest.mark.parametrize("size", [0, 1e-4, 1e4])
+@pytest.mark.simulated("sm_90a")
 def test_l2norm_at_any_size(size):
     call = make_call("kda", 50, shift=10)
     call["q"][:, ::2] *= size
@@ -97,6 +102,7 @@ def test_l2norm_at_any_size(size):
 
 
 @form("kda")
+@pytest.mark.simulated("sm_90a")
 def test_grouped_values_and_absent_gate_parameters():
     call = make_call("kda", 70, heads=2, value_heads=6)
     assert_matches(call)

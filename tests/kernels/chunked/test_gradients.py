@@ -9,7 +9,14 @@ import pytest
 torch = pytest.importorskip("torch", exc_type=ImportError)
 
 import cula_core
-from tests.kernels.gradient_cases import LIMITS, assert_gradients_match, errors, gradients, seeds_for
+from tests.kernels.gradient_cases import (
+    LIMITS,
+    assert_gradients_match,
+    errors,
+    gradients,
+    seeds_for,
+    training_call,
+)
 from tests.kernels.prefill_cases import TOKENS, families, form, make_call, reference, relative_rms
 
 pytestmark = pytest.mark.gpu
@@ -24,20 +31,21 @@ def seeded():
 @pytest.mark.parametrize("length", [1, 15, 16, 17, 33, 63, 300])
 @pytest.mark.parametrize("family", FAMILIES)
 def test_any_length(family, length):
-    assert_gradients_match(make_call(family, length, batch=2, shift=-3))
+    assert_gradients_match(training_call(family, length, batch=2, shift=-3))
 
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_packed_sequences_with_empty_ones(family):
-    call = make_call(family, lengths=[0, 1, 15, 0, 17, 63, 200, 64, 0], shift=-3)
+    call = training_call(family, lengths=[0, 1, 15, 0, 17, 63, 200, 64, 0], shift=-3)
     call["cu_seqlens"] = call["cu_seqlens"].int()
     found = assert_gradients_match(call, seeds := seeds_for(call))
     assert torch.equal(found["initial_state"][[0, 3, 8]], seeds[1][[0, 3, 8]])
 
 
 @pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.simulated("sm_90a", family="kda")
 def test_either_result_alone_and_either_layout(family):
-    call = make_call(family, 40, shift=-4) | {"state_v_first": True, "scale": 0.5}
+    call = training_call(family, 40, shift=-4) | {"state_v_first": True, "scale": 0.5}
     do, d_final = seeds_for(call)
     assert_gradients_match(call, (None, d_final))
     assert_gradients_match(call, (do, None))
@@ -50,7 +58,7 @@ def test_segments_drop_no_history(family, shift):
     call = make_call(family, lengths=[1500, 0, 5, 2700], shift=shift)
     if family != "lightning":
         call["beta"] -= 3
-    assert_gradients_match(call)
+    assert_gradients_match(call, head_sums=False)
 
 
 @form("kda-backward")
@@ -62,7 +70,7 @@ def test_the_bounded_gate_from_weak_to_its_bound(shift):
 @form("softplus-backward")
 @pytest.mark.parametrize("shift", [-10, 0, 5, 30])
 def test_the_softplus_gate_however_steep(shift):
-    call = make_call("kda", 200, heads=4, gate="softplus", shift=shift)
+    call = training_call("kda", 200, gate="softplus", shift=shift)
     assert_gradients_match(call)
     # Steep and flat tokens side by side, in every channel.
     g = torch.where(torch.rand_like(call["g"]) < 0.1, 100, -8).to(call["g"].dtype)
@@ -113,8 +121,9 @@ def test_a_log_decay_of_minus_infinity_lets_no_gradient_through():
 
 
 @form("kda-backward")
+@pytest.mark.simulated("sm_90a")
 def test_beta_up_to_2_and_of_exactly_0():
-    call = make_call("kda", 70, shift=-3)
+    call = training_call("kda", 70, shift=-3)
     assert_gradients_match(call | {"allow_neg_eigval": True})
     call |= {"use_beta_sigmoid_in_kernel": False, "beta": call["beta"].sigmoid()}
     call["beta"][:, ::2] = 0
@@ -146,13 +155,14 @@ def test_l2norm_at_any_size(size):
 @pytest.mark.parametrize("size", [1e-12, 1e12])
 @pytest.mark.parametrize("family", FAMILIES)
 def test_gradients_of_any_size(family, size):
-    call = make_call(family, 50, shift=5)
+    call = training_call(family, 50, shift=5)
     assert_gradients_match(call, [size * each for each in seeds_for(call)])
 
 
 @form("kda-backward")
+@pytest.mark.simulated("sm_90a")
 def test_grouped_values_and_absent_gate_parameters():
-    call = make_call("kda", 70, heads=2, value_heads=6)
+    call = make_call("kda", 70, heads=6, value_heads=18)
     assert_gradients_match(call)
     assert_gradients_match({name: x for name, x in call.items() if name not in ("A_log", "dt_bias")})
 
@@ -174,8 +184,7 @@ def test_other_forms_and_backends(family, sizes, dtype, gate, backend, compiles)
     if backend == "primitives":
         pytest.importorskip("cutlass.experimental.primitives", reason="needs CuTeDSL 4.7")
     with cula_core.use(backend), cula_core.record() as decisions:
-        for lengths, shift in (([33, 0, 90], 3), ([1100], -6)):
-            assert_gradients_match(
-                make_call(family, lengths=lengths, sizes=sizes, dtype=dtype, gate=gate, shift=shift)
-            )
+        options = {"sizes": sizes, "dtype": dtype, "gate": gate}
+        assert_gradients_match(training_call(family, lengths=[33, 0, 90], shift=3, **options))
+        assert_gradients_match(make_call(family, lengths=[1100], shift=-6, **options), head_sums=False)
     assert {each.backend for each in decisions if each.op == "mma_sync"} == {backend}

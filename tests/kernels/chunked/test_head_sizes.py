@@ -9,7 +9,7 @@ import pytest
 torch = pytest.importorskip("torch", exc_type=ImportError)
 
 import cula_kernels
-from tests.kernels.gradient_cases import assert_gradients_match
+from tests.kernels.gradient_cases import assert_gradients_match, training_call
 from tests.kernels.prefill_cases import ERROR, assert_matches, form, make_call, reference, relative_rms
 
 pytestmark = pytest.mark.gpu
@@ -31,13 +31,14 @@ def case(*form_):
     ("family", "keys", "values"),
     [case(*each) for each in product(("kda", "gdn", "lightning"), (64, 96, 128), (64, 128, 192, 256))],
 )
+@pytest.mark.simulated("sm_90a", family="lightning")
 def test_both_passes_with_a_sequence_that_is_cut(family, keys, values, card):
     card.processors = 24
     call = make_call(family, lengths=[1400, 21], heads=1, sizes=(keys, values), shift=-6)
     assert_matches(call)
     assert all(each.summarised for each in card.plans())
-    assert_gradients_match(call)
-    call = make_call(family, 20, sizes=(keys, values), shift=-3) | {"state_v_first": True}
+    assert_gradients_match(call, head_sums=False)
+    call = training_call(family, 20, sizes=(keys, values), shift=-3) | {"state_v_first": True}
     call["initial_state"] = call["initial_state"].mT.contiguous()
     assert_matches(call)
     assert_gradients_match(call)

@@ -27,17 +27,19 @@ def lasting(family, **sizes):
 
 
 @pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.simulated("sm_90a", family=["kda", "gdn"])
 def test_a_long_sequence_among_short_ones_is_cut(family, card):
     card.processors = 64
     call = lasting(family, lengths=[1, 0, 1700, 17], heads=1)
     assert_matches(call)
     assert card.plans()[0].summarised > 2
     assert_matches(call | {"initial_state": None})
-    assert_gradients_match(call)
+    assert_gradients_match(call, head_sums=False)
     assert min(each.summarised for each in card.plans()) > 0
 
 
 @pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.simulated("sm_90a", family="kda")
 def test_history_is_skipped_only_where_it_has_decayed(family, card):
     """Head 0 forgets. Head 1 does not, though in KDA only one of its channels lasts."""
     card.processors = 12
@@ -57,6 +59,7 @@ def test_history_is_skipped_only_where_it_has_decayed(family, card):
 
 
 @pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.simulated("sm_90a", family="lightning")
 def test_a_handover_changes_no_bit(family, card):
     call = lasting(family, length=150, heads=3)
     whole = run(call), gradients(call, seeds := seeds_for(call))
@@ -69,6 +72,7 @@ def test_a_handover_changes_no_bit(family, card):
 
 
 @pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.simulated("sm_90a", family="lightning")
 def test_batch_invariance(family, card):
     card.processors = 8
     both = lasting(family, lengths=[3, 1, 700], heads=1) | {"batch_invariant": True}
@@ -90,16 +94,20 @@ def test_batch_invariance(family, card):
     ],
 )
 @pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.simulated("sm_90a")
 def test_bounds_are_read_as_their_clamped_running_maximum(family, given, meant):
     call = make_call(family, lengths=[30, 20, 0], heads=1)
     given, meant = (call | {"cu_seqlens": torch.tensor(each, device="cuda")} for each in (given, meant))
     assert_matches(meant, run(given))
     seeds = seeds_for(call)
-    assert same(gradients(given, seeds).values(), assert_gradients_match(meant, seeds).values())
+    assert same(
+        gradients(given, seeds).values(), assert_gradients_match(meant, seeds, head_sums=False).values()
+    )
 
 
 @pytest.mark.parametrize("v_first", [False, True])
 @pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.simulated("sm_90a")
 def test_a_pair_of_blocks_gives_the_bits_of_one(family, v_first, card):
     """The pairs hand a state over too, and go round their ring several times."""
     if torch.cuda.get_device_capability() != (9, 0):
@@ -114,11 +122,12 @@ def test_a_pair_of_blocks_gives_the_bits_of_one(family, v_first, card):
     assert [(each.is_paired, each.handovers > 0) for each in card.plans()] == [(True, True)]
     assert_matches(call, alone[0])
     card.processors = 16
-    assert same(assert_gradients_match(call, seeds).values(), alone[1].values())
+    assert same(assert_gradients_match(call, seeds, head_sums=False).values(), alone[1].values())
     assert all(each.is_paired for each in card.plans())
 
 
 @form("lightning")
+@pytest.mark.simulated("sm_90a")
 def test_more_sequences_than_the_planner_has_threads(card):
     card.processors = 5
     lengths = [0] * 250 + [3, 20] * 5 + [0] * 270 + [900, 2]

@@ -61,6 +61,8 @@ def state_after(call, sequence, tokens):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=["fp32", "bf16"])
 @pytest.mark.parametrize("is_cut", [False, True], ids=["whole", "cut"])
 @pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.simulated("sm_90a", family="kda", is_cut=False, dtype=torch.float32, transposed=False)
+@pytest.mark.simulated("sm_90a", family="kda", is_cut=True, dtype=torch.bfloat16, transposed=True)
 def test_a_mixed_batch_with_checkpoints(family, is_cut, dtype, transposed, card):
     """On Hopper a pair of blocks takes the long sequence, unless it is cut."""
     card.processors = 32 if is_cut else 4
@@ -97,6 +99,7 @@ def test_a_mixed_batch_with_checkpoints(family, is_cut, dtype, transposed, card)
 
 
 @form("lightning-pool")
+@pytest.mark.simulated("sm_90a")
 def test_repeated_calls_and_pools_of_any_strides(card):
     card.processors = 2
     call, indices = batch("lightning", [150], heads=3), tensor([1])
@@ -113,6 +116,7 @@ def test_repeated_calls_and_pools_of_any_strides(card):
 
 @pytest.mark.parametrize("packed", [False, True])
 @pytest.mark.parametrize("family", FAMILIES[:2])
+@pytest.mark.simulated("sm_90a", family="kda")
 def test_intermediate_states_are_those_before_each_chunk(family, packed, card):
     card.processors = 16
     lengths = [64, 0, 1300] if packed else [70, 70]

@@ -26,6 +26,7 @@ def test_no_size_or_scale_compiles_again_and_runs_repeat_their_bits(family):
 
 
 @pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.simulated("sm_90a", family=["kda", "gdn"])
 def test_views_give_the_bits_of_contiguous_tensors(family):
     call = make_call(family, 70, batch=2)
     for start, step in ((8, 1), (1, 1), (0, 2)):
@@ -54,6 +55,7 @@ def test_a_graph_replays_with_new_lengths_and_zeroes_the_padding(family):
 
 
 @pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.simulated("sm_90a")
 def test_nothing_to_do(family):
     call = make_call(family, 0, batch=2)
     o, state = run(call)
@@ -76,6 +78,7 @@ def test_two_streams_share_no_scratch(family):
 
 
 @pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.hardware
 def test_tensors_past_2_to_the_31_elements(family, needs_gib):
     needs_gib(30)
     small, padding = make_call(family, lengths=[70], heads=64), 1 << 18

@@ -9,7 +9,15 @@ import pytest
 torch = pytest.importorskip("torch", exc_type=ImportError)
 
 import cula_core
-from tests.kernels.gradient_cases import LIMITS, assert_gradients_match, errors, gradients, seeds_for
+from tests.kernels.gradient_cases import (
+    ENOUGH_HEADS,
+    LIMITS,
+    assert_gradients_match,
+    errors,
+    gradients,
+    seeds_for,
+    training_call,
+)
 from tests.kernels.prefill_cases import (
     ERROR,
     TOKENS,
@@ -29,9 +37,9 @@ def seeded():
     torch.manual_seed(0)
 
 
-def assert_both_passes(call):
+def assert_both_passes(call, **judging):
     assert_matches(call)
-    assert_gradients_match(call)
+    assert_gradients_match(call, **judging)
 
 
 @form("gdn")
@@ -42,7 +50,7 @@ def test_the_softplus_gate_however_steep(shift):
 
 @form("gdn")
 def test_steep_and_flat_tokens_side_by_side():
-    call = make_call("gdn", 200, heads=4)
+    call = training_call("gdn", 200)
     g = torch.where(torch.rand_like(call["g"]) < 0.1, 100, -8).to(call["g"].dtype)
     assert_both_passes(call | {"g": g, "dt_bias": 0 * call["dt_bias"]})
 
@@ -71,16 +79,17 @@ def test_a_log_decay_of_minus_infinity_lets_no_gradient_through():
 
 
 @form("gdn")
+@pytest.mark.simulated("sm_90a")
 def test_grouped_values_where_a_block_has_many_spans(card):
     card.processors = 3
-    call = make_call("gdn", lengths=[0, 130, 0, 0, 1, 64, 65], heads=2, value_heads=6, shift=-3)
+    call = make_call("gdn", lengths=[0, 130, 0, 0, 1, 64, 65], heads=6, value_heads=18, shift=-3)
     assert_both_passes(call)
     assert_both_passes({name: x for name, x in call.items() if name not in ("A_log", "dt_bias")})
 
 
 @form("gdn")
 def test_beta_up_to_2_and_of_exactly_0():
-    call = make_call("gdn", 70, heads=4, shift=-3)
+    call = training_call("gdn", 70, shift=-3)
     assert_both_passes(call | {"allow_neg_eigval": True})
     call |= {"use_beta_sigmoid_in_kernel": False, "beta": call["beta"].sigmoid()}
     call["beta"][:, ::2] = 0
@@ -148,7 +157,11 @@ def test_other_forms_and_backends(sizes, dtype, gate, backend, compiles):
     if backend == "primitives":
         pytest.importorskip("cutlass.experimental.primitives", reason="needs CuTeDSL 4.7")
     with cula_core.use(backend), cula_core.record() as decisions:
-        for lengths, shift in (([33, 0, 90], 3), ([1100], -6)):
-            options = {"lengths": lengths, "sizes": sizes, "dtype": dtype, "gate": gate, "shift": shift}
-            assert_both_passes(make_call("gdn", heads=1, value_heads=2, **options))
+        options = {"sizes": sizes, "dtype": dtype, "gate": gate, "heads": 1}
+        assert_both_passes(
+            make_call("gdn", lengths=[33, 0, 90], value_heads=ENOUGH_HEADS, shift=3, **options)
+        )
+        assert_both_passes(
+            make_call("gdn", lengths=[1100], value_heads=2, shift=-6, **options), head_sums=False
+        )
     assert {each.backend for each in decisions if each.op == "mma_sync"} == {backend}

@@ -58,6 +58,7 @@ def test_head_sizes_and_pools(sizes, pool_dtype, by_channel):
 
 
 @pytest.mark.parametrize("gate", GATES)
+@pytest.mark.simulated("sm_90a", gate="softplus")
 def test_gdn_with_any_gate_and_a_doubled_beta(gate):
     call = make_call(family="gdn", gate=gate) | {"allow_neg_eigval": True}
     call["g"][0], call["g"][1] = (-100, 0) if gate == "ready" else (100, -100)
@@ -106,6 +107,7 @@ def test_gate_parameters_are_unread_with_a_ready_gate():
     check(make_call(gate="bounded") | {"use_gate_in_kernel": False})
 
 
+@pytest.mark.simulated("sm_90a")
 def test_model_parameters_are_accepted():
     call = make_call()
     expected = reference(call)
@@ -115,6 +117,7 @@ def test_model_parameters_are_accepted():
 
 @pytest.mark.parametrize("gate", ["softplus", "bounded"])
 @pytest.mark.parametrize("spread", [10, 1e4])
+@pytest.mark.simulated("sm_90a", gate="softplus")
 def test_extreme_gates(spread, gate):
     call = make_call(gate=gate)
     check(call | {"g": spread * call["g"], "beta": spread * call["beta"]})
@@ -125,6 +128,7 @@ def test_slow_decay_with_a_large_rate():
     check(call | {"g": call["g"] - 12, "A_log": call["A_log"] + 10})
 
 
+@pytest.mark.simulated("sm_90a")
 def test_zero_query_and_key_stay_zero():
     call = make_call()
     call["q"][0] = call["k"][1] = 0

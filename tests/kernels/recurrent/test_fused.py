@@ -27,6 +27,7 @@ gpu = pytest.mark.gpu
 
 @gpu
 @pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.simulated("sm_90a", family="gdn")
 def test_steps_in_a_row_with_padding_from_one_compile(family, compiles):
     for batch in (5, 1, 4):
         call = with_layer(make_call(batch, family=family)) | {"null_slot": 0}

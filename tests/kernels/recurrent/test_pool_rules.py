@@ -13,7 +13,9 @@ torch = pytest.importorskip("torch", exc_type=ImportError)
 from tests.kernels import pool_cases
 from tests.kernels.pool_cases import TOKENS, assert_matches, cloned, reference
 
-pytestmark = pytest.mark.gpu
+pytestmark = [pytest.mark.gpu, pytest.mark.simulated("sm_90a", make_call=[("kda", 1), ("kda", 3)])]
+decode_only = pytest.mark.simulated("sm_90a", make_call=("kda", 1))
+"""For the tests that compile several kernels, since decode's are the quickest."""
 
 TENSORS = ["q", "k", "v", "g", "beta", "state", "indices", "A_log", "dt_bias", "g_gamma", "counts", "out"]
 
@@ -60,6 +62,7 @@ def transposed(x):
 
 
 @pytest.mark.parametrize("view", [shifted, spread, odd_rows, transposed])
+@decode_only
 def test_any_view_gives_the_same_bits(make_call, view):
     for name in sorted({*with_counts(make_call()), "out"} & {*TENSORS}):
         call = with_counts(make_call())
@@ -68,12 +71,14 @@ def test_any_view_gives_the_same_bits(make_call, view):
 
 
 @pytest.mark.parametrize("pool_dtype", [torch.float32, torch.bfloat16], ids=str)
+@decode_only
 def test_every_layout_of_a_pool_gives_the_same_bits(make_call, pool_dtype):
     for view in (lambda pool: pool.mT.contiguous().mT, shifted):
         call = with_counts(make_call(pool_dtype=pool_dtype))
         assert_same_bits(call, call | {"state": view(call["state"])})
 
 
+@decode_only
 def test_the_null_slot_is_padding_however_often_it_comes(make_call, compiles):
     for null_slot, indices in ((0, [0, 2, 0, -1, 1]), (7, [0, 7, 3, 7, 9])):
         call = make_call() | {"null_slot": null_slot, "indices": torch.tensor(indices, device="cuda")}
@@ -179,6 +184,7 @@ def test_batch_past_the_limit_of_a_grid_axis(make_call):
     assert torch.equal(run(**call)[-3:], run(**other))
 
 
+@pytest.mark.hardware
 def test_offsets_past_32_bits(make_call, needs_gib):
     call = make_call(2, slots=2)
     call["indices"] = torch.tensor([1, 0], dtype=torch.int32, device="cuda")
@@ -219,6 +225,7 @@ def test_runs_on_the_current_stream(make_call):
         assert_matches(call, o, wanted)
 
 
+@pytest.mark.hardware
 def test_runs_on_the_tensors_device(make_call):
     if torch.cuda.device_count() < 2:
         pytest.skip("needs two GPUs")
@@ -287,6 +294,7 @@ def test_indices_written_by_the_launch_before(make_call):
     assert_matches(call, o, expected)
 
 
+@decode_only
 def test_one_compile_serves_every_size_and_scale(make_call, compiles):
     sizes = [(1, 1, 1, -5.0), (2, 9, 0.5, -1), (33, 40, 0.0625, -0.25), (300, 301, -2.0, -8.0)]
     for batch, slots, scale, lower_bound in sizes:
@@ -297,6 +305,7 @@ def test_one_compile_serves_every_size_and_scale(make_call, compiles):
     assert len(compiles) == kernels_in(call)
 
 
+@decode_only
 def test_a_launch_resolves_nothing(make_call, compiles):
     with cula_core.record() as first:
         run(**make_call())
@@ -306,6 +315,7 @@ def test_a_launch_resolves_nothing(make_call, compiles):
     assert not second
 
 
+@decode_only
 def test_use_switches_the_kernel_and_switches_back(make_call, compiles):
     call = make_call()
     run(**call)
@@ -316,6 +326,7 @@ def test_use_switches_the_kernel_and_switches_back(make_call, compiles):
     assert len(compiles) == 2 * kernels_in(call)
 
 
+@decode_only
 def test_the_variable_switches_the_kernel(make_call, compiles, monkeypatch):
     call = make_call()
     for backend in ("asm", "cute"):

@@ -37,6 +37,7 @@ def same(a, b):
 @gpu
 @families
 @pytest.mark.parametrize("v_first", [False, True])
+@pytest.mark.simulated("sm_90a")
 def test_a_like_call_on_other_tensors_is_not_checked_again(family, v_first, launches):
     call = make_call(family, 2, batch=2) | {"state_v_first": v_first}
     for factor in (1, -2, 3):
@@ -47,6 +48,7 @@ def test_a_like_call_on_other_tensors_is_not_checked_again(family, v_first, laun
 
 
 @gpu
+@pytest.mark.simulated("sm_90a")
 def test_a_like_call_writes_its_own_out_and_still_refuses_gradients():
     call = make_call("lightning", 2)
     for _ in range(2):
@@ -95,6 +97,7 @@ def test_kda_with_a_doubled_beta_for_each_row(key_size):
 
 @gpu
 @pytest.mark.parametrize("lengths", [None, [4, 0, 7]], ids=str)
+@pytest.mark.simulated("sm_90a")
 def test_lightning_in_reverse_with_its_own_decays(lengths):
     call = make_call("lightning", 9, lengths=lengths)
     call |= {"reverse": True, "g_gamma": -torch.rand(2, device="cuda")}
@@ -106,6 +109,7 @@ def test_lightning_in_reverse_with_its_own_decays(lengths):
 
 @gpu
 @families
+@pytest.mark.simulated("sm_90a", family="kda")
 def test_states_are_optional(family):
     call = make_call(family, 5) | {"initial_state": None}
     o, states = run(call)
@@ -117,6 +121,7 @@ def test_states_are_optional(family):
 
 @gpu
 @families
+@pytest.mark.simulated("sm_90a", family="kda")
 def test_tokens_outside_the_bounds_give_zeros_and_bounds_are_clamped(family):
     call = make_call(family, lengths=[6, 6])
 
@@ -131,6 +136,7 @@ def test_tokens_outside_the_bounds_give_zeros_and_bounds_are_clamped(family):
 
 @gpu
 @pytest.mark.parametrize("empty", [2, 254, 300])
+@pytest.mark.simulated("sm_90a")
 def test_bounds_are_read_as_their_running_maximum(empty):
     call = make_call("lightning", lengths=[6, 4], heads=1, sizes=(64, 64)) | {"initial_state": None}
     o, states = run(call | {"cu_seqlens": torch.tensor([0, 6, *[0] * empty, 10], device="cuda")})
@@ -171,6 +177,7 @@ def test_gated_delta_rule_refuses_a_second_gate(name):
 
 @gpu
 @families
+@pytest.mark.simulated("sm_90a", family="kda")
 def test_views_give_the_bits_of_contiguous_tensors(family):
     call = make_call(family, 4, batch=2)
     for start, step in ((8, 1), (1, 1), (0, 2)):
@@ -208,6 +215,7 @@ def test_a_graph_on_a_side_stream_replays_with_new_lengths(family):
 
 @gpu
 @families
+@pytest.mark.hardware
 def test_offsets_past_32_bits(family, needs_gib):
     needs_gib(30)
     call = make_call(family, 3)

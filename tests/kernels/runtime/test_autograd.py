@@ -9,7 +9,7 @@ torch = pytest.importorskip("torch", exc_type=ImportError)
 from torch.utils.checkpoint import checkpoint
 
 import cula_core
-from tests.kernels.gradient_cases import assert_gradients_match, gradients, seeds_for
+from tests.kernels.gradient_cases import assert_gradients_match, gradients, seeds_for, training_call
 from tests.kernels.prefill_cases import TOKENS, families, form, make_call, run
 
 pytestmark = pytest.mark.gpu
@@ -35,6 +35,7 @@ def test_no_size_or_scale_compiles_again_and_runs_repeat_their_bits(family):
 
 
 @pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.simulated("sm_90a", family=["kda", "lightning"])
 def test_views_and_broadcast_gradients_give_the_bits_of_contiguous_tensors(family):
     call = make_call(family, 70, batch=2)
     seeds = [each.flatten()[0].expand(each.shape) for each in seeds_for(call)]
@@ -45,6 +46,7 @@ def test_views_and_broadcast_gradients_give_the_bits_of_contiguous_tensors(famil
 
 
 @pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.simulated("sm_90a", family="gdn")
 def test_one_token_cut_from_a_projection_of_odd_width(family):
     """Such a view counts as contiguous, and tensors made like it get its unaligned strides."""
     call = make_call(family, 1)
@@ -54,8 +56,9 @@ def test_one_token_cut_from_a_projection_of_odd_width(family):
 
 
 @pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.simulated("sm_90a", family=["kda", "lightning"])
 def test_padding_gets_zeros_and_is_never_read(family):
-    call = make_call(family, lengths=[100, 60, 40], shift=-3)
+    call = training_call(family, lengths=[100, 60, 40], shift=-3)
     call["cu_seqlens"] = torch.tensor([70, 85, 150, 150], device="cuda")
     expected = assert_gradients_match(call, seeds := seeds_for(call))
     for tensor in (seeds[0], *(call[name] for name in {*TOKENS} & {*call})):
@@ -67,6 +70,7 @@ def test_padding_gets_zeros_and_is_never_read(family):
 
 
 @pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.simulated("sm_90a")
 def test_nothing_to_do(family):
     call = make_call(family, 0, batch=2)
     found = gradients(call, seeds := seeds_for(call))
@@ -78,6 +82,7 @@ def test_nothing_to_do(family):
 
 @pytest.mark.parametrize("reentrant", [False, True])
 @pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.simulated("sm_90a", family="kda")
 def test_activation_checkpointing(family, reentrant):
     call = make_call(family, 40)
     do, _ = seeds_for(call)
@@ -87,6 +92,7 @@ def test_activation_checkpointing(family, reentrant):
 
 
 @pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.simulated("sm_90a")
 def test_only_the_inputs_are_kept(family):
     call, kept = make_call(family, 40), []
     with torch.autograd.graph.saved_tensors_hooks(lambda x: kept.append(x.data_ptr()) or x, lambda x: x):
@@ -110,6 +116,7 @@ def test_autocast_takes_single_precision_inputs(family, compiled):
 @pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
 @pytest.mark.parametrize("family", FAMILIES)
 @pytest.mark.filterwarnings("default")
+@pytest.mark.simulated("sm_90a", family="kda", backend="aot_eager")
 def test_torch_compile_gives_the_eager_bits(family, backend):
     torch.compiler.reset()
     compiled = torch.compile(run, fullgraph=True, dynamic=True, backend=backend)
@@ -121,6 +128,7 @@ def test_torch_compile_gives_the_eager_bits(family, backend):
 
 
 @pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.simulated("sm_90a")
 def test_a_second_derivative_raises(family):
     call = make_call(family, 20)
     o, _ = run(call | {"v": call["v"].requires_grad_()})
@@ -163,6 +171,7 @@ def test_two_streams_share_no_scratch(family):
 @pytest.mark.parametrize(
     "family", [pytest.param(each, marks=form("huge")) for each in ("kda", "gdn", "lightning")]
 )
+@pytest.mark.hardware
 def test_tensors_past_2_to_the_31_elements(family, needs_gib):
     needs_gib(62)
     small, padding = make_call(family, lengths=[70], heads=64), 1 << 18

@@ -65,6 +65,9 @@ def test_every_kernel_is_covered():
 @pytest.mark.parametrize(
     "name", [pytest.param(name, marks=prefill_cases.form(name.split("_")[1])) for name in CALLS]
 )
+@pytest.mark.simulated(
+    "sm_90a", name=["kda_decode", "kda_verify", "lightning_prefill", "fused_recurrent_lightning_attn"]
+)
 def test_one_graph_serves_every_size(name):
     graphs = []
 
@@ -102,6 +105,7 @@ def test_a_serving_step_through_inductor(mode):
         assert_same(call, step, compiled)
 
 
+@pytest.mark.simulated("sm_90a")
 def test_parameters_that_require_gradients():
     call = pool_cases.make_call()
     call["A_log"].requires_grad_()
@@ -109,6 +113,7 @@ def test_parameters_that_require_gradients():
     assert not o.requires_grad
 
 
+@pytest.mark.simulated("sm_90a")
 def test_a_wrong_call_still_names_its_cause():
     call = pool_cases.make_call()
     with pytest.raises(ArgumentError, match="indices has shape"):

@@ -12,7 +12,7 @@ torch = pytest.importorskip("torch", exc_type=ImportError)
 
 import cula_kernels
 from cula_core.errors import ArgumentError, CulaError
-from tests.kernels.gradient_cases import errors, gradients, limits_for
+from tests.kernels.gradient_cases import ENOUGH_HEADS, LIMITS, errors, gradients
 from tests.kernels.prefill_cases import ERROR, TOKENS, make_call, reference, relative_rms, run
 from tests.kernels.ranks import ranks
 
@@ -39,7 +39,7 @@ def on_each(request, tmp_path_factory):
 def whole_call(family, lengths, **options):
     """The same on every rank. Its gates are weak, so that the first tokens still matter to the last."""
     torch.manual_seed(0)
-    grouped = {} if family == "lightning" else {"heads": 1, "value_heads": 2}
+    grouped = {} if family == "lightning" else {"heads": 1, "value_heads": ENOUGH_HEADS}
     call = make_call(family, lengths=lengths, shift=-7, **({"sizes": SIZES} | grouped | options))
     return call | {"initial_state": None, "output_final_state": True}
 
@@ -70,10 +70,10 @@ def measure(family, lengths, layout, maker, sizes=SIZES):
         expected = {
             name: (ours.shard(x) if name in TOKENS else x.cpu()).double() for name, x in expected.items()
         }
-        measured[judge.__name__] = errors(found, expected, call, (do, None)) | {
+        measured[judge.__name__] = errors(found, expected) | {
             "o": relative_rms(o, ours.shard(judge(call)[0]).double())
         }
-    return measured, limits_for(found) | {"o": ERROR}
+    return measured, LIMITS | {"o": ERROR}
 
 
 def assert_within_limits(results):
@@ -90,6 +90,7 @@ def assert_within_limits(results):
 @pytest.mark.parametrize("layout", ["contiguous", "zigzag"])
 @pytest.mark.parametrize("batch", BATCHES)
 @pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.simulated("sm_90a", on_each=2, family="lightning")
 def test_ranks_give_what_one_process_gives(on_each, family, batch, layout):
     assert_within_limits(on_each(measure, family, BATCHES[batch], layout, "ours"))
 
@@ -128,6 +129,7 @@ def call_differently(difference):
         ({"layout": " ZigZag"}, "disagree about the layout"),
     ],
 )
+@pytest.mark.simulated("sm_90a", on_each=2)
 def test_a_disagreement_is_an_error_on_every_rank(on_each, difference, message):
     for error in on_each(call_differently, difference):
         assert isinstance(error, ArgumentError)
@@ -135,6 +137,7 @@ def test_a_disagreement_is_an_error_on_every_rank(on_each, difference, message):
     assert set(on_each(call_differently, {})) == {1}, "the group still works"
 
 
+@pytest.mark.simulated("sm_90a", on_each=2)
 def test_a_rank_that_refuses_its_arguments_tells_the_others(on_each):
     *others, last = on_each(call_differently, {"spoilt": {"output_final_state": True}})
     assert "cp_context excludes initial, final" in str(last)

@@ -86,6 +86,7 @@ def test_refused_before_anything_is_compiled(name, spoil, message):
 @pytest.mark.parametrize(
     "mistakes", [MISTAKES, pytest.param(MISPLACED, marks=pytest.mark.hardware)], ids=["values", "devices"]
 )
+@pytest.mark.simulated("sm_90a")
 def test_refused_once_the_kernel_is_cached(family, mistakes):
     call = good_call(family, "cuda")
     decode(**call)

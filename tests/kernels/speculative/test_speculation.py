@@ -87,6 +87,7 @@ def test_equals_decode_of_the_accepted_tokens(family):
 
 @gpu
 @families
+@pytest.mark.simulated("sm_90a", family="kda")
 def test_verify_and_a_count_of_zero_leave_the_pool_alone(family):
     call = make_call(3, family=family, length=4)
     before = call["state"].clone()
@@ -95,6 +96,7 @@ def test_verify_and_a_count_of_zero_leave_the_pool_alone(family):
 
 
 @gpu
+@pytest.mark.simulated("sm_90a")
 def test_counts_past_the_end_are_clamped():
     call = make_call(2, length=4)
     other = cloned(call)
@@ -155,6 +157,7 @@ def test_a_branch_of_nan_spoils_no_other():
 
 @gpu
 @families
+@pytest.mark.simulated("sm_90a", family="gdn")
 def test_packed_sequences_of_different_lengths(family):
     """Every count is T, so the drafts past a sequence's end have to change nothing."""
     for room in (3, 8, 16):
@@ -170,6 +173,7 @@ def test_packed_sequences_of_different_lengths(family):
 
 
 @gpu
+@pytest.mark.simulated("sm_90a")
 def test_packed_bounds_padded_with_zeros_and_a_sequence_past_the_room():
     call = make_call(3, 1, 2, length=6)
     expected_o, expected_pool = reference(call | {"counts": counts(4, 0, 0)})
@@ -201,6 +205,7 @@ def test_a_graph_replays_with_new_lengths_trees_and_slots():
 
 
 @gpu
+@pytest.mark.simulated("sm_90a")
 def test_drafts_go_into_a_slice_of_a_larger_buffer():
     call = make_call(3, length=5)
     call["indices"][1] = -1

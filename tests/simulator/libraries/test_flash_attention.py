@@ -19,6 +19,8 @@ def reference(*inputs, causal=False):
 @pytest.mark.parametrize(
     ("tokens", "size", "causal"), [(256, 128, False), (700, 128, False), (333, 64, True)]
 )
+@pytest.mark.simulated("sm_90a", tokens=256)
+@pytest.mark.simulated("sm_100a", tokens=[256, 700])
 def test_forward(tokens, size, causal):
     """The keys grow, so that the running maximum moves and the output is rescaled."""
     q, k, v = (random(1, tokens, 2, size) for _ in "qkv")
@@ -46,6 +48,8 @@ def test_backward():
         (10, "fence.proxy.async", "proxy-fence"),
     ],
 )
+@pytest.mark.simulated("sm_90a", major=9)
+@pytest.mark.simulated("sm_100a", major=10)
 def test_it_is_reported_without_one_kind_of_its_synchronisation(major, opcode, kind, request):
     need(major)
     if not request.config.option.simulate:

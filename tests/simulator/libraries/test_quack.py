@@ -25,24 +25,30 @@ def product(name, a, b):
 
 
 @pytest.mark.parametrize("name", GEMMS)
+@pytest.mark.simulated("sm_90a", name="sm90 multicast")
+@pytest.mark.simulated("sm_100a", name=[name for name, (major, *_) in GEMMS.items() if major == 10])
+@pytest.mark.simulated("sm_120a", name="sm120")
 def test_gemm(name):
     a, b = random(600, 712), random(520, 712)
     assert_near(product(name, a, b), a.double() @ b.double().T)
 
 
 @pytest.mark.parametrize("name", ["sm90 multicast", "sm100 two CTAs", "sm120"])
+@pytest.mark.simulated("sm_90a", name="sm90 multicast")
 def test_gemm_of_transposed_operands(name):
     a, b = random(200, 264).T, random(200, 328).T
     assert_near(product(name, a, b), a.double() @ b.double().T)
 
 
 @pytest.mark.parametrize("name", ["sm90 multicast", "sm100 one CTA"])
+@pytest.mark.simulated("sm_100a", name="sm100 one CTA")
 def test_gemm_in_fp8(name):
     a, b = (random(rows, 272, dtype=torch.float8_e4m3fn) for rows in (264, 200))
     assert_near(product(name, a, b), a.double() @ b.double().T)
 
 
 @pytest.mark.parametrize("forms", ["mxfp8 mxfp8", "mxfp4 mxfp4", "nvfp4 nvfp4", "mxfp8 mxfp4"])
+@pytest.mark.simulated("sm_100a", forms="nvfp4 nvfp4")
 def test_block_scaled_gemm(forms):
     need(10, 12)
     gemm = pytest.importorskip("quack.gemm_interface").gemm
