@@ -246,7 +246,7 @@ class ChunkedCall(Generic[R]):
                     kernel, o[..., rows], first, last, pool._replace(kept=kept)
                 )
             return None
-        room = self.room()
+        room = self.room(has_spares=pool.columns > 0)
         scratch = o.new_empty(room.tables + room.workspace, dtype=torch.uint8)
         problem = self.problem(room, scratch, o)
         integers = flatten(problem._replace(initial=initial, final=final, pool=pool))
@@ -304,7 +304,7 @@ class ChunkedCall(Generic[R]):
     def new_states(self) -> torch.Tensor:
         return new_states(self.inputs["q"], self.inputs["v"], self.cu_seqlens, self.state_v_first)
 
-    def room(self, directions: int = 1) -> Room:
+    def room(self, directions: int = 1, has_spares: bool = False) -> Room:
         """For a launch that shares the card among that many recurrences."""
         v = self.inputs["v"]
         (batch, length, heads, _), streams = v.shape, self.sequences * v.shape[2]
@@ -313,7 +313,8 @@ class ChunkedCall(Generic[R]):
         may_cut = not self.batch_invariant and length > plan.UNCUT_CHUNKS * CHUNK and batch * heads < blocks
         summaries = min(2 * blocks, batch * heads * (length // (4 * CHUNK))) if may_cut else 0
         blocks = min(blocks, 2 * (streams + summaries))
-        workspace = Workspace(self.rule, 0, blocks, summaries).initial(min(blocks, streams) if may_cut else 0)
+        chains = min(blocks, streams) if may_cut else 0
+        workspace = Workspace(self.rule, 0, blocks, summaries, has_spares).initial(chains)
         return Room(blocks, summaries, plan.plan_bytes(self.sequences), workspace)
 
     def problem(self, room: Room, scratch: torch.Tensor, o: torch.Tensor) -> Problem:
