@@ -74,6 +74,7 @@ def posing_as(version):
         for remembering in (
             loaded.identify,
             loaded._admit,
+            loaded.warn_once,
             mlir._load,
             resolver.resolve,
             fingerprint._fingerprint,

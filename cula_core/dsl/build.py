@@ -123,13 +123,19 @@ def caution(build: Build) -> str:
 
 
 @cache
+def warn_once(text: str) -> None:
+    """Give a `caution` to the user. It stops nothing, even under `-W error`: CULA_ALLOW_UNTESTED=0 is for that."""
+    try:
+        warnings.warn_explicit(text, UntestedBuildWarning, "cula_core", 0)
+    except UntestedBuildWarning as warning:
+        warnings.showwarning(warning, UntestedBuildWarning, "cula_core", 0)
+
+
+@cache
 def _admit(build: Build) -> None:
     if reason := objection(build):
         raise _refusal(reason)
-    try:
-        warnings.warn(caution(build), UntestedBuildWarning, stacklevel=1)
-    except UntestedBuildWarning as warning:  # Under `-W error`. Only CULA_ALLOW_UNTESTED=0 makes it an error.
-        warnings.showwarning(warning, UntestedBuildWarning, __file__, 0)
+    warn_once(caution(build))
 
 
 def _unsupported(version: object) -> str:

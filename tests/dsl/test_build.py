@@ -58,6 +58,7 @@ def test_the_warning_stops_no_program_that_makes_warnings_errors():
 
 
 @quietly
+@pytest.mark.skipif(current_build().before("4.7"), reason="the cute backend has no ex2 yet")
 def test_a_wrong_public_function_is_passed_over_unless_a_policy_names_it(monkeypatch):
     monkeypatch.setattr(cute.math, "exp2", cute.math.log2)
     with posing_as(FUTURE):
