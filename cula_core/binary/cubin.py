@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from elftools.elf.elffile import ELFFile
+from elftools.elf.relocation import RelocationSection
 
 _REGISTER_COUNT, _FRAME_SIZE = 0x2F, 0x11
 _SIZED_RECORD = 4
@@ -53,6 +54,20 @@ def data(cubin: bytes) -> bytes:
     """The constants and initialised variables that the kernels' code refers to. Bank 0 holds only parameters."""
     sections = ELFFile(io.BytesIO(cubin)).iter_sections()
     return b"".join(section.data() for section in sections if _DATA.match(section.name))
+
+
+def links(cubin: bytes) -> bytes:
+    """What the driver fills in when it loads the code: the address of which variable or function goes where."""
+    elf = ELFFile(io.BytesIO(cubin))
+    symbols, found = elf.get_section_by_name(".symtab"), []
+    for section in elf.iter_sections():
+        if isinstance(section, RelocationSection) and "debug" not in section.name:
+            for each in section.iter_relocations():
+                symbol = symbols.get_symbol(each["r_info_sym"])
+                outside = symbol["st_shndx"] == "SHN_UNDEF"
+                target = symbol.name if outside else (symbol["st_value"], symbol["st_size"])
+                found.append((each["r_offset"], each["r_info_type"], each.entry.get("r_addend"), target))
+    return repr(found).encode()
 
 
 def _shared(elf: ELFFile, kernel: str) -> int:

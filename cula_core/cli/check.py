@@ -13,6 +13,7 @@ from cula_core.cli import build_options, check_view, options, output
 from cula_core.dsl.directories import expand
 from cula_core.errors import ArgumentError, CulaError, UnknownNameError
 from cula_core.jobs.check import baseline, guard
+from cula_core.jobs.check.choice import Wanted
 from cula_core.jobs.check.guard import Outcome
 from cula_core.jobs.compare import worker
 from cula_core.jobs.matrix import builds
@@ -63,7 +64,7 @@ def check(
             f"The file cannot record CULA_BACKEND={beneath}. Unset it, or pass the policy as --backend."
         )
     chosen = build_options.chosen(build, extra)
-    wanted = guard.Wanted(
+    wanted = Wanted(
         targets or (),
         options.listed(arch),
         ",".join(backend) if backend else None,

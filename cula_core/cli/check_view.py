@@ -10,7 +10,7 @@ from cula_core.cli import output, remark_view
 from cula_core.jobs.check.entry import Key
 from cula_core.jobs.check.guard import Outcome
 
-_STATUS = {"same": "green", "changed": "cyan", "new": "yellow"}
+_STATUS = {"same": "green", "changed": "cyan", "new": "yellow", "unknown": "yellow"}
 _VERDICT = {"regression": "red", "improvement": "green", "note": "dim"}
 
 

@@ -1,7 +1,7 @@
-"""`cula same`: is the machine code what it was before an edit?"""
+"""`cula same`: does a target do what it did before an edit?"""
 
 import os
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from functools import cache
 from pathlib import Path
 from typing import Annotated
@@ -11,10 +11,12 @@ import typer
 from cula_core.cli import check_view, compare_view, options, output
 from cula_core.dsl.directories import expand
 from cula_core.errors import ArgumentError
+from cula_core.jobs.check.choice import Wanted
 from cula_core.jobs.compare import worker
-from cula_core.jobs.compare.measurement import Job
 from cula_core.jobs.same import digest, verdicts
 from cula_core.jobs.same.verdicts import Verdict
+
+_MAX_LINES = 16
 
 
 def same(
@@ -42,12 +44,14 @@ def same(
     arch: options.Archs = None,
     backend: options.Policy = None,
     flags: options.Flags = "",
-    diff: Annotated[bool, typer.Option("--diff", help="Show the whole SASS diff of two trees.")] = False,
+    diff: Annotated[
+        bool, typer.Option("--diff", help="Show every difference, and the whole SASS diff of two trees.")
+    ] = False,
     as_json: options.Json = False,
 ) -> None:
-    """Say whether the machine code is the same as before an edit.
+    """Say whether the kernels, their launches and their arguments are the same as before an edit.
 
-    Exits 1 when a kernel differs, a compile fails or the digest lacks a target.
+    Exits 1 when something differs or cannot be known, a compile fails or the digest lacks a target.
 
     Example: cula same targets.py:forward --arch sm_90a --save before.json; edit; cula same --before before.json
     """
@@ -68,15 +72,15 @@ def same(
         )
     saved = digest.read(place) if not tree and (before or place.exists()) else {}
     home = Path.cwd() if tree else place.resolve().parent
-    asked = [Job(text, policy=",".join(backend or ()), options=flags.strip()) for text in targets or ()]
+    wanted = Wanted(targets or (), options.listed(arch), on_guess=cache(options.note_guess))
+    if targets:
+        wanted = replace(wanted, backend=",".join(backend or ()), options=flags.strip())
     if (beneath := os.environ.get("CULA_BACKEND", "").strip()) and not as_json:
         output.paragraph(f"Each entry compiles over CULA_BACKEND={beneath}.")
     results = []
     with worker.on(None) as child:
         known = {} if save and targets else saved
-        for key in verdicts.choose(
-            child, asked, options.listed(arch), known, home, cache(options.note_guess)
-        ):
+        for key in verdicts.entries(child, known, home, wanted):
             results.append(verdicts.judge(child, key, home, None if save else tree or saved.get(key), after))
             if not as_json:
                 _show(results[-1], diff)
@@ -96,7 +100,10 @@ def same(
 
 def _show(verdict: Verdict, whole_diff: bool) -> None:
     check_view.heading(verdict.key, verdict.status)
-    for line in filter(None, [verdict.error, *verdict.differences]):
+    lines = list(filter(None, [verdict.error, *verdict.differences, *verdict.unknown]))
+    if len(lines) > _MAX_LINES and not whole_diff:
+        lines[_MAX_LINES:] = [f"and {len(lines) - _MAX_LINES} more, which --diff shows"]
+    for line in lines:
         output.paragraph(line, indent=2)
     if verdict.sass_diff:
         compare_view.show_diff("SASS", verdict.sass_diff, verdict.opcodes, whole_diff)
@@ -111,6 +118,7 @@ def _conclude(results: list[Verdict], save: Path | None, ok: bool) -> None:
         output.paragraph(f"Saved {kernels} to {save}." + ("" if ok else " What failed is not saved."), "bold")
     elif ok:
         output.paragraph(f"The machine code is the same, byte for byte, in {kernels}.", "bold green")
+        output.paragraph("So are the launches, the host code and the arguments of each call.", "bold green")
     else:
         lacking = " The digest lacks what is new." if any(each.status == "new" for each in results) else ""
         output.paragraph(f"{check_view.tally(each.status for each in results)}{lacking}", "bold red")

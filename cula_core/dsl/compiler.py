@@ -14,9 +14,11 @@ from tempfile import TemporaryDirectory
 from typing import Any
 
 from cutlass import cute
+from cutlass.cutlass_dsl import CuTeDSL
 
+from cula_core.dsl.build import current_build
 from cula_core.dsl.target import has_gpu
-from cula_core.errors import ArgumentError, CompileError, CulaError
+from cula_core.errors import ArgumentError, CompileError, CulaError, UnsupportedError
 
 # Before 4.9.0, concurrent compiles return each other's PTX with no error.
 LOCK = threading.RLock()
@@ -30,8 +32,9 @@ _inherited: dict[int, list[object]] = {os.getpid(): []}
 
 def compile_to_binary(fn: Any, args: tuple[Any, ...], arch: str, options: str) -> tuple[Any, str, bytes]:
     """CuTeDSL's compiled object, its PTX and its cubin."""
-    with compiling(arch) as directory:
-        flags = [*split(options), "--gpu-arch", arch, "--keep-ptx", "--keep-cubin", "--dump-dir", directory]
+    flags = split(options)
+    with compiling(arch, tvm_ffi="--enable-tvm-ffi" in flags) as directory:
+        flags += ["--gpu-arch", arch, "--keep-ptx", "--keep-cubin", "--dump-dir", directory]
         # With no driver, 4.4.2 fails to create the engine that would launch the kernel.
         function = cute.compile(fn, *args, no_jit_engine=not has_gpu(), options=shlex.join(flags))
         if (code := dumped(directory)) is None:
@@ -40,9 +43,9 @@ def compile_to_binary(fn: Any, args: tuple[Any, ...], arch: str, options: str) -
 
 
 @contextmanager
-def compiling(arch: str) -> Iterator[str]:
+def compiling(arch: str, *, tvm_ffi: bool) -> Iterator[str]:
     """Surrounds one compile, and gives it a directory to dump into. A rejected kernel is a `CompileError`."""
-    with LOCK, TemporaryDirectory(prefix="cula-") as directory:
+    with LOCK, TemporaryDirectory(prefix="cula-") as directory, _allowing_no_engine(tvm_ffi):
         _hold_inherited_contexts()
         try:
             yield directory
@@ -52,6 +55,24 @@ def compiling(arch: str) -> Iterator[str]:
             if type(error).__name__ not in _COMPILER_ERRORS and "Verification failed" not in str(error):
                 raise
             raise CompileError(f"Compiling for {arch} failed: {_summary(str(error))}", str(error)) from None
+
+
+@contextmanager
+def _allowing_no_engine(tvm_ffi: bool) -> Iterator[None]:
+    """4.5 asserts that a TVM-FFI function with a default or keyword argument has an engine to launch it."""
+    if not (current_build().before("4.6") and (tvm_ffi or CuTeDSL._get_dsl().envar.enable_tvm_ffi)):
+        yield
+        return
+    from unittest.mock import patch
+
+    from cutlass.cutlass_dsl.tvm_ffi_provider import TVMFFIJitCompiledFunctionWithKwargs as Function
+
+    def refuse(*_args: Any) -> None:
+        raise UnsupportedError("Cannot launch: this function was compiled with no CUDA device.")
+
+    create = Function._create_tvm_ffi_function
+    with patch.object(Function, "_create_tvm_ffi_function", lambda function: create(function) or refuse):
+        yield
 
 
 def dumped(directory: str) -> tuple[str, bytes] | None:

@@ -13,8 +13,10 @@ from unittest.mock import patch
 
 from cutlass.base_dsl import compiler as options_module
 from cutlass.base_dsl.dsl import BaseDSL
+from cutlass.cutlass_dsl import CuTeDSL
 
 from cula_core.dsl import compiler, mlir, trace
+from cula_core.dsl.signature import Signature
 from cula_core.dsl.target import canonical
 
 Binary = tuple[Any, str, bytes]
@@ -23,36 +25,60 @@ Binary = tuple[Any, str, bytes]
 Attempt = Callable[[str], Binary]
 """Does an intercepted compile, with these options over its own."""
 
+Handler = Callable[[Attempt, Signature], Callable[..., Any]]
+"""Gives what stands for the compiled function."""
+
 _JOINED = {"ExtraCompilerOpts"}
 
 
 @contextmanager
-def intercepted(arch: str, handle: Callable[[Attempt], Any]) -> Iterator[None]:
-    """In this block a compile is for `arch`, and gives its caller what `handle` returns. A call launches nothing."""
+def intercepted(arch: str, handle: Handler, on_unseen: Callable[[str], None]) -> Iterator[None]:
+    """In this block a compile is for `arch`, and gives its caller what `handle` returns. A direct call calls that.
+
+    `on_unseen` hears the name of a function that is compiled to something other than a function that launches.
+    """
     original = BaseDSL._func
 
     def intercept(dsl: Any, body: Any, /, *args: Any, **kwargs: Any) -> Any:
-        if trace.tracing() or kwargs.get("compile_to_precompiled_mlir"):
+        if trace.tracing():
             return original(dsl, body, *args, **kwargs)
+        if kwargs.get("compile_to_precompiled_mlir"):
+            return _announcing(original, on_unseen)(dsl, body, *args, **kwargs)
         theirs = dsl.compile_options
         settings = kwargs | {"compile_only": True, "no_cache": True, "no_jit_engine": True}
 
         def attempt(options: str) -> Binary:
-            with compiler.compiling(arch) as directory:
+            tvm_ffi = theirs.options[options_module.EnableTVMFFI].value or "--enable-tvm-ffi" in options
+            with compiler.compiling(arch, tvm_ffi=tvm_ffi) as directory:
                 dsl.compile_options = _merged(theirs, options, arch, directory)
                 function = original(dsl, body, *args, **settings)
                 if wanted := theirs.options[options_module.DumpDir].value:
                     shutil.copytree(directory, wanted, dirs_exist_ok=True)
                 return function, *(compiler.dumped(directory) or ("", b""))
 
+        signature = Signature(body, args, kwargs)
         try:
-            result = handle(attempt)
+            result = handle(attempt, signature)
         finally:
             dsl.compile_options = options_module.CompileOptions()
-        return result if kwargs.get("compile_only") else None
+        return result if kwargs.get("compile_only") else result(**signature.examples)
 
-    with patch.object(BaseDSL, "_func", intercept), remembering_source_lines():
+    with ExitStack() as stack:
+        stack.enter_context(patch.object(BaseDSL, "_func", intercept))
+        if hasattr(CuTeDSL, "_device_func"):
+            stack.enter_context(
+                patch.object(CuTeDSL, "_device_func", _announcing(CuTeDSL._device_func, on_unseen))
+            )
+        stack.enter_context(remembering_source_lines())
         yield
+
+
+def _announcing(compile: Callable[..., Any], on_unseen: Callable[[str], None]) -> Callable[..., Any]:
+    def announce(dsl: Any, body: Any, /, *args: Any, **kwargs: Any) -> Any:
+        on_unseen(body.__name__)
+        return compile(dsl, body, *args, **kwargs)
+
+    return announce
 
 
 def _merged(theirs: Any, text: str, arch: str, directory: str) -> Any:

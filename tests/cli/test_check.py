@@ -1,4 +1,5 @@
 import json
+import re
 import shutil
 from pathlib import Path
 
@@ -72,6 +73,30 @@ def test_an_upgrade_is_judged_against_the_old_build_whose_figures_stay(cula, pro
     assert FILE.read_text().startswith(before)
     assert [key.build for key in baseline.read(FILE)] == ["4.0.0", str(current_build())]
     assert "1 same." in cula("check").prose
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "finding"),
+    [
+        ("n * 4", "n * 400", "96 + mul(argument 1, 400) for Int32(0)"),
+        ("Int32(0)", "Int32(9)", "96 + mul(argument 1, 4) for Int32(9)"),
+        ("n * 4", "4000", "4096"),
+    ],
+)
+def test_computed_shared_memory_is_guarded(cula, project, old, new, finding):
+    cula("check", "--update", "mine.py:sized_at_run_time", "--arch", "sm_90a")
+    assert "1 same." in cula("check", "--arch", "sm_90a").prose
+    Path("mine.py").write_text(TARGETS.read_text().replace(old, new) + "# edited\n")
+    prose = cula("check", "--arch", "sm_90a", status=1).prose
+    assert f"regression: shared 96 + mul(argument 1, 4) for Int32(0) -> {finding}" in prose
+
+
+def test_an_entry_that_was_saved_with_no_size_passes_only_after_an_update(cula, project):
+    cula("check", "--update", "mine.py:sized_at_run_time", "--arch", "sm_90a")
+    FILE.write_text(re.sub(r'computed_shared = ".*?", ', "", FILE.read_text()))
+    assert "regression: shared none -> 96 + mul" in cula("check", "--arch", "sm_90a", status=1).prose
+    cula("check", "--update", "--arch", "sm_90a")
+    assert "2 same." in cula("check").prose
 
 
 def test_nothing_passes_unchecked(cula, project):

@@ -1,5 +1,6 @@
 import json
 import shutil
+from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
@@ -83,11 +84,38 @@ def test_nothing_passes_uncompared(cula):
     assert "within one build only" in cula("same", *before, status=2).stderr
 
 
-@pytest.mark.parametrize("text", ["", "[]", '{"version": 2}', '{"version": 1, "entries": [{}]}'])
+@pytest.mark.parametrize("text", ["", "[]", '{"version": 3}', '{"version": 1, "entries": [{}]}'])
 def test_another_file_is_not_saved_over(cula, text):
     Path("notes.json").write_text(text)
     assert "left untouched" in cula("same", "ex2", "--save", "notes.json", status=2).stderr
     assert Path("notes.json").read_text() == text
+
+
+VERSION_1 = {"name", "digest", "registers", "spill_stores", "spill_loads", "stack", "shared", "instructions"}
+
+
+@quick
+def test_a_digest_of_version_1_opens_and_proves_only_a_difference(cula):
+    save(cula)
+    file, before = Path("digests/before.json"), ("--before", "digests/before.json")
+    (entry,) = json.loads(file.read_text())["entries"]
+    del entry["steps"]
+    entry["kernels"] = [{name: each[name] for name in VERSION_1} for each in entry["kernels"]]
+    file.write_text(json.dumps({"version": 1, "entries": [entry]}))
+    prose = cula("same", *before, status=1).prose
+    assert "1 unknown." in prose
+    assert "The kernels in the digest are as they were" in prose
+    save(cula, "--backend", "asm")
+    assert json.loads(file.read_text())["version"] == 2
+    assert "1 unknown, 1 same." in cula("same", *before, status=1).prose
+    edit("3.0", "5.0")
+    assert "2 differs." in cula("same", *before, status=1).prose
+
+
+@pytest.mark.skipif(not (find_spec("torch") and find_spec("tvm_ffi")), reason="needs the `torch` extra")
+def test_a_target_that_leaves_it_to_tvm_ffi_to_import_torch(cula):
+    edit("Float32(0))(0, 0.0)", 'Float32(0), options="--enable-tvm-ffi")(0, 0.0)')
+    assert "Saved 1 kernel" in save(cula).prose
 
 
 def test_two_trees_of_a_library(cula):

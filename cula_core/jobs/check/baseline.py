@@ -126,8 +126,9 @@ def _entry(table: Any, where: str) -> tuple[Key, Figures]:
         _require(isinstance(table.get(name, ""), str), f"`{name}` of {where} is not a string")
     _require(isinstance(table["kernels"], list) and table["kernels"], f"{where} lists no kernels")
     for kernel in table["kernels"]:
-        _keys(kernel, set(RESOURCES) - {"shared"}, {"shared"}, f"a kernel of {where}")
-        _values(kernel, int, f"a kernel of {where}")
+        _keys(kernel, set(RESOURCES) - {"shared"}, {"shared", "computed_shared"}, f"a kernel of {where}")
+        for name, value in kernel.items():
+            _values({name: value}, int if name in RESOURCES else str, f"a kernel of {where}")
     for name in ("warnings", "backends", "synchronisation", "opcodes"):
         _values(table.get(name, {}), str if name == "backends" else int, f"`{name}` of {where}")
     key = Key(*(table.get(name, "").strip() for name in Key._fields))

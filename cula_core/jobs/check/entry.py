@@ -2,14 +2,15 @@
 
 import re
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from cula_core.binary.remarks import is_hazard
 from cula_core.jobs.compare.measurement import Measurement
 
 RESOURCES = ("registers", "spill_stores", "spill_loads", "stack", "shared", "instructions")
+FIGURES = (*RESOURCES, "computed_shared")
 
 # The SASS whose exact form decides speed: global and shared accesses, atomics, asynchronous copies, matrix
 # and tensor-memory instructions, special functions, conversions, shuffles, and packed or 64-bit floats.
@@ -33,9 +34,12 @@ class Key(NamedTuple):
 
 @dataclass(frozen=True)
 class Figures:
-    """`kernels` holds the `RESOURCES` of each kernel. `warnings` is None on a build that gives none."""
+    """`kernels` holds each kernel's `RESOURCES`, with `computed_shared` in the place of a `shared` that is not fixed.
 
-    kernels: list[dict[str, int]]
+    `warnings` is None on a build that gives none.
+    """
+
+    kernels: list[dict[str, Any]]
     warnings: dict[str, int] | None
     backends: dict[str, str]
     synchronisation: dict[str, int]
@@ -48,7 +52,7 @@ class Figures:
         opcodes = Counter(line.split()[1 if line.startswith("@") else 0] for line in lines)
         return cls(
             [
-                {name: value for name, value in kernel.items() if isinstance(value, int)}
+                {name: value for name, value in kernel.items() if name in FIGURES and value is not None}
                 for kernel in measurement.kernels
             ],
             None if measurement.remarks is None else dict(sorted(hazards.items())),
@@ -87,18 +91,26 @@ def changes(old: Figures, new: Figures, tolerance: float) -> list[Change]:
     return sorted(found, key=lambda change: change.verdict != "regression")
 
 
-def _resources(old: list[dict[str, int]], new: list[dict[str, int]], tolerance: float) -> Iterator[Change]:
+def moved(old: Mapping[str, Any], new: Mapping[str, Any]) -> Iterator[tuple[str, Any, Any]]:
+    """Each figure of a kernel that is not as it was, with both values. A size that is not known is never as it was."""
+    for name in RESOURCES:
+        before, after = (kernel.get(name) for kernel in (old, new))
+        if name == "shared":
+            before = old.get("computed_shared") if before is None else before
+            after = new.get("computed_shared") if after is None else after
+        if before != after or before is None:
+            yield name, before, after
+
+
+def _resources(old: list[dict[str, Any]], new: list[dict[str, Any]], tolerance: float) -> Iterator[Change]:
     if len(old) != len(new):
         yield Change("kernels", len(old), len(new), "regression")
         return
     for index, pair in enumerate(zip(old, new, strict=True)):
-        for name in RESOURCES:
-            before, after = (kernel.get(name) for kernel in pair)
-            if before == after:
-                continue
+        for name, before, after in moved(*pair):
             verdict: Verdict
-            if before is None or after is None:
-                verdict = "regression" if after is None else "note"
+            if not (isinstance(before, int) and isinstance(after, int)):
+                verdict = "regression"  # which of two formulas gives more depends on the call
             elif name == "instructions" and 0 < 100 * (after - before) <= before * tolerance:
                 verdict = "note"
             else:

@@ -2,26 +2,19 @@
 
 import hashlib
 from collections import Counter
-from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from collections.abc import Iterable, Sequence
 
-from cula_core.binary import cubin, dropped, launches, ptx, remarks, sass, synchronisation
-from cula_core.binary.artifact import Artifact
+from cula_core.binary import dropped, ptx, remarks, sass, synchronisation
 from cula_core.binary.failure import describe
 from cula_core.dispatch.decision import Decision
 from cula_core.dispatch.policy import parse
 from cula_core.dispatch.scope import current_registry, record, use
 from cula_core.dsl.build import current_build
-from cula_core.jobs.compare.measurement import Job, KernelFigures, Measurement
-from cula_core.jobs.subject.capture import capture
+from cula_core.jobs.compare.compiled import Compiled
+from cula_core.jobs.compare.measurement import Job, Measurement
+from cula_core.jobs.compare.steps import steps
+from cula_core.jobs.subject.capture import Call, Compile, capture
 from cula_core.jobs.subject.load import LoadError, find
-
-
-class _Kernel(NamedTuple):
-    figures: KernelFigures
-    code: bytes
-    sass: str
-    ptx_opcodes: Counter[str]
 
 
 def measure(job: Job) -> Measurement:
@@ -33,17 +26,25 @@ def measure(job: Job) -> Measurement:
     with_remarks = job.remarks and not current_build().before(remarks.FIRST_RELEASE)
     try:
         with use(job.policy), record() as traced:
-            compiles = capture(subject, job.options, with_remarks=with_remarks)
+            events = capture(subject, job.options, with_remarks=with_remarks, contents=job.contents)
     except LoadError:
         raise
     except (Exception, SystemExit) as error:
         return Measurement(*heading, error=describe(error), calls=len(traced))
+    calls = [each for each in events if isinstance(each, Call)]
+    compiled = {
+        each: Compiled(each, [call.arguments for call in calls if call.function is each])
+        for each in events
+        if isinstance(each, Compile)
+    }
+    distinct, first_kernel = _distinct(compiled.values())
+    compiles = [each.compile for each in distinct]
     decisions = [decision for each in compiles for decision in each.artifact.decisions]
     served: dict[str, dict[str, int]] = {}
     for (op, backend), calls in Counter((d.op, str(d.backend)) for d in decisions).items():
         served.setdefault(op, {})[backend] = calls
     active = {decision.backend for decision in decisions}
-    kernels = [kernel for each in compiles for kernel in _kernels(each.artifact)]
+    kernels = [kernel for each in distinct for kernel in each.kernels]
     statements = [line for each in compiles for line in ptx.listing(each.artifact.ptx)]
     ptx_opcodes = ptx.listed_opcodes(statements)
     listing = "\n".join(kernel.sass for kernel in kernels)
@@ -67,28 +68,25 @@ def measure(job: Job) -> Measurement:
         sass_digest=hashlib.sha256(b"".join(kernel.code for kernel in kernels)).hexdigest(),
         ptx=statements,
         sass=sass.statements(listing),
+        steps=steps(events, compiled, first_kernel),
     )
 
 
-def _kernels(artifact: Artifact) -> Iterator[_Kernel]:
-    """In launch order, which is the only one that all builds share."""
-    entries, data = ptx.read(artifact.ptx).entries, cubin.data(artifact.cubin)
-    listings = sass.by_kernel(sass.disassemble(artifact.cubin))
-    by_name = {kernel.name: kernel for kernel in artifact.kernels}
-    for name, dynamic in launches.dynamic_shared(str(artifact.function.ir_module), list(entries)).items():
-        kernel, listing = by_name[name], listings[name]
-        stores, loads = sass.spills(listing)
-        figures = KernelFigures(
-            name=name,
-            registers=kernel.registers,
-            spill_stores=stores,
-            spill_loads=loads,
-            stack=kernel.stack,
-            shared=None if dynamic is None else kernel.shared + dynamic,
-            instructions=sass.opcodes(listing).total(),
-            digest=hashlib.sha256(kernel.code + data).hexdigest(),
-        )
-        yield _Kernel(figures, kernel.code, listing, ptx.opcodes(entries[name].body))
+def _distinct(compiled: Iterable[Compiled]) -> tuple[list[Compiled], dict[Compile, int]]:
+    """The compiles whose kernels are new, and for every compile the place of its first kernel among theirs.
+
+    A jit function is compiled at each call, so the same kernels can come again.
+    """
+    distinct: list[Compiled] = []
+    starts: dict[object, int] = {}
+    first_kernel = {}
+    for each in compiled:
+        identity = each.artifact.cubin, repr([kernel.figures for kernel in each.kernels])
+        if identity not in starts and each.kernels:
+            starts[identity] = sum(len(earlier.kernels) for earlier in distinct)
+            distinct.append(each)
+        first_kernel[each.compile] = starts.get(identity, 0)
+    return distinct, first_kernel
 
 
 def _why_idle(backend: str, decisions: Sequence[Decision]) -> str:

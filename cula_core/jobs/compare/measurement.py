@@ -9,7 +9,10 @@ from cula_core.binary.remarks import Remark
 
 @dataclass(frozen=True)
 class Job:
-    """A target to measure. `words` are an op's arguments, and imports search `tree` first."""
+    """A target to measure. `words` are an op's arguments, and imports search `tree` first.
+
+    With `contents`, the steps say what each tensor holds.
+    """
 
     target: str
     words: tuple[str, ...] = ()
@@ -18,12 +21,14 @@ class Job:
     options: str = ""
     remarks: bool = True
     tree: Path | None = None
+    contents: bool = False
 
 
 class KernelFigures(TypedDict):
     """One of a target's kernels. `shared` is static plus dynamic, and None if the host code computes it.
 
-    `digest` covers its machine code and the constants that this reads.
+    Then `computed_shared` says how, and from which arguments. `digest` covers its machine code and the
+    constants that this reads.
     """
 
     name: str
@@ -32,8 +37,25 @@ class KernelFigures(TypedDict):
     spill_loads: int
     stack: int
     shared: int | None
+    computed_shared: str | None
     instructions: int
     digest: str
+
+
+OPAQUE = "sha256:"
+"""Starts a fact that is a digest, which is not worth showing."""
+
+
+class Step(TypedDict):
+    """One thing that a target does, such as a compile or a call. Its `name` is only for people.
+
+    Two steps do the same if their `kind` and `facts` are equal, and nothing about either is `unknown`.
+    """
+
+    kind: str
+    name: str
+    facts: dict[str, str]
+    unknown: list[str]
 
 
 @dataclass(frozen=True)
@@ -69,3 +91,4 @@ class Measurement:
     sass_digest: str | None = None
     ptx: list[str] = field(default_factory=list)
     sass: list[str] = field(default_factory=list)
+    steps: list[Step] = field(default_factory=list)

@@ -4,17 +4,17 @@ import ctypes
 import inspect
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from typing import Any, get_origin
+from typing import Any
 from unittest.mock import patch
-
-import cutlass
 
 from cula_core.binary.artifact import compile
 from cula_core.binary.failure import describe
 from cula_core.dispatch.scope import use
+from cula_core.dsl.signature import is_constexpr
 from cula_core.errors import CulaError
 from cula_core.jobs.compare.measurement import Job
 from cula_core.jobs.compare.values import Outcome, Tensor
+from cula_core.jobs.subject.arguments import tensors_in
 from cula_core.jobs.subject.load import find
 from cula_core.jobs.subject.stage import empty_caches
 from cula_core.simulator.session import simulate
@@ -53,22 +53,16 @@ def _tensors_of(function: Any, arch: str, options: str) -> list[Any]:
     with _noting_exports() as exported:
         result = function()
     launches = isinstance(result, tuple | list) and result and callable(result[0])
-    by_identity = {id(each): each for each in _within((exported, result) if launches else result)}
+    by_identity = {id(each): each for each in tensors_in((exported, result) if launches else result)}
     if not (tensors := list(by_identity.values())):
         raise CulaError(_CONTRACT)
     if launches:
         fn, *arguments = result
         annotations = [each.annotation for each in inspect.signature(fn).parameters.values()]
-        constant = {index for index, each in enumerate(annotations) if _is_constexpr(each)}
+        constant = {index for index, each in enumerate(annotations) if is_constexpr(each)}
         artifact = compile(fn, *arguments, arch=arch, options=options)
         artifact(*(each for index, each in enumerate(arguments) if index not in constant))
     return tensors
-
-
-def _is_constexpr(annotation: Any) -> bool:
-    if isinstance(annotation, str):
-        return "Constexpr" in annotation
-    return cutlass.Constexpr in (annotation, get_origin(annotation))
 
 
 @contextmanager
@@ -89,17 +83,6 @@ def _noting_exports() -> Iterator[list[Any]]:
         torch.Tensor, **{name: noting(getattr(torch.Tensor, name)) for name in ("data_ptr", "__dlpack__")}
     ):
         yield exported
-
-
-def _within(value: Any) -> Iterator[Any]:
-    """The torch tensors in nested tuples, lists and dictionaries."""
-    import torch
-
-    if isinstance(value, torch.Tensor):
-        yield value
-    elif isinstance(value, tuple | list | dict):
-        for each in value.values() if isinstance(value, dict) else value:
-            yield from _within(each)
 
 
 def _plain(tensor: Any) -> Tensor:

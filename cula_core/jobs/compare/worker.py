@@ -1,5 +1,6 @@
 """The child process in which `compare` and `check` compile, on the CuTeDSL build that they choose."""
 
+import os
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager
 
@@ -8,6 +9,9 @@ from cula_core.jobs.matrix import builds, environment
 from cula_core.jobs.matrix.builds import BuildName
 
 INSTALLED = "installed"
+
+# A target that walks a set then does the same in every run.
+_REPEATABLE = {"PYTHONHASHSEED": "0"}
 
 
 def select(words: Iterable[str]) -> list[BuildName | None]:
@@ -21,11 +25,11 @@ def select(words: Iterable[str]) -> list[BuildName | None]:
 def on(build: BuildName | None, extra: Sequence[str] = ()) -> Iterator[Child]:
     """A child on the installed build, or on `build` with the `extra` requirements."""
     if build is None:
-        with closing(Child()) as child:
+        with closing(Child(variables={**_REPEATABLE, **os.environ})) as child:
             yield child
     else:
         with (
             environment.environment(build, extra) as made,
-            closing(Child(made.python, made.variables)) as child,
+            closing(Child(made.python, {**_REPEATABLE, **made.variables})) as child,
         ):
             yield child

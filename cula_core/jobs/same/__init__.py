@@ -1,1 +1,1 @@
-"""`cula same`: is the machine code what it was before an edit?"""
+"""`cula same`: does a target do what it did before an edit?"""

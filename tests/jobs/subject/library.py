@@ -106,3 +106,13 @@ def with_torch():
     operator(x)
     launch_fill(from_dlpack(x.half()))
     assert not x.any()
+
+
+@cute.jit
+def launch_with_a_default(out: Int64, spare: cutlass.Int32 = 1):
+    kernel(out, 1).launch(grid=(1, 1, 1), block=(32, 1, 1))
+
+
+def with_a_default():
+    cute.compile(launch_with_a_default, Int64(0), cutlass.Int32(1), options="--enable-tvm-ffi")
+    cula_core.compile(launch_with_a_default, Int64(0), cutlass.Int32(1), options="--enable-tvm-ffi")

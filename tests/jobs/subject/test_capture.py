@@ -11,7 +11,7 @@ from cula_core.binary import ptx
 from cula_core.dsl.build import current_build
 from cula_core.dsl.target import target
 from cula_core.errors import CulaError
-from cula_core.jobs.subject.capture import capture
+from cula_core.jobs.subject.capture import Compile, capture
 from cula_core.jobs.subject.load import LoadError, find
 from tests.support import python
 
@@ -24,7 +24,8 @@ def own_search_path(monkeypatch):
 
 
 def captured(name, arch="sm_90a", **settings):
-    return [each.artifact for each in capture(find(f"{LIBRARY}:{name}", arch=arch), **settings)]
+    events = capture(find(f"{LIBRARY}:{name}", arch=arch), **settings)
+    return [each.artifact for each in events if isinstance(each, Compile) and each.artifact.cubin]
 
 
 def stored(artifact):
@@ -35,11 +36,12 @@ def stored(artifact):
     return arch, next(int(operand) for operand in operands if operand.isdigit())
 
 
-def test_every_way_to_compile_is_captured_once_with_its_keywords():
+def test_every_way_to_compile_is_captured_with_its_keywords():
     assert list(map(stored, captured("every_way", "sm_100a"))) == [
         ("sm_100a", 0x101),
         ("sm_100f", 0x102),
         ("sm_100a", 0x103),
+        ("sm_100a", 0x104),
         ("sm_100a", 0x104),
         ("sm_100a", 1),
     ]
@@ -62,8 +64,8 @@ def test_the_architecture_reaches_the_targets_code_and_is_put_back():
     assert (target(), dict(os.environ)) == before
 
 
-def test_a_target_that_returns_a_function_means_only_that():
-    assert list(map(stored, captured("preparing"))) == [("sm_90a", 1)]
+def test_a_target_that_returns_a_function_keeps_its_other_compiles():
+    assert list(map(stored, captured("preparing"))) == [("sm_90a", 0x105), ("sm_90a", 1)]
 
 
 def test_a_failure_is_the_users_only_until_a_compile_starts():
@@ -81,7 +83,7 @@ def test_a_librarys_caches_are_neither_read_nor_written(tmp_path, monkeypatch):
     (tmp_path / ".cache").mkdir()
     (tmp_path / "library/kernel.o").write_text("old")
     before = sorted(tmp_path.rglob("*"))
-    assert len(captured("caching")) == 1
+    assert len(captured("caching")) == 3
     assert sorted(tmp_path.rglob("*")) == before
 
 
@@ -105,3 +107,8 @@ def test_torch_tensors_are_global_memory_on_a_card_of_that_architecture():
         "st.global.b32",
         "st.global.b16",
     ]
+
+
+def test_a_tvm_ffi_function_with_a_default_compiles_with_no_gpu():
+    pytest.importorskip("tvm_ffi")
+    assert len(captured("with_a_default")) == 2
