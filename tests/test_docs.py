@@ -1,4 +1,8 @@
-"""Each page's Python blocks, joined into one file and run. `<!-- not run -->` leaves the next block out."""
+"""Each page's Python blocks, joined into one file and run. `<!-- not run -->` leaves the next block out.
+
+The pages of the kernels need a GPU or the simulator, and run in `kernels/test_docs_examples.py`. The tutorial is
+followed step by step in `test_docs_tutorial.py`.
+"""
 
 import os
 import re
@@ -29,6 +33,8 @@ def program(page):
 
 
 PROGRAMS = {path.name: program(path.read_text()) for path in sorted(ROOT.glob("docs/*.md"))}
+KERNEL_PAGES = [f"{name}.md" for name in ("prefill", "training", "gdn", "kernels", "serving")]
+RUN_ELSEWHERE = {*KERNEL_PAGES, "parallel.md", "fla.md", "blackwell.md", "tutorial.md"}
 NEEDS = {
     "caching.md": ["tvm_ffi"],
     "recurrences.md": ["torch", "tvm_ffi"],
@@ -36,7 +42,9 @@ NEEDS = {
 }
 
 
-@pytest.mark.parametrize("page", [name for name, source in PROGRAMS.items() if source])
+@pytest.mark.parametrize(
+    "page", [name for name, source in PROGRAMS.items() if source and name not in RUN_ELSEWHERE]
+)
 def test_the_examples_run(page, tmp_path, monkeypatch):
     for module in NEEDS.get(page, []):
         pytest.importorskip(module, reason="needs the `torch` extra", exc_type=ImportError)
@@ -46,6 +54,12 @@ def test_the_examples_run(page, tmp_path, monkeypatch):
     monkeypatch.setenv("PYTHONPATH", str(ROOT / "backends/emulate"), prepend=os.pathsep)
     done = subprocess.run([sys.executable, script], cwd=tmp_path, capture_output=True, text=True, timeout=300)
     assert done.returncode == 0, done.stderr
+
+
+@pytest.mark.parametrize("page", sorted(RUN_ELSEWHERE))
+def test_every_example_of_the_kernels_and_the_tutorial_runs(page):
+    assert PROGRAMS[page]
+    assert "<!-- not run -->" not in (ROOT / "docs" / page).read_text()
 
 
 def test_only_unmarked_python_blocks_run_and_they_keep_their_lines():
