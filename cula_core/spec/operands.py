@@ -15,7 +15,9 @@ from cula_core.errors import ArgumentError
 
 # A spec marks its operands with these annotations. Every other parameter is a modifier.
 Operand: TypeAlias = Annotated[Any, "one value"]
+"""Marks a parameter of a spec as an operand that is one value."""
 Registers: TypeAlias = Annotated[Any, "a register group"]
+"""Marks a parameter of a spec as an operand that is a group of registers."""
 
 
 @dataclass(frozen=True)
