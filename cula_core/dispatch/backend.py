@@ -8,6 +8,7 @@ from cula_core.dsl.build import Build
 from cula_core.spec import Form, Op, Sample
 
 API = 1
+"""The version of the plugin contract that this cula-core has."""
 
 F = TypeVar("F", bound=Callable[..., Any])
 P = ParamSpec("P")

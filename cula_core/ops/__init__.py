@@ -2,9 +2,9 @@
 
 from typing import TYPE_CHECKING, Any
 
-from cula_core.dsl.build import current_build
+from cula_core.dsl.build import import_cutlass
 
-current_build()
+import_cutlass()
 
 # ruff: noqa: E402
 import cula_core.dispatch.emit  # noqa: F401 (makes ops callable)

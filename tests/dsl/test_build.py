@@ -12,7 +12,7 @@ from cula_core.dsl import mlir, releases
 from cula_core.dsl.build import Build, current_build
 from cula_core.errors import ArgumentError, BuildError, UntestedBuildWarning
 from cula_core.plugin import Backend, registered
-from tests.support import build, kernel_around, posing_as, served
+from tests.support import build, kernel_around, posing_as, python, served
 
 FUTURE = "4.99.0"
 quietly = pytest.mark.filterwarnings("ignore::cula_core.errors.UntestedBuildWarning")
@@ -150,6 +150,17 @@ def test_a_garbled_setting_is_an_error(monkeypatch):
     monkeypatch.setenv("CULA_ALLOW_UNTESTED", "maybe")
     with posing_as(FUTURE), pytest.raises(ArgumentError, match="Set it to 1 or 0"):
         current_build()
+
+
+def test_importing_a_name_never_raises_or_warns_for_a_version():
+    done = python(
+        "import warnings, cutlass; cutlass.__version__ = '5.0.0'; warnings.simplefilter('error')\n"
+        "from cula_core import *\n"
+        "from cula_core.ops import *; from cula_core.plugin import *; from cula_core.testing import *\n"
+        "print('imported'); supports('ex2')"
+    )
+    assert done.stdout == "imported\n", done.stderr
+    assert "BuildError: CuTeDSL 5.0.0 is untested" in done.stderr
 
 
 def test_a_library_can_require_a_tested_release(monkeypatch):
