@@ -43,7 +43,7 @@ class UnsupportedError(CulaError):
 
 
 class BuildError(CulaError):
-    """CuTeDSL is missing, broken or a release that cula-core was not tested on."""
+    """CuTeDSL is missing, broken or a release that cannot be used."""
 
 
 class PluginError(CulaError):
@@ -58,5 +58,9 @@ class CompileError(CulaError):
         self.log = log
 
 
+class NotModelledError(CulaError):
+    """The program may be right, but it uses something that the simulated card lacks. `cula_core.simulator` has it."""
+
+
 class UntestedBuildWarning(UserWarning):
-    """`CULA_ALLOW_UNTESTED` let an untested CuTeDSL release through."""
+    """CuTeDSL is an untested release, which passed the check at first use."""

@@ -1,22 +1,17 @@
 """`cula simulate`: run a Python script with the simulator in the place of its GPU."""
 
-import runpy
-import sys
-import traceback
 from contextlib import nullcontext
 from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated
-from unittest.mock import patch
 
 import typer
 
-from cula_core.binary.failure import describe
 from cula_core.cli import options, output
-from cula_core.dsl.build import current_build
 from cula_core.dsl.directories import expand
-from cula_core.errors import ArgumentError, CulaError
+from cula_core.errors import ArgumentError
 from cula_core.simulator import HazardError
+from cula_core.simulator.script import run
 
 
 def simulate(
@@ -38,56 +33,41 @@ def simulate(
         int | None,
         typer.Option("--processors", help="The card's multiprocessors. Default: the usual card's."),
     ] = None,
-    reverse: Annotated[bool, typer.Option("--reverse", help="Run threads from last to first.")] = False,
+    reverse: Annotated[
+        bool, typer.Option("--reverse", help="Run blocks and threads from last to first.")
+    ] = False,
     as_json: options.Json = False,
 ) -> None:
     """Run a script's CuTeDSL kernels on the CPU, and look for their hazards.
 
-    Exits 1 when a launch has a hazard, the script fails, or it launches nothing.
+    Exits 1 when a launch has a hazard, even one that the script catches; when the script fails; or when it
+    launches nothing.
 
     Example: cula simulate train.py --arch sm_100a -- --steps 1
     """
     if not (path := expand(script)).is_file():
         raise ArgumentError(f"There is no file {str(script)!r}. Name a Python script.")
-    current_build()
-    from cula_core.simulator import session
-
-    with (
-        options.stdout_to_stderr() if as_json else nullcontext(),
-        options.applying(backend),
-        session.simulate(
-            arch, ignore=ignore or (), time_limit=time_limit, processors=processors, reverse=reverse
-        ) as launches,
-    ):
-        error = _run(path, arguments or [])
-    if error is None and not launches:
-        error = CulaError(f"{script} launched no kernel, so nothing was checked.")
+    settings = {
+        "ignore": ignore or (),
+        "time_limit": time_limit,
+        "processors": processors,
+        "reverse": reverse,
+    }
+    with options.stdout_to_stderr() if as_json else nullcontext():
+        verdict = run(path, arguments or [], ",".join(backend or ()), settings | {"arch": arch})
+    problems = [fault.told_for(path.absolute()) for fault in verdict.faults]
+    problems = list(dict.fromkeys(filter(None, [*problems, verdict.failure])))
+    if not (problems or verdict.launches):
+        problems = [f"{script} launched no kernel, so nothing was checked."]
     if as_json:
-        hazards = error.hazards if isinstance(error, HazardError) else ()
-        lists = {"launches": list(map(asdict, launches)), "hazards": list(map(asdict, hazards))}
-        output.print_json({"version": 1, **lists, "error": error and describe(error)})
-    elif error is None:
-        ran = f"{len(launches)} launch{'es' if len(launches) > 1 else ''}"
-        typer.echo(f"cula: {ran} on a simulated {arch}, and no hazard.", err=True)
-    elif isinstance(error, CulaError):
-        frames = [each for each in traceback.extract_tb(error.__traceback__) if each.filename == str(path)]
-        typer.echo(
-            f"cula: {error}" + "".join(f"\n\nCalled from {path}:{each.lineno}" for each in frames[-1:]),
-            err=True,
-        )
+        errors = [fault.error for fault in verdict.faults if isinstance(fault.error, HazardError)]
+        hazards = dict.fromkeys(hazard for error in errors for hazard in error.hazards)
+        lists = {"launches": verdict.launches, "hazards": list(map(asdict, hazards))}
+        output.print_json({"version": 1, **lists, "error": "\n\n".join(problems) or None})
+    elif problems:
+        typer.echo("\n\n".join(f"cula: {each}" for each in problems), err=True)
     else:
-        traceback.print_exception(error)
-    if error is not None:
+        ran = f"{len(verdict.launches)} launch{'es' if len(verdict.launches) > 1 else ''}"
+        typer.echo(f"cula: {ran} on a simulated {arch}, and no hazard.", err=True)
+    if problems:
         raise typer.Exit(1)
-
-
-def _run(path: Path, arguments: list[str]) -> BaseException | None:
-    """Run the script as `python` would. Returns what ended it, unless it succeeded."""
-    with patch.multiple(sys, argv=[str(path), *arguments], path=[str(path.resolve().parent), *sys.path]):
-        try:
-            runpy.run_path(str(path), run_name="__main__")
-        except SystemExit as stop:
-            return CulaError(f"{path} exited with {stop.code!r}.") if stop.code else None
-        except Exception as error:
-            return error
-    return None

@@ -2,8 +2,7 @@
 
 import os
 import re
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from functools import cache
 from importlib import import_module
 from typing import Any
@@ -78,27 +77,20 @@ def is_guessed() -> bool:
     return not (os.environ.get("CUTE_DSL_ARCH") or has_gpu())
 
 
-@contextmanager
-def defaulting_to(arch: str) -> Iterator[None]:
-    """In this block `arch` is the default target, as if CUTE_DSL_ARCH had named it before the import."""
-    from unittest.mock import patch
+def has_gpu() -> bool:
+    """Whether the CUDA driver loads and sees a device. A posed one counts."""
+    from cuda.bindings import driver
 
-    settings = _dsl().envar
-    before, settings.arch = settings.arch, arch
-    try:
-        with patch.dict(os.environ, CUTE_DSL_ARCH=arch):
-            yield
-    finally:
-        settings.arch = before
+    return _sees_a_device(driver.cuInit)
 
 
 @cache
-def has_gpu() -> bool:
-    """Whether the CUDA driver loads and sees a device."""
+def _sees_a_device(initialise: Callable[[int], Any]) -> bool:
+    """Remembered for each driver's `cuInit`, so for the real one and the posed one apart."""
     from cuda.bindings import driver
 
     try:
-        driver.cuInit(0)
+        initialise(0)
         status, count = driver.cuDeviceGetCount()
     except RuntimeError:  # there is no libcuda
         return False

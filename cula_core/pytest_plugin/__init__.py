@@ -35,12 +35,6 @@ def pytest_load_initial_conftests(early_config: pytest.Config) -> None:
     simulation.start(early_config, early_config.known_args_namespace)
 
 
-@pytest.hookimpl(wrapper=True, specname="pytest_runtest_call")
-def pytest_runtest_call_simulated(item: pytest.Item) -> Generator[None, None, None]:
-    with simulation.for_test(item):
-        yield
-
-
 def pytest_configure(config: pytest.Config) -> None:
     simulation.start(config, config.option)
     config.addinivalue_line("markers", simulation.MARKER)

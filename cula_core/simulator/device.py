@@ -8,13 +8,13 @@ from contextlib import ExitStack
 from dataclasses import dataclass, field
 from functools import lru_cache
 from math import prod
-from typing import Any, NamedTuple
-from weakref import WeakValueDictionary
+from typing import NamedTuple
 
 from cula_core.binary import ptx as reader
+from cula_core.posing import memory
 from cula_core.posing.card import Card
-from cula_core.simulator import findings, native
-from cula_core.simulator.errors import ORDERING_HAZARDS, Hazard, HazardError, SimulationError
+from cula_core.simulator import findings, ledger, native
+from cula_core.simulator.errors import ORDERING_HAZARDS, Hazard, HazardError, LaunchError, SimulationError
 from cula_core.simulator.kernel import SHARED_START, Kernel, read_kernel
 from cula_core.simulator.translate import stack_size, to_c
 from cula_core.spec import targets
@@ -23,11 +23,7 @@ __tracebackhide__ = True  # pytest shows a hazard at the user's call
 Extents = tuple[int, ...]
 
 _LOCK = threading.Lock()
-_MAX_GRID = ((1 << 31) - 1, 65535, 65535)
 _MAX_CLUSTER = 16
-
-storages: WeakValueDictionary[int, Any] = WeakValueDictionary()
-"""The live torch storages whose addresses have been asked for. Global memory is these and nothing else."""
 
 
 class Geometry(NamedTuple):
@@ -63,7 +59,7 @@ class Device:
         kernel, library, places = _loaded(ptx, name)
         geometry = geometry._replace(cluster=kernel.directive("reqnctapercluster") or geometry.cluster)
         if fault := self._fault(kernel, geometry):
-            raise SimulationError(f"Cannot launch {name[:100]}: {fault}.")
+            raise LaunchError(f"Cannot launch {name[:100]}: {fault}.")
         space = ctypes.create_string_buffer(kernel.sizes["param"] + 128)
         parameters = ctypes.addressof(space) + -ctypes.addressof(space) % 128
         for index, (offset, size) in enumerate(kernel.parameters):
@@ -75,7 +71,7 @@ class Device:
             *(kernel.sizes["param"], kernel.dynamic_shared + shared, shared, stack_size(kernel)),
             *(self.card.processors, self.reverse, checked),
         )
-        live, runtime = list(storages.values()), native.runtime()
+        live, runtime = memory.regions(), native.runtime()
         with _LOCK, ExitStack() as stack:
             stack.callback(runtime.sim_forget_memory)
             for storage in live:
@@ -92,6 +88,7 @@ class Device:
             if found:
                 raise HazardError(found)
         self.launches.append(Launch(name, *geometry[:3], time.thread_time() - start))
+        ledger.note_launch(self.launches[-1])
 
     def _is_same_on_noise(self, kernel: Kernel, launch: "_Launch") -> bool:
         """Whether the launch, run again with other contents in its unwritten shared memory, has the same result.
@@ -124,8 +121,9 @@ class Device:
         arch, capacity = self.card.arch, self.card.shared_capacity
         if not _runs_on(kernel.target, arch):
             return f"it was compiled for {kernel.target}, and the simulated card is {arch}"
-        if not all(0 < extent <= limit for extent, limit in zip(grid, _MAX_GRID, strict=True)):
-            return f"each extent of the grid {grid} must be from 1 up to {_MAX_GRID}"
+        largest = tuple(self.card.attributes[f"MAX_GRID_DIM_{axis}"] for axis in "XYZ")
+        if not all(0 < extent <= limit for extent, limit in zip(grid, largest, strict=True)):
+            return f"each extent of the grid {grid} must be from 1 up to {largest}"
         if not 0 < prod(block) <= prod(kernel.directive("maxntid") or (1024,)):
             return f"it was not compiled for a block of {block}"
         if (kernel.directive("reqntid") or block) != block:

@@ -26,6 +26,10 @@ class SimulationError(CulaError):
     """A kernel or its launch is at fault, or the simulator cannot run here."""
 
 
+class LaunchError(SimulationError):
+    """A real card would refuse this call too, so a program may catch it and try another."""
+
+
 class HazardError(SimulationError):
     """A launch had `hazards`, which are in the order that they were met."""
 
@@ -37,7 +41,3 @@ class HazardError(SimulationError):
         count = len(self.hazards)
         heading = f"{count} hazard{'s' if count > 1 else ''} in {self.hazards[0].kernel[:100]}"
         return "\n\n".join([heading, *map(str, self.hazards)])
-
-
-class NotModelledError(CulaError):
-    """The kernel may be right, but it uses something that the simulator lacks."""

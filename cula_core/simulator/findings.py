@@ -4,9 +4,10 @@ import ctypes
 import re
 from collections.abc import Iterator
 
-from cula_core.simulator.errors import ORDERING_HAZARDS, Hazard, NotModelledError
+from cula_core.errors import NotModelledError
+from cula_core.simulator.errors import ORDERING_HAZARDS, Hazard
 from cula_core.simulator.kernel import Kernel
-from cula_core.simulator.places import place
+from cula_core.simulator.places import line_of, place
 
 KINDS = (*ORDERING_HAZARDS, "out-of-bounds", "deadlock", "misuse", "time-limit", "not-modelled")
 """`Finding` of machine.h."""
@@ -38,5 +39,5 @@ def hazards(runtime: ctypes.CDLL, kernel: Kernel, limit: float) -> Iterator[Haza
         message = _INSTRUCTION.sub(lambda line: place(statements[int(line[1])]), text.replace("\n", "\n  "))
         if kind == "not-modelled":
             raise NotModelledError(f"The simulator does not model {message}\nRun this kernel on a GPU.")
-        lines = tuple(f"{source.file}:{source.line}" for each in named for source in each.sources[:1])
+        lines = tuple(line_of(source) for each in named for source in each.sources[:1])
         yield Hazard(kind, kernel.name, message, lines)

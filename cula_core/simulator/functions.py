@@ -1,12 +1,11 @@
 """Has CuTeDSL compile with no driver, and its compiled functions run on the simulator."""
 
 import copy
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+import os
+from collections.abc import Callable
 from functools import cache
 from importlib.util import find_spec
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Any
 from unittest.mock import patch
 
@@ -18,48 +17,47 @@ from cutlass.cutlass_dsl.cuda_jit_executor import CudaDialectJitCompiledFunction
 
 from cula_core.dsl import trace
 from cula_core.dsl.host_code import exporting, gpu_binaries, tvm_ffi_object
+from cula_core.errors import NotModelledError
+from cula_core.posing.patches import Patches
 from cula_core.simulator import binaries, host
-from cula_core.simulator.errors import NotModelledError
-from cula_core.simulator.source_lines import keeping_source_lines, with_true_files
+from cula_core.simulator.ledger import scratch_directory
+from cula_core.simulator.source_lines import keep_source_lines, with_true_files
 
 __tracebackhide__ = True  # pytest shows a hazard at the user's call
 _NO_CACHE = 5
 """The place of `no_cache` among the arguments of `compile_and_cache`."""
 
 
-@contextmanager
-def simulating_functions() -> Iterator[None]:
-    with ExitStack() as stack:
+def simulate_functions(patches: Patches) -> None:
+    directory = patches.enter_context(scratch_directory())
+    keep_source_lines(patches)
+    patches.replace(BaseDSL, "_func", _keeping_ptx(BaseDSL._func, directory))
+    patches.wrap(BaseDSL, "compile_and_cache", _remembering_ptx)
+    patches.replace(CudaDialectJitCompiledFunction, "to", lambda function, device=None: _Executor(function))
+    for module in (cute.runtime, getattr(cutlass, "runtime", None)):
+        if hasattr(module, "load_module"):
+            patches.replace(module, "load_module", _Module)
+    if find_spec("tvm_ffi"):
+        from cutlass.cutlass_dsl import tvm_ffi_provider as ffi
 
-        def replace(owner: Any, name: str, value: Any) -> None:
-            stack.enter_context(patch.object(owner, name, value))
-
-        directory = stack.enter_context(TemporaryDirectory(prefix="cula-"))
-        stack.enter_context(keeping_source_lines())
-        replace(BaseDSL, "_func", _keeping_ptx(BaseDSL._func, directory))
-        replace(BaseDSL, "compile_and_cache", _remembering_ptx(BaseDSL.compile_and_cache))
-        replace(CudaDialectJitCompiledFunction, "to", lambda function, device=None: _Executor(function))
-        for module in (cute.runtime, getattr(cutlass, "runtime", None)):
-            if hasattr(module, "load_module"):
-                replace(module, "load_module", _Module)
-        if find_spec("tvm_ffi"):
-            from cutlass.cutlass_dsl import tvm_ffi_provider as ffi
-
-            replace(ffi.TVMFFIJitCompiledFunctionWithKwargs, "_create_tvm_ffi_function", _linked_when_called)
-            replace(ffi.TVMFFIJitCompiledFunction, "__call__", _call_positionally)
-        yield
+        patches.replace(
+            ffi.TVMFFIJitCompiledFunctionWithKwargs, "_create_tvm_ffi_function", _linked_when_called
+        )
+        patches.replace(ffi.TVMFFIJitCompiledFunction, "__call__", _call_positionally)
 
 
-def _keeping_ptx(original: Callable[..., Any], directory: str) -> Callable[..., Any]:
+def _keeping_ptx(original: Callable[..., Any], directory: Path) -> Callable[..., Any]:
     def start(dsl: Any, body: Any, /, *args: Any, **kwargs: Any) -> Any:
         if not trace.tracing():
             dsl.compile_options = copy.deepcopy(dsl.compile_options)
             chosen = dsl.compile_options.options
             dumps = any(kind.__name__.startswith("Keep") and chosen[kind].value for kind in chosen)
             if not (dumps or dsl.envar.keep_ptx or dsl.envar.keep_cubin or chosen[options.DumpDir].value):
-                chosen[options.DumpDir].value = directory
+                (own := directory / str(os.getpid())).mkdir(
+                    exist_ok=True
+                )  # a fork dumps under the same names
+                chosen[options.DumpDir].value = str(own)
             chosen[options.KeepPTX].value = chosen[options.GenerateLineInfo].value = True
-            kwargs["no_jit_engine"] = True
         return original(dsl, body, *args, **kwargs)
 
     return start
@@ -90,8 +88,12 @@ class _Executor:
 
     def __init__(self, function: Any) -> None:
         self.generate_execution_args = function.generate_execution_args
-        with exporting(function):
-            self._entry = host.plain_entry(function.dump_to_object("entry"), "entry", function.function_name)
+        # The object would hold the signature, pickled, and a default such as a stream cannot be.
+        provider = function.export_provider
+        signatures = getattr(provider, "signature_processor", None) or provider.arg_spec_processor
+        with exporting(function), patch.object(signatures, "dumps", lambda _: b"unused"):
+            code = function.dump_to_object("entry")
+        self._entry = host.plain_entry(code, "entry", function.function_name)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         addresses, _alive = self.generate_execution_args(*args, **kwargs)

@@ -7,7 +7,7 @@ from math import prod
 from typing import NamedTuple
 
 from cula_core.binary.ptx import Module, Statement
-from cula_core.simulator.errors import NotModelledError
+from cula_core.errors import NotModelledError
 from cula_core.simulator.places import place
 
 SHARED_START = 1024

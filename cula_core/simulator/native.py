@@ -47,8 +47,8 @@ def build(files: dict[str, bytes], *flags: str, needs: tuple[str, ...] = ()) -> 
     """The library made of `files`: C sources, headers and objects, by name. Load what it `needs` first."""
     digest = hashlib.sha256(repr((_FLAGS, flags, sorted(files.items()))).encode()).hexdigest()
     library = directory() / f"{digest[:32]}.so"
-    if not library.exists():
-        with TemporaryDirectory(dir=library.parent) as scratch:
+    if not _is_whole(library):
+        with TemporaryDirectory(dir=directory()) as scratch:
             for name, content in files.items():
                 Path(scratch, name).write_bytes(content)
             inputs = [name for name in files if not name.endswith(".h")]
@@ -59,8 +59,16 @@ def build(files: dict[str, bytes], *flags: str, needs: tuple[str, ...] = ()) -> 
                     "gcc failed on the simulator's code. It must be version 11 or later, with the C library's "
                     f"headers.\n{done.stderr[:4000]}"
                 )
-            Path(scratch, "out.so").replace(library)
+            code = (built := Path(scratch, "out.so")).read_bytes()
+            built.write_bytes(code + hashlib.sha256(code).digest())
+            built.replace(library)
     return library
+
+
+def _is_whole(library: Path) -> bool:
+    """Loading a damaged library ends the process. So each ends in its own digest, which the loader ignores."""
+    content = library.read_bytes() if library.exists() else b""
+    return hashlib.sha256(content[:-32]).digest() == content[-32:]
 
 
 def load_kernel(source: str) -> ctypes.CDLL:

@@ -1,24 +1,25 @@
 """`simulate`: puts the simulator in the place of the GPU."""
 
-import os
+import atexit
+import faulthandler
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
-from importlib.util import find_spec
-from unittest.mock import patch
+from dataclasses import replace
+from multiprocessing import spawn
+from typing import Any
 
-from cuda.bindings import driver
-
-from cula_core.dsl import trace
-from cula_core.dsl.target import arch_of, canonical, has_gpu
+from cula_core.dsl.target import arch_of, canonical
 from cula_core.errors import ArgumentError, UnknownNameError
-from cula_core.posing.card import Card, describing
-from cula_core.simulator import device, native
-from cula_core.simulator.errors import ORDERING_HAZARDS, SimulationError
-from cula_core.simulator.tensor_maps import encode_tiled
+from cula_core.posing.card import Card
+from cula_core.posing.patches import Patches
+from cula_core.posing.pose import posing_as
+from cula_core.simulator import device, ledger, native
+from cula_core.simulator.errors import ORDERING_HAZARDS
+from cula_core.simulator.functions import simulate_functions
 from cula_core.spec import targets
 
-_latest_card: list[Card] = []
+__tracebackhide__ = True  # pytest shows a hazard at the user's call
 
 
 @contextmanager
@@ -32,40 +33,91 @@ def simulate(
 ) -> Iterator[list[device.Launch]]:
     """In this block CPU tensors pass for CUDA ones, and every CuTeDSL launch runs on the CPU.
 
-    A launch with a hazard raises `HazardError`. The block gives the list of the launches that had none.
+    A launch with a hazard raises `HazardError`. If that was in another thread or in a child process, the block
+    raises it again as it ends. The block gives the list of this process's launches that had none.
 
     Args:
         arch: The card's architecture, and the default target.
         ignore: Kinds of hazard not to look for, or "all".
         time_limit: The seconds of CPU time after which a block of a kernel is taken never to end.
         processors: How many multiprocessors the card reports. The default is that of the usual card.
-        reverse: Run the warps of a block, and the lanes of a warp, from last to first.
+        reverse: Run the blocks of a grid, the warps of a block and the lanes of a warp from last to first.
     """
+    chosen = new_device(arch, ignore=ignore, time_limit=time_limit, processors=processors, reverse=reverse)
+    with ledger.opened() as notes, running_on(chosen):
+        yield chosen.launches
+        for fault in notes.faults():
+            if not fault.is_from_this_thread:
+                raise fault.error
+
+
+def new_device(
+    arch: str = "sm_90a",
+    *,
+    ignore: str | Iterable[str] = (),
+    time_limit: float = 60,
+    processors: int | None = None,
+    reverse: bool = False,
+) -> device.Device:
+    """The device with `simulate`'s settings, once they are checked."""
     card, checked = _card(arch, processors), _checked(ignore)
     if not time_limit > 0:
         raise ArgumentError(f"time_limit must be a positive number of seconds, not {time_limit!r}.")
     native.compiler()
-    if not find_spec("torch"):
-        raise SimulationError(
-            "The simulator's memory is torch tensors. Run `pip install 'cula-core[torch]'`."
-        )
-    from cula_core.simulator.functions import simulating_functions
-    from cula_core.simulator.streams import without_streams
-    from cula_core.simulator.tensors import as_global_memory
+    return device.Device(card, checked, time_limit, reverse)
 
-    with ExitStack() as stack:
+
+@contextmanager
+def running_on(chosen: device.Device) -> Iterator[None]:
+    """In this block every launch goes to `chosen`. Whoever opens it judges the faults, from a ledger."""
+    with posing_as(chosen.card, "simulated"), Patches() as patches:
         if not device.active:
-            stack.enter_context(simulating_functions())
-            stack.enter_context(without_streams())
-            stack.enter_context(patch.object(trace, "marks_lines", True))
-            stack.enter_context(patch.object(driver, "cuTensorMapEncodeTiled", encode_tiled))
-            stack.enter_context(patch.dict(os.environ, CULA_CACHE="off"))
-        stack.enter_context(describing(card))
-        stack.enter_context(as_global_memory(card))
-        device.active.append(device.Device(card, checked, time_limit, reverse))
-        stack.callback(_leave)
-        _announce(card)
-        yield device.active[-1].launches
+            simulate_functions(patches)
+            patches.once_imported("torch", lambda: _allocate_as_a_card(patches))
+            patches.wrap(spawn, "get_preparation_data", _handing_on)
+            if not faulthandler.is_enabled():  # so that a crash in native code says where it was
+                faulthandler.enable(2)
+                patches.callback(faulthandler.disable)
+        device.active.append(chosen)
+        patches.callback(device.active.pop)
+        _change_card(chosen.card)
+        patches.callback(lambda: _change_card(device.active[-2].card) if device.active[1:] else None)
+        yield
+
+
+_latest_card: list[Card] = []
+
+
+def _change_card(card: Card) -> None:
+    if _latest_card != [card]:
+        for module in [each for name, each in sys.modules.items() if name.startswith("cula_kernels.")]:
+            for value in vars(module).values():
+                if hasattr(value, "cache_clear"):
+                    value.cache_clear()
+    _latest_card[:] = [card]
+
+
+def _allocate_as_a_card(patches: Patches) -> None:
+    from cula_core.simulator.tensors import allocate_as_a_card
+
+    allocate_as_a_card(patches)
+
+
+def run_on_until_exit(chosen: device.Device) -> None:
+    stack = ExitStack()
+    atexit.register(stack.close)
+    stack.enter_context(running_on(chosen))
+
+
+class _Inheritance:
+    """Unpickling it starts the simulator, which a child of `multiprocessing` does before it imports anything."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return run_on_until_exit, (replace(device.active[-1], launches=[]),)
+
+
+def _handing_on(prepare: Callable[[str], dict[str, Any]]) -> Callable[[str], dict[str, Any]]:
+    return lambda name: prepare(name) | {"cula": _Inheritance()}
 
 
 def _card(arch: str, processors: int | None) -> Card:
@@ -83,30 +135,3 @@ def _checked(ignore: str | Iterable[str]) -> frozenset[str]:
     for kind in kinds - {*ORDERING_HAZARDS, "all"}:
         raise UnknownNameError("kind of hazard", kind, [*ORDERING_HAZARDS, "all"], " to ignore")
     return frozenset(() if "all" in kinds else ORDERING_HAZARDS) - kinds
-
-
-def _leave() -> None:
-    device.active.pop()
-    has_gpu.cache_clear()
-    if device.active:
-        _announce(device.active[-1].card)
-    elif has_gpu():
-        _change_card()
-
-
-def _announce(card: Card) -> None:
-    """Have `has_gpu` remember a yes."""
-    has_gpu.cache_clear()
-    with patch.multiple(driver, cuInit=lambda _: None, cuDeviceGetCount=lambda: (driver.CUresult(0), 1)):
-        has_gpu()
-    if _latest_card != [card]:
-        _change_card(card)
-
-
-def _change_card(*card: Card) -> None:
-    """Our kernels forget what they remember of another card. With no `card`, the real one is back."""
-    for module in [each for name, each in sys.modules.items() if name.startswith("cula_kernels.")]:
-        for value in vars(module).values():
-            if hasattr(value, "cache_clear"):
-                value.cache_clear()
-    _latest_card[:] = card

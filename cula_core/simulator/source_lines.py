@@ -2,41 +2,40 @@
 
 import re
 import sys
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable
 from functools import wraps
 from typing import Any
-from unittest.mock import patch
 
 from cula_core.dsl import mlir, trace
 from cula_core.dsl.build import current_build
 from cula_core.dsl.interception import remembering_source_lines
+from cula_core.posing.patches import Patches
+from cula_core.simulator.places import for_ptx
 
 _FIRST_FILE = 10_000
 _files: dict[str, int] = {}
 """Older builds put every line in the kernel's own file. There a location's column carries its file's number."""
 
 
-@contextmanager
-def keeping_source_lines() -> Iterator[None]:
-    with ExitStack() as stack:
-
-        def wrap(owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
-            stack.enter_context(patch.object(owner, name, wrapper(getattr(owner, name))))
-
-        stack.enter_context(remembering_source_lines())
-        wrap(mlir.llvm, "inline_asm", _located)
-        for name in ("load_ext", "store_ext"):
-            wrap(mlir.nvvm, name, _marked)
-        if current_build().before("4.7"):
-            wrap(mlir.ir.Location, "file", _with_file_in_column)
-        yield
+def keep_source_lines(patches: Patches) -> None:
+    patches.enter_context(remembering_source_lines())
+    patches.replace(trace, "marks_lines", True)
+    patches.wrap(mlir.llvm, "inline_asm", _located)
+    for name in ("load_ext", "store_ext"):
+        patches.wrap(mlir.nvvm, name, _marked)
+    if current_build().before("4.7"):
+        patches.wrap(mlir.ir.Location, "file", _with_file_in_column)
+    patches.wrap(mlir.ir.Location, "file", _with_plain_name)
 
 
 def with_true_files(ptx: str) -> str:
     """`ptx`, with each file that a column stands for in its proper place."""
     ptx, count = re.subn(r"\.loc\s+\d+ (\d+) (\d{5})\b", r".loc \2 \1 0", ptx)
     return ptx + "".join(f'\n.file {number} "{name}"' for name, number in _files.items() if count)
+
+
+def _with_plain_name(original: Callable[..., Any]) -> Any:
+    return staticmethod(lambda filename, *args, **kwargs: original(for_ptx(filename), *args, **kwargs))
 
 
 def _with_file_in_column(original: Callable[..., Any]) -> Any:

@@ -18,7 +18,7 @@ from cula_core.dsl import raw
 from cula_core.dsl.build import current_build
 from cula_core.dsl.target import has_gpu, target
 from cula_core.errors import UnsupportedError
-from cula_core.simulator.errors import NotModelledError
+from cula_core.simulator import NotModelledError
 
 ELEMENTS = {
     "float16": cutlass.Float16,

@@ -23,6 +23,10 @@ def reverse(x: cute.Tensor, add: cutlass.Float32, racy: cutlass.Constexpr = Fals
     kernel(x, add, racy).launch(grid=(1, 1, 1), block=(64, 1, 1))
 
 
+def launch(racy=True):
+    reverse(from_dlpack(torch.zeros(64, device="cuda")), 0.0, racy)
+
+
 if __name__ == "__main__":
     numbers = torch.arange(64.0, device="cuda")
     reverse(from_dlpack(numbers), 0.0, "racy" in sys.argv)

@@ -3,8 +3,6 @@
 import json
 import math
 import os
-import subprocess
-import sys
 
 import cutlass
 import pytest
@@ -151,28 +149,3 @@ def test_the_command(tmp_path):
     for name, status, message in (("idle.py", 1, "launched no kernel"), ("missing.py", 2, "no file")):
         done = CliRunner().invoke(app, ["simulate", str(tmp_path / name)])
         assert (done.exit_code, message in done.stderr) == (status, True)
-
-
-USERS_TESTS = """
-import pytest, torch
-from cutlass.cute.runtime import from_dlpack
-from scripts import reverse
-
-assert torch.cuda.get_device_capability() == (10, 0)
-
-@pytest.mark.parametrize(
-    "racy", [False, True, pytest.param(True, marks=pytest.mark.cula_simulate("sm_80", ignore="all"))]
-)
-def test_reverse(racy):
-    reverse(from_dlpack(torch.zeros(64, device="cuda")), 0.0, racy)
-"""
-
-
-def test_the_pytest_option(tmp_path):
-    (tmp_path / "test_user.py").write_text(USERS_TESTS)
-    folder = f"pythonpath={os.path.dirname(scripts.__file__)}"  # noqa: PTH120
-    command = [sys.executable, "-m", "pytest", "-q", "-o", folder, "--cula-simulate=sm_100a"]
-    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=False)
-    assert "1 failed, 2 passed" in done.stdout, done.stdout + done.stderr
-    assert "race: nothing orders" in done.stdout
-    assert "simulator/device.py" not in done.stdout

@@ -20,11 +20,11 @@ from cula_core.dsl.signature import Signature
 from cula_core.errors import CompileError, CulaError
 from cula_core.jobs.subject import arguments
 from cula_core.jobs.subject.arguments import Argument
-from cula_core.jobs.subject.imports import once_imported
 from cula_core.jobs.subject.load import CONTRACT, LoadError, Subject
 from cula_core.jobs.subject.memory import Memory
 from cula_core.jobs.subject.stage import staged
 from cula_core.jobs.subject.stand_ins import Inert, StoredKernel, grounding_triton, loading_stand_ins
+from cula_core.posing.patches import Patches
 
 
 @dataclass(frozen=True, eq=False)
@@ -144,10 +144,12 @@ def _recording(subject: Subject, recorder: _Recorder) -> Iterator[None]:
         ),
         loading_stand_ins(),
         recorder.memory.watching_cutedsl(),
-        once_imported("torch", recorder.memory.watching_torch),
-        once_imported("triton", lambda: grounding_triton(partial(recorder.note, "triton"))),
         _seeded(),
+        Patches() as patches,
     ):
+        patches.once_imported("torch", lambda: patches.enter_context(recorder.memory.watching_torch()))
+        grounding = partial(grounding_triton, partial(recorder.note, "triton"))
+        patches.once_imported("triton", lambda: patches.enter_context(grounding()))
         try:
             yield
         except StoredKernel as error:

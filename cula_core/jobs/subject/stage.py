@@ -7,30 +7,18 @@ same on every machine, it finds nothing to load, and what it stores is thrown aw
 import os
 import tempfile
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from unittest.mock import patch
 
-from cula_core.jobs.subject.imports import once_imported
-from cula_core.posing.card import Card, describing
+from cula_core.posing.card import Card
+from cula_core.posing.pose import posing_as
 
 
 @contextmanager
 def staged(arch: str) -> Iterator[None]:
     """Run a target's code in this block."""
-    card = Card.typical(arch)
-    with ExitStack() as stack:
-        stack.enter_context(describing(card))
-        stack.enter_context(empty_caches())
-        stack.enter_context(once_imported("torch", lambda: _posing_to_torch(card)))
-        yield
-
-
-@contextmanager
-def _posing_to_torch(card: Card) -> Iterator[None]:
-    from cula_core.posing import tensors as posing
-
-    with posing.posing_as_cuda(card), posing.posing_to_libraries():
+    with posing_as(Card.typical(arch), "staged"), empty_caches():
         yield
 
 

@@ -8,7 +8,8 @@ import pytest
 
 torch = pytest.importorskip("torch", exc_type=ImportError)
 
-from cula_core.posing.tensors import posing_to_libraries
+from cula_core.posing.card import Card
+from cula_core.posing.pose import posing_as
 
 NAMESPACES = (f"cula_posing_{i}" for i in count())
 KERNELS = {"CPU": lambda x: x + 1, "CUDA": lambda x: x + 2}
@@ -21,7 +22,7 @@ def has_kernel(name, key):
 @pytest.mark.parametrize("keys", [("CPU", "CUDA"), ("CUDA", "CPU")])
 def test_the_cuda_kernel_covers_the_cpus_only_inside_a_block(keys):
     library, zero = torch.library.Library(next(NAMESPACES), "DEF"), torch.zeros(())
-    with posing_to_libraries():
+    with posing_as(Card.typical("sm_90a"), "tested"):
         library.define("add(Tensor x) -> Tensor")
         for key in keys:
             library.impl("add", KERNELS[key], key)
@@ -29,14 +30,14 @@ def test_the_cuda_kernel_covers_the_cpus_only_inside_a_block(keys):
         assert add(zero) == 2
     assert add(zero) == 1
     assert has_kernel(f"{library.ns}::add", "CUDA")
-    with posing_to_libraries():
+    with posing_as(Card.typical("sm_90a"), "tested"):
         assert add(zero) == 2
     assert add(zero) == 1
 
 
 def test_an_operator_for_cuda_alone_is_left_as_its_library_made_it():
     name = f"{next(NAMESPACES)}::add"
-    with posing_to_libraries():
+    with posing_as(Card.typical("sm_90a"), "tested"):
         add = torch.library.custom_op(
             name, KERNELS["CUDA"], mutates_args=(), device_types="cuda", schema="(Tensor x) -> Tensor"
         )

@@ -1,0 +1,95 @@
+"""`torch.cuda`: the card's properties, and streams on which every launch ends before it returns."""
+
+import math
+from collections.abc import Callable
+from contextlib import nullcontext
+from functools import wraps
+from types import SimpleNamespace
+from typing import Any, NoReturn
+from unittest.mock import patch
+
+import torch
+
+from cula_core.errors import NotModelledError
+from cula_core.posing.card import MEMORY, posed
+from cula_core.posing.patches import Patches
+from cula_core.posing.torch.devices import POSED, torch_asks
+
+_PROPERTIES = {
+    "major": "COMPUTE_CAPABILITY_MAJOR",
+    "minor": "COMPUTE_CAPABILITY_MINOR",
+    "multi_processor_count": "MULTIPROCESSOR_COUNT",
+    "max_threads_per_multi_processor": "MAX_THREADS_PER_MULTIPROCESSOR",
+    "regs_per_multiprocessor": "MAX_REGISTERS_PER_MULTIPROCESSOR",
+    "shared_memory_per_block": "MAX_SHARED_MEMORY_PER_BLOCK",
+    "shared_memory_per_block_optin": "MAX_SHARED_MEMORY_PER_BLOCK_OPTIN",
+    "shared_memory_per_multiprocessor": "MAX_SHARED_MEMORY_PER_MULTIPROCESSOR",
+    "L2_cache_size": "L2_CACHE_SIZE",
+    "warp_size": "WARP_SIZE",
+}
+
+
+class _Finished:
+    """A stream or an event."""
+
+    cuda_stream, device = 0, POSED
+
+    def wait(self, *_: Any, **__: Any) -> None:
+        pass
+
+    record = synchronize = wait_event = wait_stream = wait
+
+    def record_event(self, event: Any = None) -> Any:
+        return event or self
+
+    def query(self) -> bool:
+        return True
+
+    def elapsed_time(self, _end: Any) -> float:
+        return math.nan
+
+
+_STREAM = _Finished()
+_ANSWERS: dict[str, Callable[[], Any]] = {
+    "is_available": lambda: True,
+    "is_bf16_supported": lambda: True,
+    "is_current_stream_capturing": lambda: False,
+    "device_count": lambda: 1,
+    "current_device": lambda: 0,
+    "current_stream": lambda: _STREAM,
+    "default_stream": lambda: _STREAM,
+    "get_device_properties": lambda: _properties(),
+    "get_device_capability": lambda: posed[-1].capability,
+    "get_device_name": lambda: posed[-1].name,
+    "mem_get_info": lambda: (MEMORY, MEMORY),
+    **dict.fromkeys(("device", "stream"), nullcontext),
+    **dict.fromkeys(("init", "synchronize", "set_device", "set_stream"), lambda: None),
+}
+
+
+def pose(patches: Patches) -> None:
+    for name, answer in _ANSWERS.items():
+        patches.replace(torch.cuda, name, _outside_torch(answer, getattr(torch.cuda, name)))
+    for kind in (torch.cuda.Stream, torch.cuda.Event):
+        patches.replace(kind, "__new__", lambda *_, **__: _Finished())
+    patches.replace(torch.cuda.CUDAGraph, "__new__", _refuse_graph)
+    patches.replace(torch.Tensor, "record_stream", lambda *_: None)
+    patches.enter_context(patch.object(torch._C, "_cuda_getCurrentRawStream", lambda _: 0, create=True))
+
+
+def _properties() -> SimpleNamespace:
+    attributes = posed[-1].attributes
+    numbers = {name: attributes[attribute] for name, attribute in _PROPERTIES.items()}
+    return SimpleNamespace(name=posed[-1].name, total_memory=MEMORY, **numbers)
+
+
+def _outside_torch(answer: Callable[[], Any], real: Callable[..., Any]) -> Callable[..., Any]:
+    @wraps(real, updated=())
+    def query(*args: Any, **kwargs: Any) -> Any:
+        return answer() if posed and not torch_asks() else real(*args, **kwargs)
+
+    return query
+
+
+def _refuse_graph(*_: Any, **__: Any) -> NoReturn:
+    raise NotModelledError("The simulator does not model CUDA graphs. Launch directly, or run this on a GPU.")
