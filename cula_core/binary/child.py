@@ -17,6 +17,7 @@ import warnings
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, suppress
+from functools import partial
 from multiprocessing import Pipe
 from multiprocessing.connection import Connection
 from pathlib import Path
@@ -24,7 +25,8 @@ from tempfile import TemporaryDirectory
 from typing import Any, NoReturn, ParamSpec, TypeVar
 
 from cula_core.binary.failure import describe
-from cula_core.errors import CulaError
+from cula_core.dsl.build import warn_once
+from cula_core.errors import CulaError, UntestedBuildWarning
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -95,7 +97,10 @@ class Child:
                 kind, value = channel.recv()
                 if kind != "item":
                     break
-                yield value
+                if isinstance(value, UntestedBuildWarning):
+                    warn_once(str(value))
+                else:
+                    yield value
         except (EOFError, ConnectionError):
             status = self._end()
             cause = signal.strsignal(-status) if status < 0 else f"exit status {status}"
@@ -198,10 +203,19 @@ def serve(descriptor: int) -> None:
     signal.signal(signal.SIGINT, signal.SIG_DFL)
     os.set_inheritable(descriptor, False)
     with Connection(descriptor) as channel, suppress(EOFError, ConnectionError):
+        warnings.showwarning = partial(_relay, channel, warnings.showwarning)
         while True:
             for answer in _attempt(*channel.recv()):
                 libc.fflush(None)  # native code buffers its own output
                 channel.send(answer)
+
+
+def _relay(channel: Connection, show: Callable[..., None], warning: Any, *details: Any) -> None:
+    """Leave it to the parent to warn of an untested release, so that a command with many children does so once."""
+    if isinstance(warning, UntestedBuildWarning):
+        channel.send(("item", warning))
+    else:
+        show(warning, *details)
 
 
 def _attempt(function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
