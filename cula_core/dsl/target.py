@@ -60,8 +60,12 @@ def target(arch: str | None = None) -> str:
     return _configured()
 
 
+# The public name, since to users a target is also what a command compiles.
 current_arch = target
-"""The public name, since to users a target is also what a command compiles."""
+"""`current_arch(arch=None)` gives the architecture of the compile in progress, or else the default one.
+
+Given `arch`, it gives the standard spelling of that.
+"""
 
 
 def default_target() -> tuple[str, str]:

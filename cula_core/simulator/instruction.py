@@ -189,6 +189,17 @@ class Instruction:
         total = " + ".join([self.get(base, "u64"), *(self.get(each, "s64") for each in offsets)])
         return f"(u32)({total})" if space in ("shared", "cluster") else total
 
+    def shared_address(self, operand: int | str) -> str:
+        """The same as an offset, for an instruction that reaches only shared memory. This takes the state space.
+
+        CuTeDSL 4.4 leaves `.shared` off `stmatrix`, which by the ISA makes its 32-bit offset a generic address.
+        ptxas hands the register to the card unchanged, so there it is an offset still.
+        """
+        base = self.names.get(self.terms(operand)[0])
+        if self.space() != "generic" or (base and base.bits == 32):
+            return self.address(operand, "shared")
+        return f"{self.address(operand)} - (u64)sim_shared_window"
+
     def pointer(self, operand: int | str, space: str, size: int | str, alignment: int | None = None) -> str:
         """A host pointer to the `size` bytes at `[base+offset]`, checked for bounds and alignment."""
         function = "global" if space == "const" else space

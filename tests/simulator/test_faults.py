@@ -10,6 +10,15 @@ from cula_kernels.device.flow import when
 from tests.simulator.support import WORDS, run
 
 
+def test_stmatrix_with_no_state_space_takes_an_offset_as_the_card_does():
+    def body(thread, shared, _):
+        inline_ptx("stmatrix.sync.aligned.m8n8.x1.b16 [$0], {$1};", shared + 16 * thread, thread)
+        cute.arch.sync_threads()
+        return ops.ld_shared(shared + 4 * thread)[0]
+
+    assert run(body, threads=32) == list(range(32))
+
+
 def half_arrive(thread, *_):
     when(thread < 32, lambda: ops.barrier_sync(1, 64))
     ops.barrier_sync(2, 64)

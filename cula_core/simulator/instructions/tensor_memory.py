@@ -25,8 +25,8 @@ def _blocks(i: Instruction) -> str:
 def allocate(i: Instruction) -> str:
     i.ignore("cta_group::1", "cta_group::2", "sync", "aligned", "b32")
     inputs = [i.address(each) for each in i.operands]
-    if i.space() == "generic" and i.stem == "tcgen05.alloc":
-        inputs[0] += " - (u64)sim_shared_window"
+    if i.stem == "tcgen05.alloc":
+        inputs[0] = i.shared_address(0)
     return collective(i, f"warp_{i.stem.replace('.', '_')}", inputs)
 
 

@@ -48,8 +48,7 @@ def transfer(i: Instruction) -> str:
     function = f"warp_{i.stem[:8]}" + ("" if i.need("b16", "b8", "b8x16") == "b16" else "_bytes")
     bits = (i.take("b6x16_p32", "b4x16_p64") or "b8")[1]
     store = i.stem.startswith("st")
-    registers, space = i.vector(int(store)), i.space()
-    address = i.address(int(not store), space) + (" - (u64)sim_shared_window" if space == "generic" else "")
+    registers, address = i.vector(int(store)), i.shared_address(int(not store))
     inputs = [i.get(each, "b32") for each in _padded(registers if store else ["0"])]
     inputs += [address, str(len(registers)), str(int(bool(i.take("trans")))), bits]
     return collective(i, function, inputs, () if store else registers)
