@@ -1,7 +1,7 @@
 """Run a target's code, and keep what it compiles and what it calls, in order. Nothing is launched."""
 
 import io
-import random
+import sys
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, redirect_stderr
@@ -144,10 +144,11 @@ def _recording(subject: Subject, recorder: _Recorder) -> Iterator[None]:
         ),
         loading_stand_ins(),
         recorder.memory.watching_cutedsl(),
-        _seeded(),
         Patches() as patches,
     ):
         patches.once_imported("torch", lambda: patches.enter_context(recorder.memory.watching_torch()))
+        for name in ("random", "numpy.random"):
+            patches.once_imported(name, partial(_seed, name, patches))
         grounding = partial(grounding_triton, partial(recorder.note, "triton"))
         patches.once_imported("triton", lambda: patches.enter_context(grounding()))
         try:
@@ -159,18 +160,12 @@ def _recording(subject: Subject, recorder: _Recorder) -> Iterator[None]:
             ) from None
 
 
-@contextmanager
-def _seeded() -> Iterator[None]:
-    import numpy  # CuTeDSL has loaded it
-
-    states = random.getstate(), numpy.random.get_state()
-    random.seed(0)
-    numpy.random.seed(0)
-    try:
-        yield
-    finally:
-        random.setstate(states[0])
-        numpy.random.set_state(states[1])
+def _seed(name: str, patches: Patches) -> None:
+    """Have the module `random` or `numpy.random` give the same numbers in every run."""
+    module = sys.modules[name]
+    get, put = ("getstate", "setstate") if name == "random" else ("get_state", "set_state")
+    patches.callback(getattr(module, put), getattr(module, get)())
+    module.seed(0)
 
 
 def _call(subject: Subject, recorder: _Recorder) -> tuple[Any, ...] | None:
