@@ -10,6 +10,25 @@ _PROCESSORS = {(8, 0): 108, (8, 6): 84, (8, 9): 128, (10, 0): 148, (10, 3): 148,
 MEMORY = 4 << 30
 """The bytes of global memory that a card says it has."""
 
+PROPERTIES = (
+    ("COMPUTE_CAPABILITY_MAJOR", "major", "major"),
+    ("COMPUTE_CAPABILITY_MINOR", "minor", "minor"),
+    ("MULTIPROCESSOR_COUNT", "multi_processor_count", "multiProcessorCount"),
+    ("WARP_SIZE", "warp_size", "warpSize"),
+    ("MAX_THREADS_PER_BLOCK", "max_threads_per_block", "maxThreadsPerBlock"),
+    ("MAX_THREADS_PER_MULTIPROCESSOR", "max_threads_per_multi_processor", "maxThreadsPerMultiProcessor"),
+    ("MAX_REGISTERS_PER_MULTIPROCESSOR", "regs_per_multiprocessor", "regsPerMultiprocessor"),
+    ("MAX_SHARED_MEMORY_PER_BLOCK", "shared_memory_per_block", "sharedMemPerBlock"),
+    ("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN", "shared_memory_per_block_optin", "sharedMemPerBlockOptin"),
+    (
+        "MAX_SHARED_MEMORY_PER_MULTIPROCESSOR",
+        "shared_memory_per_multiprocessor",
+        "sharedMemPerMultiprocessor",
+    ),
+    ("L2_CACHE_SIZE", "L2_cache_size", "l2CacheSize"),
+)
+"""The attributes that are also a device's properties, with their names in torch and in CUDA's runtime."""
+
 
 @dataclass(frozen=True)
 class Card:

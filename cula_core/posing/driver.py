@@ -17,7 +17,7 @@ from cuda.bindings import driver, runtime
 
 from cula_core.errors import NotModelledError
 from cula_core.posing import memory
-from cula_core.posing.card import MEMORY, posed
+from cula_core.posing.card import MEMORY, PROPERTIES, posed
 from cula_core.posing.patches import Patches
 from cula_core.posing.tensor_maps import encode_tiled
 
@@ -96,6 +96,15 @@ def _device(index: Any = 0) -> Any:
     return driver.CUdevice(0)
 
 
+def _properties(device: int) -> Any:
+    _device(device)
+    properties, attributes = runtime.cudaDeviceProp(), posed[-1].attributes
+    properties.name, properties.totalGlobalMem = posed[-1].name.encode().ljust(256, b"\0"), MEMORY
+    for name, _, field in PROPERTIES:
+        setattr(properties, field, attributes[name])
+    return properties
+
+
 def _active_clusters(_function: Any, launch: Any) -> int:
     """A multiprocessor holds one block at a time."""
     size = 1
@@ -139,6 +148,7 @@ _ANSWERS: dict[str, Callable[..., Any]] = {
         "cudaGetDevice": _always(0),
         "cuDeviceGetAttribute cudaDeviceGetAttribute": attribute,
         "cuDeviceGetName": lambda length, _device: posed[-1].name.encode().ljust(length, b"\0")[:length],
+        "cudaGetDeviceProperties": _properties,
         "cuDeviceTotalMem": _always(MEMORY),
         "cuGetErrorName cuGetErrorString cudaGetErrorName cudaGetErrorString": lambda code: (
             code.name.encode()

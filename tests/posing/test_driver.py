@@ -35,6 +35,7 @@ def test_the_driver_and_the_runtime_describe_the_card(posed):
     assert value(driver.cuDeviceGetAttribute(major, dev=device)) == 10
     assert value(runtime.cudaDeviceGetAttribute(shared, 0)) == 227 << 10
     assert value(driver.cuDeviceGetName(64, device)).rstrip(b"\0") == b"simulated sm_100a"
+    assert value(runtime.cudaGetDeviceProperties(0)).multiProcessorCount == 10
     assert driver.cuDeviceGet(1) == (driver.CUresult.CUDA_ERROR_INVALID_DEVICE, None)
 
 

@@ -31,10 +31,16 @@ def test_a_device_is_the_first_cuda_one():
 
 def test_every_function_takes_it():
     device = torch.ones(2).device
-    made = [imported_earlier(2, device=device), torch.hann_window(2, device=device)]
+    made = [imported_earlier(2, device=device), torch.fft.fftfreq(2, device=device)]
     made += [torch.ones(2, device=each) for each in (str(device), device.type, device.index)]
     made += [torch.randn(2, device=device, generator=torch.Generator(device)), torch.ones(2).to(0)]
     assert torch.nn.Linear(2, 1, device=device)(torch.stack(made)).shape == (7, 1)
+
+
+def test_a_file_loads_onto_it(tmp_path):
+    torch.save(x := torch.ones(2, device="cuda"), tmp_path / "x")
+    with torch.cuda.device(x.device), torch.cuda.stream(torch.cuda.ExternalStream(0)):
+        assert all(torch.equal(torch.load(tmp_path / "x", map_location=to), x) for to in ("cuda", x.device))
 
 
 def host():

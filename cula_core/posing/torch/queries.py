@@ -11,22 +11,9 @@ from unittest.mock import patch
 import torch
 
 from cula_core.errors import NotModelledError
-from cula_core.posing.card import MEMORY, posed
+from cula_core.posing.card import MEMORY, PROPERTIES, posed
 from cula_core.posing.patches import Patches
 from cula_core.posing.torch.devices import POSED, torch_asks
-
-_PROPERTIES = {
-    "major": "COMPUTE_CAPABILITY_MAJOR",
-    "minor": "COMPUTE_CAPABILITY_MINOR",
-    "multi_processor_count": "MULTIPROCESSOR_COUNT",
-    "max_threads_per_multi_processor": "MAX_THREADS_PER_MULTIPROCESSOR",
-    "regs_per_multiprocessor": "MAX_REGISTERS_PER_MULTIPROCESSOR",
-    "shared_memory_per_block": "MAX_SHARED_MEMORY_PER_BLOCK",
-    "shared_memory_per_block_optin": "MAX_SHARED_MEMORY_PER_BLOCK_OPTIN",
-    "shared_memory_per_multiprocessor": "MAX_SHARED_MEMORY_PER_MULTIPROCESSOR",
-    "L2_cache_size": "L2_CACHE_SIZE",
-    "warp_size": "WARP_SIZE",
-}
 
 
 class _Finished:
@@ -62,7 +49,8 @@ _ANSWERS: dict[str, Callable[[], Any]] = {
     "get_device_capability": lambda: posed[-1].capability,
     "get_device_name": lambda: posed[-1].name,
     "mem_get_info": lambda: (MEMORY, MEMORY),
-    **dict.fromkeys(("device", "stream"), nullcontext),
+    "stream": nullcontext,
+    **dict.fromkeys(("reset_peak_memory_stats", "reset_max_memory_allocated"), lambda: None),
     **dict.fromkeys(("init", "synchronize", "set_device", "set_stream"), lambda: None),
 }
 
@@ -70,8 +58,10 @@ _ANSWERS: dict[str, Callable[[], Any]] = {
 def pose(patches: Patches) -> None:
     for name, answer in _ANSWERS.items():
         patches.replace(torch.cuda, name, _outside_torch(answer, getattr(torch.cuda, name)))
-    for kind in (torch.cuda.Stream, torch.cuda.Event):
+    for kind in (torch.cuda.ExternalStream, torch.cuda.Stream, torch.cuda.Event):
         patches.replace(kind, "__new__", lambda *_, **__: _Finished())
+    for name in ("__init__", "__enter__", "__exit__"):
+        patches.replace(torch.cuda.device, name, lambda *_, **__: None)
     patches.replace(torch.cuda.CUDAGraph, "__new__", _refuse_graph)
     patches.replace(torch.Tensor, "record_stream", lambda *_: None)
     patches.enter_context(patch.object(torch._C, "_cuda_getCurrentRawStream", lambda _: 0, create=True))
@@ -79,7 +69,7 @@ def pose(patches: Patches) -> None:
 
 def _properties() -> SimpleNamespace:
     attributes = posed[-1].attributes
-    numbers = {name: attributes[attribute] for name, attribute in _PROPERTIES.items()}
+    numbers = {field: attributes[name] for name, field, _ in PROPERTIES}
     return SimpleNamespace(name=posed[-1].name, total_memory=MEMORY, **numbers)
 
 

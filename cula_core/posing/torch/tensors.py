@@ -23,6 +23,7 @@ FACTORIES = (
     *(f"{name}_like" for name in ("empty", "zeros", "ones", "full", "rand", "randn", "randint")),
     *("empty_strided", "empty_permuted", "arange", "linspace", "logspace", "eye", "randperm", "normal"),
     *("tensor", "as_tensor", "asarray", "scalar_tensor", "tril_indices", "triu_indices"),
+    *(f"{name}_window" for name in ("bartlett", "blackman", "hamming", "hann", "kaiser")),
 )
 METHODS = ("to", "clone", "new_empty", "new_empty_strided", "new_zeros", "new_ones", "new_full", "new_tensor")
 
@@ -38,6 +39,7 @@ def pose(patches: Patches) -> None:
     patches.replace(torch.Tensor, "cpu", _moving_to("cpu"))
     patches.replace(torch.Tensor, "pin_memory", lambda self, *_args, **_kwargs: self)
     patches.wrap(_device.DeviceContext, "__init__", _defaulting)
+    patches.wrap(torch, "load", _loading)
     patches.replace(torch, "Generator", _Generator)
 
 
@@ -127,6 +129,16 @@ def _moving_to(device: str) -> Callable[..., Any]:
 
 def _defaulting(start: Callable[..., None]) -> Callable[..., None]:
     return lambda self, device: start(self, POSED if type(device) is int or _is_card(device) else device)
+
+
+def _loading(load: Callable[..., Any]) -> Callable[..., Any]:
+    """What was saved on a real card is loaded too."""
+
+    @wraps(load)
+    def loading(f: Any, map_location: Any = None, *args: Any, **kwargs: Any) -> Any:
+        return load(f, _on_cpu(map_location or "cpu") if posed else map_location, *args, **kwargs)
+
+    return loading
 
 
 class _GeneratorType(type):
