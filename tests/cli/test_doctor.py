@@ -7,6 +7,8 @@ import re
 import cutlass
 import pytest
 
+from cula_core.errors import UntestedBuildWarning
+
 
 @pytest.fixture
 def fake_cutlass(tmp_path, monkeypatch, cula):
@@ -86,6 +88,14 @@ def test_an_untested_release_is_a_note_or_a_problem_by_its_check(cula, tmp_path,
     (problem,) = json.loads(cula("doctor", "--json", status=1).stdout)["problems"]
     assert "fails cula-core's check" in problem["what"]
     assert "pip install" in problem["command"]
+
+
+def test_a_command_with_several_children_warns_once_of_an_untested_release(cula, tmp_path, monkeypatch):
+    (tmp_path / "sitecustomize.py").write_text("import cutlass\ncutlass.__version__ = '4.99.1'\n")
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
+    with pytest.warns(UntestedBuildWarning, match="4.99.1 is untested") as caught:
+        cula("compare", "ex2", "--arch", "sm_90a", "--backend", "asm", "--backend", "cute", "--no-remarks")
+    assert len(caught) == 1
 
 
 def test_damaged_files_are_found_even_when_the_import_fails(cula, fake_cutlass, tmp_path):
