@@ -19,13 +19,24 @@ RELEASES = (
     "4.9.0",
     "4.9.1",
 )
-CU13_RELEASES = ("4.4.2", "4.5.3", "4.7.1", "4.9.0", "4.9.1")
+CU13_RELEASES = (
+    "4.4.2",
+    "4.5.3",
+    "4.7.1",
+    "4.9.0",
+    "4.9.1",
+)
 
 # Spelled as pip spells an extra: the default flavour is cu12.
 BUILDS = (*RELEASES, *(f"{release}[cu13]" for release in CU13_RELEASES))
 
 # One build for each generation of the NVVM bindings. CI gives these the full conformance kit.
-GENERATIONS = ("4.4.2", "4.5.3[cu13]", "4.7.1", "4.9.1")
+GENERATIONS = (
+    "4.4.2",
+    "4.5.3[cu13]",
+    "4.7.1",
+    "4.9.1",
+)
 
 RANGE = f"the final releases from {RELEASES[0]} to {RELEASES[-1]}, except 4.5.0"
 

@@ -85,17 +85,20 @@ def load(path: Path) -> Report:
     try:
         if path.stat().st_size > MAX_BYTES:
             raise ValueError(f"it is larger than the limit of {MAX_BYTES} bytes")
-        data = json.loads(path.read_bytes())
-        if data["version"] != VERSION:
-            raise ValueError(f"its format is version {data['version']!r}, and this cula-core reads {VERSION}")
-        report = Report([Cell(**cell) for cell in data["cells"]], dict(data["problems"]))
-        if {cell.build for cell in report.cells if cell.cases >= 0} - set(report.builds):
-            raise ValueError("it has cells of a build that it does not list")
+        return from_dict(json.loads(path.read_bytes()))
     except (OSError, ValueError, KeyError, TypeError) as error:
         cause = f"it has no {error}" if isinstance(error, KeyError) else error
         raise ArgumentError(
             f"Cannot read the report {path}: {cause}. `cula matrix --json` makes one."
         ) from None
+
+
+def from_dict(data: dict[str, Any]) -> Report:
+    if data["version"] != VERSION:
+        raise ValueError(f"its format is version {data['version']!r}, and this cula-core reads {VERSION}")
+    report = Report([Cell(**cell) for cell in data["cells"]], dict(data["problems"]))
+    if {cell.build for cell in report.cells if cell.cases >= 0} - set(report.builds):
+        raise ValueError("it has cells of a build that it does not list")
     return report
 
 

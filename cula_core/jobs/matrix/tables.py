@@ -120,11 +120,11 @@ def _span(run: list[str], builds: list[str]) -> str:
     return f"to {run[-1]}" if run[0] == builds[0] else f"on {run[0]} to {run[-1]}"
 
 
-def markdown(report: Report) -> str:
-    """The whole report as Markdown."""
+def markdown(report: Report, origin: str = "The output of `cula matrix --markdown`.") -> str:
+    """The whole report as Markdown, starting with the words `origin`."""
     findings = "".join(f"- {finding}\n" for finding in report.findings)
     parts = [
-        f"# Support table\n\nThe output of `cula matrix --markdown`. {LEGEND}\n",
+        f"# Support table\n\n{origin} {LEGEND}\n",
         *(table.markdown() for table in (*tables(report), _refusals(report))),
     ]
     return "\n".join(parts + [f"## Findings\n\n{findings}"] * bool(findings))
