@@ -57,6 +57,11 @@ def not_modelled(name: str) -> NotModelledError:
     return NotModelledError(f"The simulated card does not model CUDA's {name}. Run this on a GPU.")
 
 
+def by_name(table: dict[str, Callable[..., Any]]) -> dict[str, Callable[..., Any]]:
+    """A key of `table` lists the functions that share an answer."""
+    return {name: answer for names, answer in table.items() for name in names.split()}
+
+
 @cache
 def _stand_ins(module: ModuleType) -> dict[str, Callable[..., Any]]:
     status = driver.CUresult if module is driver else runtime.cudaError_t
@@ -137,9 +142,8 @@ def _always(result: Any) -> Callable[..., Any]:
     return lambda *_: result
 
 
-_ANSWERS: dict[str, Callable[..., Any]] = {
-    name: answer
-    for names, answer in {
+_ANSWERS = by_name(
+    {
         # The card
         "cuInit cudaInitDevice cudaSetDevice cudaGetLastError cudaPeekAtLastError": _always(None),
         "cuDriverGetVersion cudaDriverGetVersion cudaRuntimeGetVersion": _always(driver.CUDA_VERSION),
@@ -197,6 +201,5 @@ _ANSWERS: dict[str, Callable[..., Any]] = {
             (posed[-1].shared_capacity + 1024) // blocks - 1024
         ),
         "cuOccupancyMaxActiveClusters": _active_clusters,
-    }.items()
-    for name in names.split()
-}
+    }
+)

@@ -88,7 +88,9 @@ def _link(files: dict[str, bytes]) -> ctypes.CDLL:
             str(native.build({**files, "shim.c": shim}, "-Wl,-Bsymbolic", "-fno-builtin-abort"))
         )
     except OSError as error:
-        raise NotModelledError(f"The host code calls something that the simulator lacks: {error}") from None
+        refusal = NotModelledError(f"The host code calls something that the simulator lacks: {error}")
+        ledger.note_fault(refusal)
+        raise refusal from None
     ctypes.c_void_p.in_dll(library, "on_call").value = ctypes.cast(_on_call, ctypes.c_void_p).value
     return library
 

@@ -1,7 +1,7 @@
 """The calls that compiled host code makes into CUDA. Each takes its C arguments as integers, and raises if it fails."""
 
 import ctypes
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, NoReturn
 
 from cula_core.posing import driver, memory
@@ -87,9 +87,12 @@ def _abort(*_: int) -> NoReturn:
     raise LaunchError("The host function aborted, as it does when an assertion of its own fails.")
 
 
-_CALLS: dict[str, Callable[..., None]] = {
-    name: function
-    for names, function in {
+def _nothing(*_: int) -> None:
+    pass
+
+
+_CALLS = driver.by_name(
+    {
         "_cudaLaunchKernelEx": _launch,
         "_cudaLibraryLoadData": lambda result, binary, *_: _store(result, binary, ctypes.c_void_p),
         "_cudaLibraryGetKernel": _find_kernel,
@@ -111,18 +114,8 @@ _CALLS: dict[str, Callable[..., None]] = {
         ),
         "cuda_dialect_assert_success cuda_dialect_print_on_error": _require_success,
         "abort": _abort,
-    }.items()
-    for name in names.split()
-} | dict.fromkeys(
-    (
-        *(
-            "_cudaSetDevice",
-            "_cudaFuncSetAttribute",
-            "_cudaKernelSetAttributeForDevice",
-            "_cudaLibraryUnload",
-        ),
-        *("_cudaDeviceSynchronize", "_cudaStreamSynchronize", "_cudaStreamWaitEvent", "_cudaEventRecord"),
-        *("_cudaStreamDestroy", "_cudaEventDestroy"),
-    ),
-    lambda *_: None,
+        "_cudaSetDevice _cudaFuncSetAttribute _cudaKernelSetAttributeForDevice _cudaLibraryUnload": _nothing,
+        "_cudaDeviceSynchronize _cudaStreamSynchronize _cudaStreamWaitEvent _cudaEventRecord": _nothing,
+        "_cudaStreamDestroy _cudaEventDestroy": _nothing,
+    }
 )
