@@ -5,7 +5,7 @@ from functools import cache
 from importlib import import_module
 from typing import Any
 
-from cula_core.dsl.build import current_build
+from cula_core.dsl.identity import identify
 from cula_core.errors import BuildError
 
 # What the gateway relies on. `vector.extractelement` is absent on purpose: 4.6 removed it.
@@ -37,7 +37,7 @@ _PATHS = {path.removeprefix("dialects."): path for path in _RELIED_ON}
 
 @cache
 def _load(path: str) -> Any:
-    build = current_build()
+    build = identify()
     try:
         module = import_module(f"cutlass._mlir.{path}")
     except ImportError as error:
@@ -51,6 +51,22 @@ def probe() -> None:
     """Raise `BuildError` unless every binding that the gateway relies on exists."""
     for path in _RELIED_ON:
         _load(path)
+    language()
+    arch_names()
+
+
+def language() -> Any:
+    """The class whose instance holds a compile's target. There is no public accessor; CuTe's atoms use this one."""
+    kind = import_module("cutlass.cutlass_dsl").CuTeDSL
+    if not (hasattr(kind, "_get_dsl") and hasattr(kind, "get_arch_enum")):
+        raise BuildError(f"CuTeDSL {identify()} does not tell its target. {_ADVICE}")
+    return kind
+
+
+def arch_names() -> list[str]:
+    """The names of CuTeDSL's architectures. The enum became public in 4.7, where its old home started to warn."""
+    home = import_module("cutlass")
+    return list((home if hasattr(home, "Arch") else import_module("cutlass.base_dsl.arch")).Arch.__members__)
 
 
 def op_helpers() -> Any:

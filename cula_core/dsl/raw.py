@@ -10,7 +10,7 @@ import cutlass
 from cutlass import cute
 
 from cula_core.dsl import mlir
-from cula_core.dsl.build import current_build
+from cula_core.dsl.identity import identify
 
 __all__ = [
     "address_space",
@@ -50,7 +50,7 @@ def reinterpret(value: Any, dtype: Any) -> Any:
     if type(value) is dtype:
         return value
     bits = value.ir_value()
-    if {type(value), dtype} == {cutlass.Float16, cutlass.BFloat16} and current_build().before("4.7"):
+    if {type(value), dtype} == {cutlass.Float16, cutlass.BFloat16} and identify().before("4.7"):
         # On 4.4 and 4.5, NVVM fails on a cast between these two, however many steps it takes. A move hides it.
         half = cutlass.Int16.mlir_type
         bits = mlir.llvm.inline_asm(half, [mlir.arith.bitcast(half, bits)], "mov.b16 $0, $1;", "=h,h")

@@ -4,12 +4,11 @@ import os
 import re
 from collections.abc import Callable
 from functools import cache
-from importlib import import_module
 from typing import Any
 
-from cula_core.dsl import trace
+from cula_core.dsl import mlir, trace
 from cula_core.dsl.build import current_build
-from cula_core.errors import ArgumentError, BuildError, UnknownNameError
+from cula_core.errors import ArgumentError, UnknownNameError
 
 _REFUSED = "sm_107"
 
@@ -33,9 +32,7 @@ def canonical(arch: str, where: str = "") -> str:
 def known_archs() -> frozenset[str]:
     """The architectures that this build can name and compile for."""
     build = current_build()
-    # The enum became public in 4.7, where its old home started to warn.
-    home = import_module("cutlass")
-    names = (home if hasattr(home, "Arch") else import_module("cutlass.base_dsl.arch")).Arch.__members__
+    names = mlir.arch_names()
     archs = {name.replace("sm_101", "sm_110") for name in names if not name.startswith(_REFUSED)}
     if build.flavour == "cu12" and build.before("4.6.1") and not build.before("4.6"):
         archs -= {
@@ -101,12 +98,6 @@ def _sees_a_device(initialise: Callable[[int], Any]) -> bool:
     return bool(status == driver.CUresult.CUDA_SUCCESS and count > 0)
 
 
-def probe() -> None:
-    """Raise unless this build names its architectures, and tells which one a compile targets."""
-    known_archs()
-    _dsl()
-
-
 @cache
 def _traced(name: str) -> str:
     return canonical(name)
@@ -118,10 +109,5 @@ def _configured() -> str:
 
 @cache
 def _dsl() -> Any:
-    """CuTeDSL has no public accessor for the target; its own atoms use this one."""
-    build = current_build()
-    from cutlass.cutlass_dsl import CuTeDSL
-
-    if not (hasattr(CuTeDSL, "_get_dsl") and hasattr(CuTeDSL, "get_arch_enum")):
-        raise BuildError(f"CuTeDSL {build} does not tell its target.")
-    return CuTeDSL._get_dsl()
+    current_build()
+    return mlir.language()._get_dsl()

@@ -6,6 +6,7 @@ from contextlib import contextmanager, nullcontext
 from typing import Any
 
 from cula_core.dsl import mlir
+from cula_core.dsl.build import current_build
 from cula_core.errors import ArgumentError
 
 # The attribute of a loop written `cutlass.range(..., vectorize=True)`.
@@ -81,6 +82,7 @@ def _enclosing() -> Iterator[Any]:
 
 
 def _insertion_point() -> Any:
+    current_build()  # Whatever emits anything asks this first.
     try:
         return mlir.ir.InsertionPoint.current
     except ValueError:

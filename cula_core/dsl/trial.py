@@ -9,8 +9,7 @@ from typing import Any
 
 import cutlass
 
-from cula_core.dsl import mlir, target
-from cula_core.dsl.inline import inline_ptx
+from cula_core.dsl import assembly, mlir
 from cula_core.errors import BuildError
 
 _KERNEL = """gpu.module @trial [#nvvm.target<chip = "sm_90">] {
@@ -30,7 +29,6 @@ _REGISTER = re.compile(r"%\w+")
 def run() -> None:
     """Raise unless ops can be emitted through `inline_ptx` on this build."""
     mlir.probe()
-    target.probe()
     ir = mlir.ir
     with ir.Context() as context, ir.Location.unknown():
         context.enable_multithreading(False)  # a fork would leave its threads behind
@@ -53,10 +51,10 @@ def run() -> None:
 
 def _trace(address: Any, pair: Any) -> None:
     """Several results, operands whose order matters, and effects that nothing uses."""
-    low, high = inline_ptx("mov.b64 $0, $1;", pair, outputs=[(cutlass.Int32,) * 2], pure=True)[0]
-    inline_ptx("st.global.v2.b32 [$0], $1;", address, (high, low))
+    low, high = assembly.emit("mov.b64 $0, $1;", pair, outputs=[(cutlass.Int32,) * 2], pure=True)[0]
+    assembly.emit("st.global.v2.b32 [$0], $1;", address, (high, low))
     for _ in range(2):
-        inline_ptx("ld.global.b32 $0, [$1];", address, outputs=cutlass.Int32)
+        assembly.emit("ld.global.b32 $0, [$1];", address, outputs=cutlass.Int32)
 
 
 def _body(block: Any) -> Any:

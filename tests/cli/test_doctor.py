@@ -84,7 +84,7 @@ def test_an_untested_release_is_a_note_or_a_problem_by_its_check(cula, tmp_path,
     assert "`asm` backend serves" in note["what"]
     assert "CULA_ALLOW_UNTESTED=1" in note["advice"]
 
-    fake.write_text(f"{fake.read_text()}from cula_core.dsl import inline\ninline._emit = None\n")
+    fake.write_text(f"{fake.read_text()}from cula_core.dsl import assembly\nassembly._emit = None\n")
     (problem,) = json.loads(cula("doctor", "--json", status=1).stdout)["problems"]
     assert "fails cula-core's check" in problem["what"]
     assert "pip install" in problem["command"]
