@@ -5,7 +5,6 @@ Importing this package loads neither CuTeDSL nor torch: each name loads on first
 PYTEST_DONT_REWRITE: pytest would warn if this package, which holds a plugin, was imported before it started.
 """
 
-from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from cula_core.errors import CulaError
@@ -52,27 +51,6 @@ __all__ = [
     "use",
 ]
 
-_HOMES = {
-    "Artifact": "binary.artifact",
-    "compile": "binary.artifact",
-    "cached": "binary.cache",
-    "arch_of": "dsl.target",
-    "current_arch": "dsl.target",
-    "current_build": "dsl.build",
-    "require_tested_build": "dsl.build",
-    "export": "jobs.export.files",
-    "Decision": "dispatch.decision",
-    "fingerprint": "dispatch.fingerprint",
-    "explain": "dispatch.query",
-    "supports": "dispatch.query",
-    "record": "dispatch.scope",
-    "use": "dispatch.scope",
-    "inline_ptx": "dsl.inline",
-    "in_kernel": "dsl.trace",
-    "simulate": "simulator.session",
-    "TensorMap": "tensor_map",
-}
-
 if not TYPE_CHECKING:
 
     def __getattr__(name: str) -> Any:
@@ -81,10 +59,47 @@ if not TYPE_CHECKING:
         from cula_core.dsl.build import import_cutlass
 
         import_cutlass()
-        if name in ("compat", "ops"):
-            return import_module(f"cula_core.{name}")
-        value = globals()[name] = getattr(import_module(f"cula_core.{_HOMES[name]}"), name)
+        if name == "compat":
+            import cula_core.compat as value
+        elif name == "ops":
+            import cula_core.ops as value
+        else:
+            value = getattr(_home(name), name)
+        globals()[name] = value
         return value
+
+    def _home(name: str) -> object:
+        """The module that defines `name`. These are statements, so that import-linter sees them."""
+        if name in ("explain", "supports", "fingerprint", "record", "use"):
+            import cula_core.ops  # noqa: F401 (gives the registry its ops)
+        match name:
+            case "Artifact" | "compile":
+                from cula_core.binary import artifact as home
+            case "cached":
+                from cula_core.binary import cache as home
+            case "Decision":
+                from cula_core.dispatch import decision as home
+            case "fingerprint":
+                from cula_core.dispatch import fingerprint as home
+            case "explain" | "supports":
+                from cula_core.dispatch import query as home
+            case "record" | "use":
+                from cula_core.dispatch import scope as home
+            case "current_build" | "require_tested_build":
+                from cula_core.dsl import build as home
+            case "inline_ptx":
+                from cula_core.dsl import inline as home
+            case "arch_of" | "current_arch":
+                from cula_core.dsl import target as home
+            case "in_kernel":
+                from cula_core.dsl import trace as home
+            case "export":
+                from cula_core.jobs.export import files as home
+            case "simulate":
+                from cula_core.simulator import session as home
+            case "TensorMap":
+                import cula_core.tensor_map as home
+        return home
 
 
 def __dir__() -> list[str]:

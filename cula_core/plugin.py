@@ -5,6 +5,7 @@ from cula_core.dsl.build import import_cutlass
 import_cutlass()
 
 # ruff: noqa: E402
+import cula_core.ops  # noqa: F401 (gives the registry the ops that a backend is checked against)
 from cula_core.dispatch.backend import API, Backend, Call
 from cula_core.dispatch.scope import registered
 from cula_core.dsl import raw

@@ -14,6 +14,17 @@ def test_importing_the_package_loads_neither_cutlass_nor_torch():
     assert done.stdout.strip() == "set()", done.stderr
 
 
+def test_what_a_kernel_needs_loads_no_tool():
+    done = python(
+        "import sys, cula_core\n"
+        "from cula_core import cached, compat, plugin, TensorMap\n"
+        "cula_core.explain('ex2', arch='sm_90a'), cula_core.fingerprint(), cula_core.inline_ptx\n"
+        "print(*{name.split('.')[1] for name in sys.modules if name.startswith('cula_core.')})"
+    )
+    rooms = {"binary", "compat", "dispatch", "dsl", "errors", "ops", "plugin", "spec", "tensor_map"}
+    assert set(done.stdout.split()) == rooms, done.stderr
+
+
 def test_every_public_name_loads():
     assert all(getattr(cula_core, name) is not None for name in cula_core.__all__)
 

@@ -71,6 +71,7 @@ def working(policy: list[str] | None = None) -> Iterator[None]:
 @contextmanager
 def applying(policy: list[str] | None) -> Iterator[None]:
     current_build()
+    import cula_core.ops  # noqa: F401 (gives the registry its ops, even if no backend loads)
     from cula_core.dispatch import scope
     from cula_core.dispatch.policy import parse
 

@@ -4,7 +4,6 @@ import threading
 from collections.abc import Iterable, Iterator
 from copy import copy
 from dataclasses import dataclass
-from importlib import import_module
 from typing import Any
 from uuid import uuid4
 
@@ -19,8 +18,9 @@ from cula_core.errors import PluginError, UnknownNameError
 from cula_core.spec import Op
 
 GROUP = "cula.backends"
-# The ops are loaded by name, as the backends are: both rest on this package.
-_CATALOGUE = "cula_core.ops"
+
+catalogue: dict[str, object] = {}
+"""Every name of `cula_core.ops`, which fills this as it is imported. Importing the plugin API does that too."""
 
 
 @dataclass(frozen=True)
@@ -133,8 +133,8 @@ class Registry:
         self._own: dict[str, dict[str, Implementation]] = {}
         self._routes: dict[str, dict[str, Route]] = {}
         declared = {op.name for _, backend in plugins for op in backend.declared}
-        self._replaced = (declared - contract.RESERVED) & {op.name for op in _catalogue()}
-        self.hooks.specify(op for op in _catalogue() if op.name not in self._replaced)
+        self._replaced = (declared - contract.RESERVED) & {op.name for op in _own_ops()}
+        self.hooks.specify(op for op in _own_ops() if op.name not in self._replaced)
         for step in (self._declare, self._implement):
             for origin, backend in plugins:
                 try:
@@ -153,7 +153,7 @@ class Registry:
             raise PluginError(f"{self.origins[backend.name].distribution} already has a backend of that name")
         self.origins[backend.name] = origin
         for op in backend.declared:
-            if op.name in self.ops or op.name in vars(import_module(_CATALOGUE)).keys() - self._replaced:
+            if op.name in self.ops or op.name in catalogue.keys() - self._replaced:
                 raise PluginError(f"it declares the op {op.name}, but that name is taken")
             self.hooks.specify([op])
 
@@ -174,8 +174,8 @@ class Registry:
                 check_signature(self.ops[name], each.function)
 
 
-def _catalogue() -> tuple[Op[...], ...]:
-    return tuple(import_module(_CATALOGUE).CATALOGUE)
+def _own_ops() -> list[Op[...]]:
+    return [each for each in catalogue.values() if isinstance(each, Op)]
 
 
 def discover() -> Registry:

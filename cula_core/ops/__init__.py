@@ -8,6 +8,7 @@ import_cutlass()
 
 # ruff: noqa: E402
 import cula_core.dispatch.emit  # noqa: F401 (makes ops callable)
+from cula_core.dispatch.registry import catalogue as _catalogue
 from cula_core.dispatch.scope import current_registry as _current_registry
 from cula_core.errors import UnknownNameError
 from cula_core.ops import atoms as _atoms
@@ -31,6 +32,7 @@ from cula_core.ops.warpgroup_matrix import *
 from cula_core.spec import Op
 
 CATALOGUE: tuple[Op[...], ...] = tuple(value for value in list(globals().values()) if isinstance(value, Op))
+_catalogue.update(globals())
 
 
 class _UnknownOp(UnknownNameError, AttributeError):

@@ -17,6 +17,8 @@ from cula_core.dsl import trace
 from cula_core.posing.driver import HANDLE
 from cula_core.posing.patches import Patches
 
+__tracebackhide__ = True  # pytest shows a hazard at the user's call
+
 
 def default_to(patches: Patches, arch: str) -> None:
     """Each of CuTeDSL's languages remembers its target, and has a variable of its own for it."""
