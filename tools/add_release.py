@@ -176,7 +176,7 @@ def main(words: Sequence[str] | None = None) -> None:
         changed = add(read_release(parser.parse_args(words).release))
     except CulaError as error:
         sys.exit(f"{error}\nNothing was changed.")
-    print("Renewed:", *changed or ["nothing, since all was current"], sep="\n  ")
+    print("Renewed:", *list(map(str, changed)) or ["nothing, since all was current"], sep="\n  ")
     print(
         "Next, renew the kernels' figures with `cula check --update --build newest`, and the README's counts."
     )

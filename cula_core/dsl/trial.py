@@ -15,6 +15,8 @@ from cula_core.errors import BuildError
 _KERNEL = """gpu.module @trial [#nvvm.target<chip = "sm_90">] {
   llvm.func @trial(%address: i64, %pair: i64) attributes {nvvm.kernel} { llvm.return }
 }"""
+# The first two delete and merge whatever has lost its side effects, as a real compile would.
+_PASSES = "builtin.module(canonicalize, cse, gpu-module-to-binary{format=isa})"
 # What `_trace` writes, with each register named after the parameter that it holds, or numbered as it appears.
 _WRITTEN = [
     "mov.b64 {v0, v1}, trial_param_1",
@@ -38,10 +40,10 @@ def run() -> None:
             _trace(*map(cutlass.Int64, body.arguments))
         module.operation.verify()
         try:
-            passes = mlir.passmanager.PassManager.parse("builtin.module(gpu-module-to-binary{format=isa})")
+            passes = mlir.passmanager.PassManager.parse(_PASSES)
         except (
             ValueError
-        ):  # No op needs this pass, so a release may drop it. The verified trace must then do.
+        ):  # No op needs these passes, so a release may drop them. The verified trace must then do.
             return
         passes.run(module.operation)
         found = _instructions(str(module))

@@ -97,9 +97,7 @@ GATEWAY_FAULTS = {
     "swapped operands": lambda real, kind, values, *rest, **named: real(
         kind, values[:1] + values[:0:-1], *rest, **named
     ),
-    "lost effects": lambda real, kind, values, text, letters, **_: real(
-        kind, values, text, letters.replace(",~{memory}", "")
-    ),
+    "lost effects": lambda real, *given, **_: real(*given, has_side_effects=False),
     "dropped statements": lambda real, kind, *rest, **named: kind and real(kind, *rest, **named),
     "another signature": lambda real, kind, values: None,
 }
