@@ -10,14 +10,19 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from cula_kernels import fla
     from cula_kernels.blackwell.api import nvfp4_gemm, nvfp4_quantize
-    from cula_kernels.gdn.api import chunk_gated_delta_rule, gdn_prefill
-    from cula_kernels.gdn.token_api import fused_recurrent_gated_delta_rule, gdn_decode, gdn_verify
-    from cula_kernels.kda.api import chunk_kda, kda_prefill
-    from cula_kernels.kda.token_api import fused_recurrent_kda, kda_decode, kda_verify
-    from cula_kernels.lightning.api import chunk_lightning_attn, lightning_prefill
-    from cula_kernels.lightning.token_api import (
+    from cula_kernels.gdn.api import (
+        chunk_gated_delta_rule,
+        fused_recurrent_gated_delta_rule,
+        gdn_decode,
+        gdn_prefill,
+        gdn_verify,
+    )
+    from cula_kernels.kda.api import chunk_kda, fused_recurrent_kda, kda_decode, kda_prefill, kda_verify
+    from cula_kernels.lightning.api import (
+        chunk_lightning_attn,
         fused_recurrent_lightning_attn,
         lightning_decode,
+        lightning_prefill,
         lightning_verify,
     )
     from cula_kernels.runtime.launch import precompile
@@ -55,18 +60,18 @@ _HOMES = {
     "chunk_lightning_attn": "lightning.api",
     "commit_drafts": "runtime.speculative",
     "fla": "fla",
-    "fused_recurrent_gated_delta_rule": "gdn.token_api",
-    "fused_recurrent_kda": "kda.token_api",
-    "fused_recurrent_lightning_attn": "lightning.token_api",
-    "gdn_decode": "gdn.token_api",
+    "fused_recurrent_gated_delta_rule": "gdn.api",
+    "fused_recurrent_kda": "kda.api",
+    "fused_recurrent_lightning_attn": "lightning.api",
+    "gdn_decode": "gdn.api",
     "gdn_prefill": "gdn.api",
-    "gdn_verify": "gdn.token_api",
-    "kda_decode": "kda.token_api",
+    "gdn_verify": "gdn.api",
+    "kda_decode": "kda.api",
     "kda_prefill": "kda.api",
-    "kda_verify": "kda.token_api",
-    "lightning_decode": "lightning.token_api",
+    "kda_verify": "kda.api",
+    "lightning_decode": "lightning.api",
     "lightning_prefill": "lightning.api",
-    "lightning_verify": "lightning.token_api",
+    "lightning_verify": "lightning.api",
     "nvfp4_gemm": "blackwell.api",
     "nvfp4_quantize": "blackwell.api",
     "precompile": "runtime.launch",

@@ -8,12 +8,19 @@ import cula_core
 
 
 @pytest.fixture
-def compiles(monkeypatch):
+def unprepared(monkeypatch):
+    """The test starts with no call prepared, and leaves none that it prepares. Gives those."""
+    from cula_kernels.runtime import entry
+
+    monkeypatch.setattr(entry, "prepared_calls", calls := {})
+    return calls
+
+
+@pytest.fixture
+def compiles(monkeypatch, unprepared):
     """The kernels that are compiled during the test, starting with none in memory."""
     from cula_core.binary import cache
     from cula_kernels.runtime import launch
-    from cula_kernels.runtime.decode import shortcuts
-    from cula_kernels.runtime.shortcuts import known
 
     kernels, compile = [], cache.compile
 
@@ -23,57 +30,62 @@ def compiles(monkeypatch):
 
     monkeypatch.setattr(launch, "compiled", cula_core.cached(launch.compiled.__wrapped__))
     monkeypatch.setattr(cache, "compile", recording)
-    shortcuts.clear()
-    known.clear()
     return kernels
 
 
 @pytest.fixture
-def launches(monkeypatch):
-    """The class and the settings of each kernel that is looked up during the test. Shortcuts do not count."""
+def launches(monkeypatch, unprepared):
+    """The class and the settings of each kernel that is looked up during the test. A prepared call does so once."""
     from cula_kernels.runtime.launch import Card
-    from cula_kernels.runtime.shortcuts import known
 
-    known.clear()
     keys, launcher = [], Card.launcher
     monkeypatch.setattr(Card, "launcher", lambda card, *key: keys.append(key) or launcher(card, *key))
     return keys
 
 
 @pytest.fixture
-def card(monkeypatch):
+def card(monkeypatch, unprepared):
     """Chunked calls plan for `card.processors` multiprocessors. `card.plans()` reads the plans since it last did."""
     import torch
 
     from cula_kernels.chunked.plan import THREADS
-    from cula_kernels.runtime import chunked, shortcuts
+    from cula_kernels.runtime import arguments
+    from cula_kernels.runtime.integers import PLACES, Integers
 
-    launched, problem, card_of = [], chunked.ChunkedCall.problem, chunked.card_of
+    launched, complete, card_of = [], Integers.complete, arguments.card_of
 
-    def recording(call, room, scratch, *others):
-        launched.append((room, scratch))
-        return problem(call, room, scratch, *others)
+    def recording(integers, filled, tensors):
+        launched.append((filled[PLACES["blocks"]], tensors["scratch"]))
+        return complete(integers, filled, tensors)
 
-    def plans():
-        tables = [
-            (room, scratch[: 16 + 8 * THREADS].view(torch.int32).tolist()) for room, scratch in launched
-        ]
-        launched.clear()
-        shortcuts.known.clear()
-        return [
-            SimpleNamespace(
-                summarised=words[0],
-                is_paired=bool(words[2]),
-                handovers=sum(map(bool, words[5::2][: room.blocks])),
-            )
-            for room, words in tables
-        ]
+    class Chosen:
+        processors = 132
 
-    found = SimpleNamespace(processors=132, plans=plans)
-    monkeypatch.setattr(chunked, "card_of", lambda each: card_of(each)._replace(processors=found.processors))
-    monkeypatch.setattr(chunked.ChunkedCall, "problem", recording)
-    monkeypatch.setattr(shortcuts, "known", {})
-    return found
+        def __setattr__(self, name, value):
+            unprepared.clear()
+            super().__setattr__(name, value)
+
+        def plans(self):
+            tables = [
+                (blocks, scratch[: 16 + 8 * THREADS].view(torch.int32).tolist())
+                for blocks, scratch in launched
+            ]
+            launched.clear()
+            return [
+                SimpleNamespace(
+                    summarised=words[0],
+                    is_paired=bool(words[2]),
+                    handovers=sum(map(bool, words[5::2][:blocks])),
+                )
+                for blocks, words in tables
+            ]
+
+    chosen = Chosen()
+    monkeypatch.setattr(
+        arguments, "card_of", lambda each: card_of(each)._replace(processors=chosen.processors)
+    )
+    monkeypatch.setattr(Integers, "complete", recording)
+    return chosen
 
 
 @pytest.fixture

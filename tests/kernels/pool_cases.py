@@ -71,6 +71,17 @@ def make_call(
     return call
 
 
+class Layer(torch.nn.Module):
+    """A module that calls the function with that name, for `torch.export`."""
+
+    def __init__(self, name):
+        super().__init__()
+        self.function = getattr(cula_kernels, name)
+
+    def forward(self, call):
+        return self.function(**call)
+
+
 def cloned(call):
     return {name: x.clone() if torch.is_tensor(x) else x for name, x in call.items()}
 

@@ -1,5 +1,6 @@
 """Random prefill calls, and the float64 recurrence that judges them."""
 
+from contextlib import contextmanager
 from itertools import pairwise
 
 import pytest
@@ -56,6 +57,19 @@ def make_call(
             ("use_qk_l2norm_in_kernel", "use_gate_in_kernel", "use_beta_sigmoid_in_kernel"), True
         ),
     }
+
+
+@contextmanager
+def bf16_autocast():
+    """`torch.autocast` turns itself off where there is no real card."""
+    before = torch.get_autocast_dtype("cuda")
+    torch.set_autocast_dtype("cuda", torch.bfloat16)
+    torch.set_autocast_enabled("cuda", True)
+    try:
+        yield
+    finally:
+        torch.set_autocast_enabled("cuda", False)
+        torch.set_autocast_dtype("cuda", before)
 
 
 def relative_rms(got, expected):

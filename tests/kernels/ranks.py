@@ -6,16 +6,12 @@ from contextlib import ExitStack, contextmanager
 from datetime import timedelta
 from multiprocessing import get_context
 
-_until_exit = ExitStack()
 
-
-def _start(rank, count, folder, simulated):
+def _start(rank, count, folder):
     os.environ.update(
         GLOO_SOCKET_IFNAME="lo", CULA_CACHE="on", CULA_CACHE_DIR=str(folder.parent / "rank-kernels")
     )
     import torch
-
-    import cula_core
 
     torch.set_num_threads(1)
     torch.distributed.init_process_group(
@@ -25,18 +21,14 @@ def _start(rank, count, folder, simulated):
         world_size=count,
         timeout=timedelta(minutes=10),
     )
-    if simulated:
-        _until_exit.enter_context(cula_core.simulate(simulated))
 
 
 @contextmanager
-def ranks(count, folder, simulated):
+def ranks(count, folder):
     """Gives `on_each(function, *arguments)`, which returns each rank's result or exception."""
     with ExitStack() as stack:
         workers = [
-            stack.enter_context(
-                ProcessPoolExecutor(1, get_context("spawn"), _start, (rank, count, folder, simulated))
-            )
+            stack.enter_context(ProcessPoolExecutor(1, get_context("spawn"), _start, (rank, count, folder)))
             for rank in range(count)
         ]
 

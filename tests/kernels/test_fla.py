@@ -4,7 +4,6 @@
 
 import inspect
 import warnings
-from contextlib import contextmanager
 from types import SimpleNamespace
 
 import pytest
@@ -13,9 +12,11 @@ torch = pytest.importorskip("torch", exc_type=ImportError)
 
 import cula_kernels
 from cula_core.errors import UnsupportedError
+from cula_kernels.runtime.launch import Card
 from tests.kernels import pool_cases
 from tests.kernels.gradient_cases import assert_gradients_match, training_call
-from tests.kernels.prefill_cases import assert_matches, families, make_call
+from tests.kernels.prefill_cases import assert_matches, bf16_autocast, families, make_call
+from tests.support import posing_as
 
 # fla and Triton warn on import.
 pytestmark = pytest.mark.filterwarnings("default")
@@ -28,23 +29,10 @@ def fla():
 
 @pytest.fixture
 def calls(fla, monkeypatch):
-    monkeypatch.setattr(cula_kernels.fla, "_warned", set())
+    monkeypatch.setattr("cula_kernels.integrations.fla._warned", set())
     cula_kernels.fla.enable()
     cula_kernels.fla.calls(reset=True)
     return cula_kernels.fla.calls
-
-
-@contextmanager
-def bf16_autocast():
-    """`torch.autocast` turns itself off where there is no real card."""
-    before = torch.get_autocast_dtype("cuda")
-    torch.set_autocast_dtype("cuda", torch.bfloat16)
-    torch.set_autocast_enabled("cuda", True)
-    try:
-        yield
-    finally:
-        torch.set_autocast_enabled("cuda", False)
-        torch.set_autocast_dtype("cuda", before)
 
 
 @pytest.fixture
@@ -172,10 +160,30 @@ def test_other_calls_go_to_fla_with_one_warning_a_reason(fla, calls, their_chunk
 
 @pytest.mark.gpu
 @pytest.mark.simulated("sm_90a")
-def test_a_card_that_we_cannot_serve_is_left_to_fla(fla, calls, their_chunk_kda, monkeypatch):
-    monkeypatch.setattr(cula_kernels.fla, "card_of", lambda _: SimpleNamespace(arch="sm_75"))
-    with pytest.warns(cula_kernels.fla.FallbackWarning, match="There is no kernel for"):
+def test_a_card_that_we_cannot_serve_is_left_to_fla(fla, calls, their_chunk_kda, monkeypatch, unprepared):
+    monkeypatch.setattr("cula_kernels.runtime.arguments.card_of", lambda _: Card("sm_75", 40))
+    with pytest.warns(cula_kernels.fla.FallbackWarning, match="there is no kernel for"):
         assert fla.chunk_kda(**make_call("kda", 3)) == "fla's result"
+
+
+@pytest.mark.gpu
+@pytest.mark.simulated("sm_90a")
+def test_an_untested_cutedsl_leaves_the_call_to_fla(fla, calls, their_chunk_kda):
+    with posing_as("4.99.0"), pytest.warns(cula_kernels.fla.FallbackWarning, match="CULA_ALLOW_UNTESTED=1"):
+        assert fla.chunk_kda(**make_call("kda", 3)) == "fla's result"
+    assert calls() == {"chunk_kda": (0, 1)}
+
+
+@pytest.mark.gpu
+@pytest.mark.simulated("sm_90a")
+def test_intermediate_states_have_flas_static_shape_under_use_graph(fla, calls):
+    for lengths, runs in (([128, 0, 0, 0], 2), ([1, 1, 1, 125], 5)):
+        call = make_call("kda", lengths=lengths) | {"return_intermediate_states": True}
+        kept, static = (fla.chunk_kda(**call, use_graph=each, max_num_seqs=4)[2] for each in (False, True))
+        assert (kept.shape[1], static.shape[1]) == (runs, 128 // 64 + 4 - 1)
+        assert torch.equal(static[:, :runs], kept)
+        assert not static[:, runs:].any()
+    assert calls() == {"chunk_kda": (4, 0)}
 
 
 def test_the_version_of_fla_is_checked(fla, monkeypatch):

@@ -26,7 +26,7 @@ def seeded():
 @pytest.mark.parametrize(("family", "gate"), GATES)
 def test_decode(family, gate):
     call = pool_cases.make_call(2, 1, 2, family=family, gate=gate)
-    for _ in ("checked in Python", "by the shortcut"):
+    for _ in ("prepared", "repeated"):
         expected = pool_cases.reference(call)
         pool_cases.assert_matches(call, pool_cases.decode(**call), expected)
 

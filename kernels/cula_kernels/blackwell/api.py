@@ -1,18 +1,24 @@
 """The torch functions: `nvfp4_gemm`, and `nvfp4_quantize`, which makes its inputs on any device."""
 
 import struct
+from functools import cached_property, partial
 from numbers import Real
 from typing import NoReturn
 
 import torch
-from torch.compiler import is_dynamo_compiling
 
 from cula_core import TensorMap
 from cula_core.errors import ArgumentError
 from cula_kernels.blackwell.nvfp4 import C_COLUMNS, MAP_WORDS, TILE, Maps, Nvfp4Kernel
-from cula_kernels.runtime.launch import card_of, copied, is_precompiled
+from cula_kernels.runtime.arguments import Arguments
+from cula_kernels.runtime.entry import Entry
+from cula_kernels.runtime.launch import Launch, Tensors, copied
+from cula_kernels.runtime.operators import Interface, Result
+from cula_kernels.runtime.prepared import InOrder, Run
 
 _LIMITS = {"the batch": 65535, "M": 1 << 30, "N": 65535 * TILE, "K": 1 << 30}
+_DTYPES = {"a": torch.uint8, "b": torch.uint8, "alpha": torch.float32}
+_DTYPES |= dict.fromkeys(("a_scales", "b_scales"), torch.float8_e4m3fn)
 _BLOCK = 16
 _MAX_E2M1, _MAX_E4M3 = 6.0, 448.0
 _MIDPOINTS = (0.25, 0.75, 1.25, 1.75, 2.5, 3.5, 5.0)
@@ -36,53 +42,61 @@ def nvfp4_gemm(
     """
     if isinstance(alpha, Real) and isinstance(a, torch.Tensor):
         alpha = a.new_full((), float(alpha), dtype=torch.float32)
-    if is_dynamo_compiling():
-        return _operator(a, a_scales, b, b_scales, torch.as_tensor(alpha).detach())
-    return _gemm(a, a_scales, b, b_scales, alpha)
+    return _GEMM.call(a, a_scales, b, b_scales, alpha)
 
 
-def _gemm(
-    a: torch.Tensor, a_scales: torch.Tensor, b: torch.Tensor, b_scales: torch.Tensor, alpha: torch.Tensor
-) -> torch.Tensor:
-    _check_types({"a": a, "a_scales": a_scales, "b": b, "b_scales": b_scales, "alpha": alpha})
-    batch, m, n, k = sizes = _checked_sizes(a, a_scales, b, b_scales, alpha)
-    c = _new_product(a, a_scales, b)
-    if 0 in sizes:
-        return c.zero_()
-    launch = card_of(a).launcher(Nvfp4Kernel)
-    if a.is_meta:
+class _GemmCall:
+    def __init__(self, arguments: Arguments) -> None:
+        for name, tensor in arguments.given.items():
+            if getattr(tensor, "dtype", None) != _DTYPES[name]:
+                _refuse(
+                    f"{name} is {getattr(tensor, 'dtype', type(tensor).__name__)}; pass a tensor of {_DTYPES[name]}"
+                )
+            arguments.take_any_shape(name)
+        self.card = arguments.card("a")
+
+    @cached_property
+    def _launch(self) -> Launch:
+        return self.card.launcher(Nvfp4Kernel)
+
+    def fill(self, tensors: Tensors) -> Run:
+        return partial(self._run, _checked_sizes(**tensors))
+
+    def _run(self, sizes: tuple[int, int, int, int], tensors: InOrder) -> torch.Tensor:
+        a, a_scales, b, b_scales, alpha = tensors
+        (batch, m, n, k), c = sizes, _new_product(a, b)
+        if 0 in sizes:
+            return c.zero_()
+        launch = self._launch
+        if a.is_meta:
+            return c
+        a, a_scales, b, b_scales = map(_packed, (a, a_scales, b, b_scales))
+        maps = Maps(
+            TensorMap.fp4(a.data_ptr(), k=k, major=m, batch=batch, swizzle="64B"),
+            TensorMap.fp4(b.data_ptr(), k=k, major=n, batch=batch, swizzle="64B"),
+            TensorMap.scales(a_scales.data_ptr(), k=k, major=m, batch=batch),
+            TensorMap.scales(b_scales.data_ptr(), k=k, major=n, batch=batch),
+            TensorMap(
+                "bfloat16", c.data_ptr(), extents=(n, m, batch), box=(C_COLUMNS, TILE, 1), swizzle="128B"
+            ),
+        )
+        with torch.cuda.device(a.get_device()):
+            torch.cuda.set_device(a.get_device())  # gives a new thread the context that encoding needs
+            words = struct.unpack(f"{MAP_WORDS}q", b"".join(each.encode() for each in maps))
+        launch(words, a.new_empty(MAP_WORDS, dtype=torch.int64), alpha.detach().view(1), *sizes)
         return c
-    a, a_scales, b, b_scales = map(_packed, (a, a_scales, b, b_scales))
-    maps = Maps(
-        TensorMap.fp4(a.data_ptr(), k=k, major=m, batch=batch, swizzle="64B"),
-        TensorMap.fp4(b.data_ptr(), k=k, major=n, batch=batch, swizzle="64B"),
-        TensorMap.scales(a_scales.data_ptr(), k=k, major=m, batch=batch),
-        TensorMap.scales(b_scales.data_ptr(), k=k, major=n, batch=batch),
-        TensorMap("bfloat16", c.data_ptr(), extents=(n, m, batch), box=(C_COLUMNS, TILE, 1), swizzle="128B"),
-    )
-    with torch.cuda.device(a.get_device()):
-        torch.cuda.set_device(a.get_device())  # gives a new thread the context that encoding needs
-        words = struct.unpack(f"{MAP_WORDS}q", b"".join(each.encode() for each in maps))
-    launch(words, a.new_empty(MAP_WORDS, dtype=torch.int64), alpha.detach().view(1), *sizes)
-    return c
 
 
-def _new_product(a: torch.Tensor, _: torch.Tensor, b: torch.Tensor, *__: torch.Tensor) -> torch.Tensor:
+def _new_product(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
     return a.new_empty((*a.shape[:-1], b.shape[-2]), dtype=torch.bfloat16)
+
+
+_GEMM = Entry(nvfp4_gemm, Interface((Result(lambda given: _new_product(given["a"], given["b"])),)), _GemmCall)
 
 
 def _packed(tensor: torch.Tensor) -> torch.Tensor:
     fits = tensor.is_contiguous() and tensor.data_ptr() % 16 == 0
     return tensor if fits else copied(tensor)
-
-
-def _check_types(tensors: dict[str, torch.Tensor]) -> None:
-    for name, tensor in tensors.items():
-        dtype = torch.float32 if name == "alpha" else torch.float8_e4m3fn if "scales" in name else torch.uint8
-        if not isinstance(tensor, torch.Tensor) or tensor.dtype != dtype:
-            _refuse(f"{name} is {getattr(tensor, 'dtype', type(tensor).__name__)}; pass a tensor of {dtype}")
-        if tensor.device != tensors["a"].device or not (tensor.is_cuda or is_precompiled(tensor)):
-            _refuse(f"{name} is on {tensor.device}; move every tensor to one GPU")
 
 
 def _checked_sizes(
@@ -110,10 +124,6 @@ def _checked_sizes(
 
 def _refuse(reason: str) -> NoReturn:
     raise ArgumentError(f"nvfp4_gemm: {reason}")
-
-
-_operator = torch.library.custom_op("cula::nvfp4_gemm", _gemm, mutates_args=())
-_operator.register_fake(_new_product)
 
 
 def nvfp4_quantize(

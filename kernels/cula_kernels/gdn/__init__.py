@@ -4,6 +4,6 @@
     S  <- S' + beta_t (v_t - S' k_t) k_t^T
     o_t = scale * S q_t
 
-It builds on `kda`, whose `Gate` it uses with one entry a token. `api` and `token_api` have the torch functions,
-and the other modules are device code.
+It builds on `kda`, whose `Gate` it uses with one entry a token. `api` has the torch functions, and the
+other modules are device code.
 """

@@ -1,24 +1,30 @@
-"""Gated DeltaNet's torch functions that go in chunks. `token_api` has those that go token by token."""
+"""Gated DeltaNet's torch functions. They are prepared as KDA's are, with other rules and a gate for each head."""
 
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import Any, Final
 
 import torch
 
+from cula_core.errors import ArgumentError
 from cula_kernels.gdn.backward.kernel import GdnGradientKernel, GdnSweepKernel
 from cula_kernels.gdn.backward.memory import SPAN_CHUNKS
+from cula_kernels.gdn.decode import GdnTokenRule
 from cula_kernels.gdn.prefill import GdnChunkRule
-from cula_kernels.gdn.token_api import GDN_TENSORS
-from cula_kernels.kda.api import delta_chunks, delta_differentiated, delta_prefill
-from cula_kernels.kda.token_api import beta_ceiling_of
-from cula_kernels.runtime.arguments import Arguments
-from cula_kernels.runtime.autograd import differentiable
-from cula_kernels.runtime.backward import Spans, run_backward, spans_of
-from cula_kernels.runtime.chunked import ChunkedCall, Gradients
-from cula_kernels.runtime.launch import card_of, new_output
-from cula_kernels.runtime.parallel import backflow_of, shared_out
+from cula_kernels.kda.api import DELTA_DIFFERENTIATED, KDA, DeltaRule
+from cula_kernels.runtime.arguments import Arguments, Expected
+from cula_kernels.runtime.autograd import ChunkedResults, DifferentiableEntry
+from cula_kernels.runtime.backward import BothWaysLaunches, Buffer, Differentiate, Spans, spans_of
+from cula_kernels.runtime.chunked import Batch, ChunkedCall
+from cula_kernels.runtime.decode import DECODE
+from cula_kernels.runtime.entry import Entry
+from cula_kernels.runtime.launch import OutputAndState, Tensors
+from cula_kernels.runtime.parallel import backflow_of
+from cula_kernels.runtime.prefill import PREFILL
+from cula_kernels.runtime.sequences import SEQUENCES, SequenceCall
+from cula_kernels.runtime.speculative import VERIFY
 
 
-def plan_chunk_gated_delta_rule(
+def chunk_gated_delta_rule(
     q: torch.Tensor,
     k: torch.Tensor,
     v: torch.Tensor,
@@ -46,60 +52,222 @@ def plan_chunk_gated_delta_rule(
     chunk_size: int = 64,
     transpose_state_layout: bool = False,
     batch_invariant: bool = False,
-) -> ChunkedCall[GdnChunkRule]:
-    """Run Gated DeltaNet over whole sequences, with the arguments of fla's `chunk_gated_delta_rule`.
+) -> ChunkedResults:
+    """Run Gated DeltaNet over whole sequences, with the arguments of fla's function. It is differentiable.
 
-    q and k are `[B, T, H, K]`, v is `[B, T, HV, V]`, and g and beta are `[B, T, HV]`. Returns the output, and the
-    final state in fp32 if `output_final_state`. Anything wrong with the arguments raises `ArgumentError` before a
-    launch.
+    g is `[B, T, HV]`, dt_bias has HV numbers, and the gate in the kernel is the softplus one. `chunk_indices` is
+    accepted, and not needed. The other arguments, the results and the errors are those of `chunk_kda`.
     """
     if not use_gate_in_kernel:
         A_log = dt_bias = None
-    inputs = {"q": q, "k": k, "v": v, "g": g, "beta": beta}
-    optional = {"A_log": A_log, "dt_bias": dt_bias, "initial_state": initial_state, "cu_seqlens": cu_seqlens}
-    arguments = Arguments("chunk_gated_delta_rule", inputs, optional, {"scale": scale}, GDN_TENSORS)
-    call = delta_chunks(
-        GdnChunkRule,
-        arguments,
-        scale=scale,
-        lower_bound=None,
-        l2norm=use_qk_l2norm_in_kernel,
-        gate=use_gate_in_kernel,
-        ceiling=beta_ceiling_of(arguments, use_beta_sigmoid_in_kernel, allow_neg_eigval),
-        batch_invariant=batch_invariant,
-        v_first=state_v_first or transpose_state_layout,
-        output_final_state=output_final_state,
-    )
-    if return_intermediate_states:
-        call = call.keeping(arguments, chunk_size, cu_seqlens_cpu)
-    return shared_out(arguments, call, cp_context)
+    return _CHUNKS.call(
+        q, k, v, g, beta, scale, initial_state, output_final_state, use_qk_l2norm_in_kernel,
+        use_beta_sigmoid_in_kernel, allow_neg_eigval, state_v_first, cu_seqlens, cu_seqlens_cpu,
+        chunk_indices, cp_context, return_intermediate_states, disable_recompute, use_graph, max_num_seqs,
+        use_gate_in_kernel, A_log, dt_bias, chunk_size, transpose_state_layout, batch_invariant,
+    )  # fmt: skip
 
 
-def _gradients(call: ChunkedCall[GdnChunkRule], do: torch.Tensor, d_final: torch.Tensor | None) -> Gradients:
-    """The gradients of the arguments, from those of the results. `gdn.backward` has the mathematics."""
-    q, v, has_gate = call.inputs["q"], call.inputs["v"], call.rule.gate != "ready"
-    # A view of one buffer could not be a result of the operator.
-    dg, dbeta, *by_rate = (v.new_zeros(v.shape[:3], dtype=torch.float32) for _ in range(2 + has_gate))
-    results = {"dq": new_output(q), "dk": new_output(q), "dv": new_output(v), "dg": dg, "dbeta": dbeta}
-    blocks = min(spans_of(call, SPAN_CHUNKS) * q.shape[2], max(card_of(v).processors, 1))
-    kernels, spans = (GdnSweepKernel, GdnGradientKernel), Spans(SPAN_CHUNKS, SPAN_CHUNKS, blocks)
-    d_initial = run_backward(call, kernels, (do, d_final), results, spans, by_rate[0] if has_gate else None)
-    found: Gradients = {name[1:]: each for name, each in results.items()}
-    if has_gate:
-        found |= {"dt_bias": dg.sum((0, 1)), "A_log": by_rate[0].sum((0, 1))}
-    return found | {"initial_state": d_initial}
+def fused_recurrent_gated_delta_rule(
+    q: torch.Tensor,
+    k: torch.Tensor,
+    v: torch.Tensor,
+    g: torch.Tensor | None = None,
+    gk: torch.Tensor | None = None,
+    gv: torch.Tensor | None = None,
+    beta: torch.Tensor | None = None,
+    scale: float | None = None,
+    initial_state: torch.Tensor | None = None,
+    output_final_state: bool = False,
+    use_qk_l2norm_in_kernel: bool = False,
+    use_gate_in_kernel: bool = False,
+    A_log: torch.Tensor | None = None,
+    dt_bias: torch.Tensor | None = None,
+    use_beta_sigmoid_in_kernel: bool = False,
+    allow_neg_eigval: bool = False,
+    state_v_first: bool = False,
+    cu_seqlens: torch.Tensor | None = None,
+    *,
+    transpose_state_layout: bool = False,
+) -> OutputAndState:
+    """Run Gated DeltaNet token by token in fp32, forward only, with the arguments of fla's function.
+
+    g is `[B, T, HV]`, and dt_bias has HV numbers. An absent g is no decay, and an absent beta is one. `gk`, a log-decay
+    for each channel, may stand in place of g. The rest is as in `fused_recurrent_kda`.
+    """
+    if use_gate_in_kernel and g is None:
+        raise ArgumentError(f"{_SEQUENCES.name}: use_gate_in_kernel computes the log-decay from g; pass g")
+    if not use_gate_in_kernel:
+        A_log = dt_bias = None
+    if isinstance(v, torch.Tensor):
+        g = v.new_zeros(()).expand(v.shape[:3]) if g is None and gk is None else g
+        beta = v.new_ones(()).expand(v.shape[:3]) if beta is None else beta
+    return _SEQUENCES.call(
+        q, k, v, g, gk, gv, beta, scale, initial_state, output_final_state, use_qk_l2norm_in_kernel,
+        use_gate_in_kernel, A_log, dt_bias, use_beta_sigmoid_in_kernel, allow_neg_eigval, state_v_first,
+        cu_seqlens, transpose_state_layout,
+    )  # fmt: skip
 
 
-chunk_gated_delta_rule = differentiable(
-    "chunk_gated_delta_rule",
-    plan_chunk_gated_delta_rule,
-    _gradients,
-    delta_differentiated,
-    backflow=backflow_of(GdnSweepKernel),
-)
-gdn_prefill = delta_prefill(
-    "gdn_prefill",
+def gdn_prefill(
+    q: torch.Tensor,
+    k: torch.Tensor,
+    v: torch.Tensor,
+    g: torch.Tensor,
+    beta: torch.Tensor,
+    state: torch.Tensor,
+    indices: torch.Tensor,
+    cu_seqlens: torch.Tensor,
+    *,
+    has_state: torch.Tensor | None = None,
+    checkpoint_offsets: torch.Tensor | None = None,
+    checkpoint_indices: torch.Tensor | None = None,
+    A_log: torch.Tensor | None = None,
+    dt_bias: torch.Tensor | None = None,
+    scale: float | None = None,
+    lower_bound: float | None = None,
+    use_qk_l2norm_in_kernel: bool = False,
+    use_gate_in_kernel: bool = False,
+    use_beta_sigmoid_in_kernel: bool = False,
+    allow_neg_eigval: bool = False,
+    null_slot: int | None = None,
+    batch_invariant: bool = False,
+    out: torch.Tensor | None = None,
+) -> torch.Tensor:
+    """`kda_prefill` for Gated DeltaNet: g is `[1, T, HV]`, and dt_bias has HV numbers."""
+    if not use_gate_in_kernel:
+        A_log = dt_bias = lower_bound = None
+    return _PREFILL.call(
+        q, k, v, g, beta, state, indices, cu_seqlens, has_state, checkpoint_offsets, checkpoint_indices,
+        A_log, dt_bias, scale, lower_bound, use_qk_l2norm_in_kernel, use_gate_in_kernel,
+        use_beta_sigmoid_in_kernel, allow_neg_eigval, null_slot, batch_invariant, out,
+    )  # fmt: skip
+
+
+def gdn_decode(
+    q: torch.Tensor,
+    k: torch.Tensor,
+    v: torch.Tensor,
+    g: torch.Tensor,
+    beta: torch.Tensor,
+    state: torch.Tensor,
+    indices: torch.Tensor,
+    *,
+    A_log: torch.Tensor | None = None,
+    dt_bias: torch.Tensor | None = None,
+    scale: float | None = None,
+    lower_bound: float | None = None,
+    use_qk_l2norm_in_kernel: bool = False,
+    use_gate_in_kernel: bool = False,
+    use_beta_sigmoid_in_kernel: bool = False,
+    out: torch.Tensor | None = None,
+    allow_neg_eigval: bool = False,
+    null_slot: int | None = None,
+    conv_state: torch.Tensor | None = None,
+    conv_weight: torch.Tensor | None = None,
+    conv_bias: torch.Tensor | None = None,
+    output_gate: torch.Tensor | None = None,
+    norm_weight: torch.Tensor | None = None,
+    norm_eps: float = 1e-5,
+    gate_activation: str = "silu",
+) -> torch.Tensor:
+    """Advance N sequences by one Gated DeltaNet token each, updating their states in place.
+
+    g is `[N, 1, HV]`, and dt_bias has HV numbers. The other arguments, the result and the errors are those of
+    `kda_decode`.
+    """
+    if not use_gate_in_kernel:
+        A_log = dt_bias = lower_bound = None
+    return _DECODE.call(
+        q, k, v, g, beta, state, indices, A_log, dt_bias, scale, lower_bound, use_qk_l2norm_in_kernel,
+        use_gate_in_kernel, use_beta_sigmoid_in_kernel, out, allow_neg_eigval, null_slot, conv_state,
+        conv_weight, conv_bias, output_gate, norm_weight, norm_eps, gate_activation,
+    )  # fmt: skip
+
+
+def gdn_verify(
+    q: torch.Tensor,
+    k: torch.Tensor,
+    v: torch.Tensor,
+    g: torch.Tensor,
+    beta: torch.Tensor,
+    state: torch.Tensor,
+    indices: torch.Tensor,
+    *,
+    A_log: torch.Tensor | None = None,
+    dt_bias: torch.Tensor | None = None,
+    scale: float | None = None,
+    lower_bound: float | None = None,
+    use_qk_l2norm_in_kernel: bool = False,
+    use_gate_in_kernel: bool = False,
+    use_beta_sigmoid_in_kernel: bool = False,
+    out: torch.Tensor | None = None,
+    drafts: torch.Tensor | None = None,
+    allow_neg_eigval: bool = False,
+    null_slot: int | None = None,
+    cu_seqlens: torch.Tensor | None = None,
+    max_drafts: int | None = None,
+    parents: torch.Tensor | None = None,
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """`kda_verify` for Gated DeltaNet: g is `[N, T, HV]`, and dt_bias has HV numbers."""
+    if not use_gate_in_kernel:
+        A_log = dt_bias = lower_bound = None
+    return _VERIFY.call(
+        q, k, v, g, beta, state, indices, A_log, dt_bias, scale, lower_bound, use_qk_l2norm_in_kernel,
+        use_gate_in_kernel, use_beta_sigmoid_in_kernel, out, drafts, allow_neg_eigval, null_slot, cu_seqlens,
+        max_drafts, parents,
+    )  # fmt: skip
+
+
+def _prepare_sequences(arguments: Arguments) -> SequenceCall:
+    """With a log-decay for each channel, the recurrence is KDA."""
+    g, gk, gv = (arguments.given[name] for name in ("g", "gk", "gv"))
+    if gv is not None or (gk is not None and g is not None):
+        arguments.refuse("gv, and gk beside g, have no kernel; pass g or gk alone, or use fla's function")
+    return (_GDN if gk is None else _BY_CHANNEL).sequences(arguments)
+
+
+@dataclass(frozen=True)
+class _Gradients:
+    """`gdn.backward` has the mathematics. torch adds up the tokens' terms for the gate's parameters."""
+
+    call: ChunkedCall[GdnChunkRule]
+
+    def fill(self, tensors: Tensors) -> Differentiate:
+        q, v = tensors["q"], tensors["v"]
+        per_key, per_head = Buffer(q.shape, q.dtype), Buffer(v.shape[:3], torch.float32, is_zeroed=True)
+        results = {
+            "dq": per_key,
+            "dk": per_key,
+            "dv": Buffer(v.shape, v.dtype),
+            "dg": per_head,
+            "dbeta": per_head,
+        }
+        if self.call.rule.gate != "ready":
+            results["gate_sums"] = per_head
+        blocks = min(spans_of(Batch.of(tensors), SPAN_CHUNKS) * q.shape[2], max(self.call.card.processors, 1))
+        kernels, spans = (GdnSweepKernel, GdnGradientKernel), Spans(SPAN_CHUNKS, SPAN_CHUNKS, blocks)
+        launches = BothWaysLaunches(self.call, kernels, tensors, results, spans)
+
+        def differentiate(tensors: Tensors) -> Tensors:
+            found = launches.launch(tensors)
+            if "gate_sums" in found:
+                found |= {"dt_bias": found["g"].sum((0, 1)), "rates": found.pop("gate_sums").sum((0, 1))}
+            return found
+
+        return differentiate
+
+
+_GDN: Final = DeltaRule(
+    GdnTokenRule,
     GdnChunkRule,
-    GDN_TENSORS,
-    """`kda_prefill` for Gated DeltaNet: g is `[1, T, HV]`, and dt_bias has HV numbers.""",
+    {**KDA.tensors, "g": Expected("..., HV"), "dt_bias": Expected("HV", any_shape=True)},
 )
+_BY_CHANNEL: Final = replace(KDA, tensors={**KDA.tensors, "gk": Expected("..., HV, K", role="g")})
+_CHUNKS: Final = DifferentiableEntry(
+    chunk_gated_delta_rule, _GDN.chunks, _Gradients, backflow_of(GdnSweepKernel), DELTA_DIFFERENTIATED
+)
+_SEQUENCES: Final = Entry(fused_recurrent_gated_delta_rule, SEQUENCES, _prepare_sequences)
+_PREFILL: Final = Entry(gdn_prefill, PREFILL, _GDN.prefill)
+_DECODE: Final = Entry(gdn_decode, DECODE, _GDN.decode)
+_VERIFY: Final = Entry(gdn_verify, VERIFY, _GDN.verify)

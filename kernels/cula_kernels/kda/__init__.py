@@ -4,5 +4,5 @@
     S  <- S' + beta_t (v_t - S' k_t) k_t^T
     o_t = scale * S q_t
 
-`api` and `token_api` have the torch functions. `gate`, `decode`, `prefill` and `backward` are device code.
+`api` has the torch functions. `gate`, `decode`, `prefill` and `backward` are device code.
 """

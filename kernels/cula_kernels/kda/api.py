@@ -1,7 +1,8 @@
-"""KDA's torch functions that go in chunks. `token_api` has those that go token by token."""
+"""KDA's torch functions. Each hands its arguments to an entry, and the end of the file says what prepares each."""
 
 from collections.abc import Callable, Mapping
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, Final
 
 import torch
 
@@ -9,27 +10,33 @@ from cula_kernels.chunked.problem import CHUNK
 from cula_kernels.chunked.rule import ChunkRule
 from cula_kernels.kda.backward.kernel import GradientKernel, SweepKernel
 from cula_kernels.kda.backward.memory import STATE_CHUNKS
+from cula_kernels.kda.decode import KdaTokenRule
 from cula_kernels.kda.gate import gate_kind
 from cula_kernels.kda.prefill import KdaChunkRule
-from cula_kernels.kda.token_api import KDA_TENSORS, beta_ceiling_of
 from cula_kernels.runtime.arguments import NUMERIC, Arguments, Expected
-from cula_kernels.runtime.autograd import differentiable
-from cula_kernels.runtime.backward import Spans, run_backward, spans_of
-from cula_kernels.runtime.chunked import ChunkedCall, Gradients, R, checked_shape
-from cula_kernels.runtime.launch import card_of, new_output
-from cula_kernels.runtime.parallel import backflow_of, shared_out
-from cula_kernels.runtime.pool_prefill import PoolCall, pool_function
+from cula_kernels.runtime.autograd import ChunkedResults, DifferentiableEntry
+from cula_kernels.runtime.backward import BothWaysLaunches, Buffer, Differentiate, Spans, spans_of
+from cula_kernels.runtime.chunked import Batch, ChunkedCall, shape_of
+from cula_kernels.runtime.decode import DECODE, DecodeCall
+from cula_kernels.runtime.entry import Entry
+from cula_kernels.runtime.launch import OutputAndState, Tensors
+from cula_kernels.runtime.parallel import backflow_of
+from cula_kernels.runtime.prefill import PREFILL, PrefillCall, check_prefill
+from cula_kernels.runtime.sequences import SEQUENCES, SequenceCall
+from cula_kernels.runtime.speculative import VERIFY, VerifyCall
 
-_SPAN_CHUNKS = (64, 32, 16, 8, 4)
-_INVARIANT_SPAN = 16
+DELTA_DIFFERENTIATED: Final = ("q", "k", "v", "g", "beta", "initial_state", "A_log", "dt_bias")
+
+_SPAN_CHUNKS: Final = (64, 32, 16, 8, 4)
+_INVARIANT_SPAN: Final = 16
 """A span starts from a rounded gradient, so with `batch_invariant` its length may not follow the batch."""
-_SPAN_COST = 1.5
+_SPAN_COST: Final = 1.5
 """Of starting a span, in chunks."""
-_WAVES = 6
+_WAVES: Final = 6
 """The blocks that each multiprocessor should get, so that the last wave of them is a small share."""
 
 
-def plan_chunk_kda(
+def chunk_kda(
     q: torch.Tensor,
     k: torch.Tensor,
     v: torch.Tensor,
@@ -58,190 +65,381 @@ def plan_chunk_kda(
     chunk_size: int = 64,
     transpose_state_layout: bool = False,
     batch_invariant: bool = False,
-) -> ChunkedCall[KdaChunkRule]:
-    """Run Kimi Delta Attention over whole sequences, with the arguments of fla's `chunk_kda`.
+) -> ChunkedResults:
+    """Run Kimi Delta Attention over whole sequences, with the arguments of fla's `chunk_kda`. It is differentiable.
 
-    q and k are `[B, T, H, K]`, v is `[B, T, HV, V]`, g is `[B, T, HV, K]` and beta is `[B, T, HV]`. Returns the
-    output, and the final state in fp32 if `output_final_state`. Anything wrong with the arguments raises
-    `ArgumentError` before a launch.
+    The gate's arguments and flags mean what they do in `kda_decode`. `disable_recompute` and `max_num_seqs` are
+    accepted, and not needed.
+
+    Args:
+        q: `[B, T, H, K]`, bf16 or fp16. K is 64, 96 or 128.
+        k: Like `q`.
+        v: `[B, T, HV, V]` in the dtype of `q`. V is 64, 128, 192 or 256, and H divides HV.
+        g: `[B, T, HV, K]`: the log-decay, or the gate's input with `use_gate_in_kernel`.
+        beta: `[B, T, HV]`: beta, or its logit with `use_beta_sigmoid_in_kernel`.
+        scale: Multiplies the output; `K ** -0.5` if absent.
+        initial_state: fp32 `[N, HV, K, V]`; zeros if absent.
+        output_final_state: Return each sequence's last state.
+        safe_gate: Insist on the bounded gate, and so on a `lower_bound`.
+        return_intermediate_states: Also return the state before each run of `chunk_size` tokens, as
+            `[B, runs, HV, K, V]`. There is then no backward pass.
+        state_v_first: All states are `[..., V, K]`. `transpose_state_layout` is fla's older name for it.
+        cu_seqlens: `[N + 1]`: the bounds of sequences that are packed into a batch of one.
+        cu_seqlens_cpu: A copy of those, which saves `return_intermediate_states` a wait for the GPU.
+        cp_context: Shares the tokens out among ranks. `build_cp_context` makes it.
+        use_graph: Give packed intermediate states a fixed shape, of `ceil(T / chunk_size) + N - 1` runs. Those that
+            no sequence has are zeros.
+        chunk_size: A multiple of 16. Only `return_intermediate_states` reads it.
+        batch_invariant: Make each sequence's bits independent of the rest of the batch.
+
+    Returns:
+        The output, like `v`; the fp32 final states, or None; and the intermediate states if they were asked for.
+
+    Raises:
+        ArgumentError: For a wrong type, dtype, shape or device. Nothing has been launched.
     """
     if not use_gate_in_kernel:
         A_log = dt_bias = lower_bound = None
-    inputs, v_first = {"q": q, "k": k, "v": v, "g": g, "beta": beta}, state_v_first or transpose_state_layout
-    optional = {"A_log": A_log, "dt_bias": dt_bias, "initial_state": initial_state, "cu_seqlens": cu_seqlens}
-    arguments = Arguments(
-        "chunk_kda", inputs, optional, {"scale": scale, "lower_bound": lower_bound}, KDA_TENSORS
-    )
-    if use_gate_in_kernel and safe_gate and lower_bound is None:
-        arguments.refuse("lower_bound is None, but the bounded gate and safe_gate need a negative one")
-    call = delta_chunks(
-        KdaChunkRule,
-        arguments,
-        scale=scale,
-        lower_bound=lower_bound,
-        l2norm=use_qk_l2norm_in_kernel,
-        gate=use_gate_in_kernel,
-        ceiling=beta_ceiling_of(arguments, use_beta_sigmoid_in_kernel, allow_neg_eigval),
-        batch_invariant=batch_invariant,
-        v_first=v_first,
-        output_final_state=output_final_state,
-    )
-    if return_intermediate_states:
-        call = call.keeping(arguments, chunk_size, cu_seqlens_cpu)
-    return shared_out(arguments, call, cp_context)
+    return _CHUNKS.call(
+        q, k, v, g, beta, scale, initial_state, output_final_state, use_qk_l2norm_in_kernel,
+        use_gate_in_kernel, use_beta_sigmoid_in_kernel, allow_neg_eigval, safe_gate, lower_bound,
+        disable_recompute, return_intermediate_states, state_v_first, cu_seqlens, cu_seqlens_cpu, cp_context,
+        use_graph, max_num_seqs, A_log, dt_bias, chunk_size, transpose_state_layout, batch_invariant,
+    )  # fmt: skip
 
 
-def delta_chunks(
-    rule: Callable[..., R],
-    arguments: Arguments,
-    *,
-    scale: float | None,
-    lower_bound: float | None,
-    l2norm: bool,
-    gate: bool,
-    ceiling: int,
-    batch_invariant: bool,
-    v_first: bool = True,
+def fused_recurrent_kda(
+    q: torch.Tensor,
+    k: torch.Tensor,
+    v: torch.Tensor,
+    g: torch.Tensor,
+    beta: torch.Tensor,
+    A_log: torch.Tensor | None = None,
+    dt_bias: torch.Tensor | None = None,
+    scale: float | None = None,
+    initial_state: torch.Tensor | None = None,
     output_final_state: bool = False,
-) -> ChunkedCall[R]:
-    """The call of a delta rule with KDA's gate, whose `rule` has the fields of KDA's."""
-    if lower_bound is not None and not lower_bound < 0:
-        arguments.refuse(
-            f"lower_bound is {lower_bound}, but the bounded gate and safe_gate need a negative one"
-        )
-    shape, tensors = checked_shape(arguments, v_first), arguments.tensors
-    return ChunkedCall(
-        rule(shape, gate_kind(gate, lower_bound), *(NUMERIC[tensors[each].dtype] for each in ("g", "beta"))),
-        {name: tensors[name] for name in ("q", "k", "v", "g", "beta")},
-        initial_state=tensors.get("initial_state"),
-        output_final_state=output_final_state,
-        state_v_first=v_first,
-        cu_seqlens=tensors.get("cu_seqlens"),
-        scale=scale,
-        constant=lower_bound or 0.0,
-        parameters={"rates": tensors.get("A_log"), "dt_bias": tensors.get("dt_bias")},
-        batch_invariant=batch_invariant,
-        settings={"l2norm": int(bool(l2norm)), "beta_ceiling": ceiling},
-    )
+    use_qk_l2norm_in_kernel: bool = False,
+    use_gate_in_kernel: bool = False,
+    use_beta_sigmoid_in_kernel: bool = False,
+    allow_neg_eigval: bool = False,
+    lower_bound: float | None = None,
+    state_v_first: bool = False,
+    cu_seqlens: torch.Tensor | None = None,
+    *,
+    transpose_state_layout: bool = False,
+    safe_gate: bool = False,
+    cu_seqlens_cpu: torch.Tensor | None = None,
+) -> OutputAndState:
+    """Run Kimi Delta Attention token by token in fp32, with the arguments of fla's function.
+
+    q and k are `[B, T, H, K]`, v is `[B, T, HV, V]`, g is `[B, T, HV, K]`, and beta is `[B, T, HV]` or
+    `[B, T, HV, V]`. Returns the output, and the final state in fp32 if `output_final_state`; as in fla, neither
+    carries a gradient. Anything wrong with the arguments raises `ArgumentError` before a launch.
+    """
+    if not use_gate_in_kernel:
+        A_log = dt_bias = lower_bound = None
+    return _SEQUENCES.call(
+        q, k, v, g, beta, A_log, dt_bias, scale, initial_state, output_final_state, use_qk_l2norm_in_kernel,
+        use_gate_in_kernel, use_beta_sigmoid_in_kernel, allow_neg_eigval, lower_bound, state_v_first,
+        cu_seqlens, transpose_state_layout, safe_gate, cu_seqlens_cpu,
+    )  # fmt: skip
 
 
-def _gradients(call: ChunkedCall[KdaChunkRule], do: torch.Tensor, d_final: torch.Tensor | None) -> Gradients:
-    """The gradients of the arguments, from those of the results. `kda.backward` has the mathematics."""
-    q, v, g = (call.inputs[name] for name in "qvg")
-    (batch, length, heads, _), keys = v.shape, q.shape[3]
-    dq, dk, dv, dg = q.new_empty(g.shape), q.new_empty(g.shape), new_output(v), new_output(g)
-    dbeta = v.new_zeros(v.shape[:3], dtype=torch.float32)
-
-    span = _INVARIANT_SPAN if call.batch_invariant else _span_chunks(call)
-    spans = spans_of(call, span)
-    span_blocks = min(
-        spans, 2 * (batch * length // (span * CHUNK)) + -(-_WAVES * card_of(v).processors // heads)
-    )
-    has_gate = call.rule.gate != "ready"
-    gate_sums = v.new_zeros((span_blocks, heads, 2, keys), dtype=torch.float32) if has_gate else None
-
-    results = {"dq": dq, "dk": dk, "dv": dv, "dg": dg, "dbeta": dbeta}
-    kernels, division = (SweepKernel, GradientKernel), Spans(STATE_CHUNKS, span, span_blocks)
-    d_initial = run_backward(call, kernels, (do, d_final), results, division, gate_sums)
-    if heads != q.shape[2]:
-        dq, dk = (each.unflatten(2, (q.shape[2], -1)).sum(3) for each in (dq, dk))
-    found: Gradients = {"q": dq, "k": dk, "v": dv, "g": dg, "beta": dbeta, "initial_state": d_initial}
-    if gate_sums is not None:
-        by_channel = gate_sums.sum(0)
-        found |= {"dt_bias": by_channel[:, 0].flatten(), "A_log": by_channel[:, 1].sum(1)}
-    return found
-
-
-def _span_chunks(call: ChunkedCall[KdaChunkRule]) -> int:
-    """The length of span with which the card ends soonest. Long ones start less often, and short ones end together."""
-    v = call.inputs["v"]
-    (batch, length, heads, _), processors = v.shape, max(card_of(v).processors, 1)
-
-    def time(span: int) -> float:
-        spans = batch * -(-length // (span * CHUNK)) * heads
-        waves = -(-spans // processors) if call.sequences == batch else spans / processors + 1
-        return float(waves * (min(span, length / CHUNK) + _SPAN_COST))
-
-    return min(_SPAN_CHUNKS, key=time)
-
-
-def delta_differentiated(arguments: dict[str, Any]) -> list[str]:
-    gate = ["A_log", "dt_bias"] if arguments["use_gate_in_kernel"] else []
-    return ["q", "k", "v", "g", "beta", "initial_state", *gate]
-
-
-chunk_kda = differentiable(
-    "chunk_kda", plan_chunk_kda, _gradients, delta_differentiated, backflow=backflow_of(SweepKernel)
-)
-
-
-def delta_prefill(
-    name: str, rule: Callable[..., ChunkRule], own: Mapping[str, Expected], doc: str
-) -> Callable[..., torch.Tensor]:
-    """The prefill on a pool of a delta rule with KDA's gate. `own` describes its tensors."""
-
-    def plan(
-        q: torch.Tensor,
-        k: torch.Tensor,
-        v: torch.Tensor,
-        g: torch.Tensor,
-        beta: torch.Tensor,
-        state: torch.Tensor,
-        indices: torch.Tensor,
-        cu_seqlens: torch.Tensor,
-        *,
-        has_state: torch.Tensor | None = None,
-        checkpoint_offsets: torch.Tensor | None = None,
-        checkpoint_indices: torch.Tensor | None = None,
-        A_log: torch.Tensor | None = None,
-        dt_bias: torch.Tensor | None = None,
-        scale: float | None = None,
-        lower_bound: float | None = None,
-        use_qk_l2norm_in_kernel: bool = False,
-        use_gate_in_kernel: bool = False,
-        use_beta_sigmoid_in_kernel: bool = False,
-        allow_neg_eigval: bool = False,
-        null_slot: int | None = None,
-        batch_invariant: bool = False,
-        out: torch.Tensor | None = None,
-    ) -> PoolCall:
-        if not use_gate_in_kernel:
-            A_log = dt_bias = lower_bound = None
-        required = {"q": q, "k": k, "v": v, "g": g, "beta": beta, "cu_seqlens": cu_seqlens}
-        optional = {"A_log": A_log, "dt_bias": dt_bias, "out": out}
-        arguments = Arguments(name, required, optional, {"scale": scale, "lower_bound": lower_bound}, own)
-        call = delta_chunks(
-            rule,
-            arguments,
-            scale=scale,
-            lower_bound=lower_bound,
-            l2norm=use_qk_l2norm_in_kernel,
-            gate=use_gate_in_kernel,
-            ceiling=beta_ceiling_of(arguments, use_beta_sigmoid_in_kernel, allow_neg_eigval),
-            batch_invariant=batch_invariant,
-        )
-        return PoolCall.checked(
-            arguments, call, state, indices, has_state, checkpoint_offsets, checkpoint_indices, null_slot
-        )
-
-    plan.__doc__ = doc
-    return pool_function(name, plan)
-
-
-kda_prefill = delta_prefill(
-    "kda_prefill",
-    KdaChunkRule,
-    KDA_TENSORS,
+def kda_prefill(
+    q: torch.Tensor,
+    k: torch.Tensor,
+    v: torch.Tensor,
+    g: torch.Tensor,
+    beta: torch.Tensor,
+    state: torch.Tensor,
+    indices: torch.Tensor,
+    cu_seqlens: torch.Tensor,
+    *,
+    has_state: torch.Tensor | None = None,
+    checkpoint_offsets: torch.Tensor | None = None,
+    checkpoint_indices: torch.Tensor | None = None,
+    A_log: torch.Tensor | None = None,
+    dt_bias: torch.Tensor | None = None,
+    scale: float | None = None,
+    lower_bound: float | None = None,
+    use_qk_l2norm_in_kernel: bool = False,
+    use_gate_in_kernel: bool = False,
+    use_beta_sigmoid_in_kernel: bool = False,
+    allow_neg_eigval: bool = False,
+    null_slot: int | None = None,
+    batch_invariant: bool = False,
+    out: torch.Tensor | None = None,
+) -> torch.Tensor:
     """Run packed sequences of any lengths through KDA, updating their states in place. Returns the output.
 
-    The tokens are `[1, T, ...]`, and `cu_seqlens` has the N + 1 bounds of the sequences. The arguments that are not
-    named below are those of `kda_decode`. An empty sequence touches no state, and a padded row gives zeros.
+    The tokens are `[1, T, ...]`. The arguments that are not named below are those of `kda_decode`. An empty sequence
+    touches no state, and a padded row gives zeros.
 
     Args:
+        cu_seqlens: `[N + 1]`: the bounds of the sequences.
         has_state: bool `[N]`. False starts a sequence from zeros, whatever its slot holds.
         checkpoint_offsets: `[N, C]`. The state after that many of the sequence's tokens is also kept. An offset that
-            is not a multiple of 16, or lies outside the sequence, keeps nothing.
+            lies outside the sequence keeps nothing.
         checkpoint_indices: `[N, C]`: the slots for those states. A padding index keeps nothing.
         batch_invariant: Make each sequence's bits independent of the rest of the batch.
-    """,
+    """
+    if not use_gate_in_kernel:
+        A_log = dt_bias = lower_bound = None
+    return _PREFILL.call(
+        q, k, v, g, beta, state, indices, cu_seqlens, has_state, checkpoint_offsets, checkpoint_indices,
+        A_log, dt_bias, scale, lower_bound, use_qk_l2norm_in_kernel, use_gate_in_kernel,
+        use_beta_sigmoid_in_kernel, allow_neg_eigval, null_slot, batch_invariant, out,
+    )  # fmt: skip
+
+
+def kda_decode(
+    q: torch.Tensor,
+    k: torch.Tensor,
+    v: torch.Tensor,
+    g: torch.Tensor,
+    beta: torch.Tensor,
+    state: torch.Tensor,
+    indices: torch.Tensor,
+    *,
+    A_log: torch.Tensor | None = None,
+    dt_bias: torch.Tensor | None = None,
+    scale: float | None = None,
+    lower_bound: float | None = None,
+    use_qk_l2norm_in_kernel: bool = False,
+    use_gate_in_kernel: bool = False,
+    use_beta_sigmoid_in_kernel: bool = False,
+    out: torch.Tensor | None = None,
+    allow_neg_eigval: bool = False,
+    null_slot: int | None = None,
+    conv_state: torch.Tensor | None = None,
+    conv_weight: torch.Tensor | None = None,
+    conv_bias: torch.Tensor | None = None,
+    output_gate: torch.Tensor | None = None,
+    norm_weight: torch.Tensor | None = None,
+    norm_eps: float = 1e-5,
+    gate_activation: str = "sigmoid",
+) -> torch.Tensor:
+    """Advance N sequences by one KDA token each, updating their states in place.
+
+    Args:
+        q: `[N, 1, H, K]`, bf16 or fp16. K is 64, 96 or 128. All tokens may be `[1, N, ...]` instead.
+        k: Like `q`.
+        v: `[N, 1, HV, V]` in the dtype of `q`. V is 64, 128, 192 or 256, and H divides HV.
+        g: `[N, 1, HV, K]`: the log-decay, or the gate's input with `use_gate_in_kernel`.
+        beta: `[N, 1, HV]`: beta, or its logit with `use_beta_sigmoid_in_kernel`.
+        state: The pool, `[slots, HV, V, K]` in fp32 or bf16. For one stored `[slots, HV, K, V]`, pass its `.mT`.
+        indices: `[N]`, int32 or int64: each sequence's slot, none twice. One that is negative or
+            past the pool is padding: its output is zero and no state is touched.
+        A_log: HV numbers; zero if absent. Read only with `use_gate_in_kernel`.
+        dt_bias: HV * K numbers; zero if absent. Read only with `use_gate_in_kernel`.
+        scale: Multiplies the output; `K ** -0.5` if absent.
+        lower_bound: With `use_gate_in_kernel`, picks the bounded gate over the softplus one.
+        use_qk_l2norm_in_kernel: Normalise `q` and `k`.
+        use_gate_in_kernel: Compute the log-decay from `g`, `A_log` and `dt_bias`.
+        use_beta_sigmoid_in_kernel: Take the sigmoid of `beta`.
+        out: Where to write the output; a new tensor if absent.
+        allow_neg_eigval: Double the sigmoid of `beta`.
+        null_slot: One more index that means padding.
+        conv_state: `[slots, C, W - 1]` or `[slots, C, W]`: each channel's latest inputs, oldest first, updated in
+            place. With it q, k and v first pass a causal convolution and SiLU. C counts their channels, in that order.
+        conv_weight: `[C, W]`, with W from 2 to 8.
+        conv_bias: `[C]`; zero if absent.
+        output_gate: Shaped like `v`. With it or with `norm_weight`, each head's output passes a gated RMSNorm.
+        norm_weight: `[V]` or `[HV * V]`; one if absent.
+        norm_eps: Added to the mean square.
+        gate_activation: Of `output_gate`: "sigmoid", or "silu", also called "swish".
+
+    Returns:
+        The output, in the shape and dtype of `v`.
+
+    Raises:
+        ArgumentError: For a wrong type, dtype, shape or device. Nothing has been launched.
+    """
+    if not use_gate_in_kernel:
+        A_log = dt_bias = lower_bound = None
+    return _DECODE.call(
+        q, k, v, g, beta, state, indices, A_log, dt_bias, scale, lower_bound, use_qk_l2norm_in_kernel,
+        use_gate_in_kernel, use_beta_sigmoid_in_kernel, out, allow_neg_eigval, null_slot, conv_state,
+        conv_weight, conv_bias, output_gate, norm_weight, norm_eps, gate_activation,
+    )  # fmt: skip
+
+
+def kda_verify(
+    q: torch.Tensor,
+    k: torch.Tensor,
+    v: torch.Tensor,
+    g: torch.Tensor,
+    beta: torch.Tensor,
+    state: torch.Tensor,
+    indices: torch.Tensor,
+    *,
+    A_log: torch.Tensor | None = None,
+    dt_bias: torch.Tensor | None = None,
+    scale: float | None = None,
+    lower_bound: float | None = None,
+    use_qk_l2norm_in_kernel: bool = False,
+    use_gate_in_kernel: bool = False,
+    use_beta_sigmoid_in_kernel: bool = False,
+    out: torch.Tensor | None = None,
+    drafts: torch.Tensor | None = None,
+    allow_neg_eigval: bool = False,
+    null_slot: int | None = None,
+    cu_seqlens: torch.Tensor | None = None,
+    max_drafts: int | None = None,
+    parents: torch.Tensor | None = None,
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """The outputs that `kda_decode` would give for T draft tokens of each sequence, with the pool left alone.
+
+    The arguments that it shares with `kda_decode` mean the same, with tokens `[N, T, ...]` and T from 1 to 16.
+
+    Args:
+        drafts: Where to write the second result; a new tensor if absent.
+        cu_seqlens: `[N + 1]`. With it the tokens are packed as `[1, tokens, ...]`, and a sequence has up to T.
+        max_drafts: T for packed tokens. By default it is that of `drafts` or of `parents`, or else 16.
+        parents: `[N, T]`: for each token the earlier one that it follows. Any other number makes it follow the state.
+
+    Returns:
+        The output, and the fp32 `drafts`, `[N, T, HV, V + 2 K]`, from which `commit_drafts` advances the states.
+    """
+    if not use_gate_in_kernel:
+        A_log = dt_bias = lower_bound = None
+    return _VERIFY.call(
+        q, k, v, g, beta, state, indices, A_log, dt_bias, scale, lower_bound, use_qk_l2norm_in_kernel,
+        use_gate_in_kernel, use_beta_sigmoid_in_kernel, out, drafts, allow_neg_eigval, null_slot, cu_seqlens,
+        max_drafts, parents,
+    )  # fmt: skip
+
+
+@dataclass(frozen=True)
+class DeltaRule:
+    """Prepares the calls of a delta rule with KDA's gate and flags. Its rules have the fields of KDA's."""
+
+    token_rule: type[KdaTokenRule]
+    chunk_rule: Callable[..., ChunkRule]
+    tensors: Mapping[str, Expected]
+    """Those that it has besides the shared ones."""
+
+    def chunks(self, arguments: Arguments) -> ChunkedCall[Any]:
+        arguments.take(self.tensors)
+        arguments.measure_sequences()
+        v_first = arguments.orient_states()
+        arguments.check_shapes()
+        return self._chunked(arguments, v_first)
+
+    def prefill(self, arguments: Arguments) -> PrefillCall:
+        arguments.take(self.tensors)
+        check_prefill(arguments)
+        return PrefillCall(arguments, self._chunked(arguments, v_first=True))
+
+    def sequences(self, arguments: Arguments) -> SequenceCall:
+        """Here beta may have a number for each row of the state."""
+        rule = self._by_token(arguments)
+        if not {"g", "beta"} <= arguments.tensors.keys():
+            arguments.refuse("g or beta is None; pass a dense torch.Tensor")
+        if arguments.tensors["beta"].ndim == 4:
+            arguments.expect("beta", "..., HV, V")
+        return SequenceCall(arguments, *rule)
+
+    def decode(self, arguments: Arguments) -> DecodeCall:
+        return DecodeCall(arguments, *self._by_token(arguments))
+
+    def verify(self, arguments: Arguments) -> VerifyCall:
+        return VerifyCall(arguments, *self._by_token(arguments))
+
+    def _by_token(self, arguments: Arguments) -> tuple[KdaTokenRule, float]:
+        arguments.take(self.tensors)
+        bound, given = arguments.real("lower_bound"), arguments.given
+        gate, l2norm = gate_kind(given["use_gate_in_kernel"], bound), bool(given["use_qk_l2norm_in_kernel"])
+        return self.token_rule(gate, l2norm, _beta_ceiling(arguments)), bound or 0.0
+
+    def _chunked(self, arguments: Arguments, v_first: bool) -> ChunkedCall[Any]:
+        bound, given = arguments.real("lower_bound"), arguments.given
+        gate = gate_kind(given["use_gate_in_kernel"], bound)
+        if (bound is not None and not bound < 0) or (gate == "softplus" and given.get("safe_gate")):
+            arguments.refuse(
+                f"lower_bound is {bound}, but the bounded gate and safe_gate need a negative one"
+            )
+        dtypes = (NUMERIC[arguments.tensors[role].dtype] for role in ("g", "beta"))
+        settings = {
+            "l2norm": int(bool(given["use_qk_l2norm_in_kernel"])),
+            "beta_ceiling": _beta_ceiling(arguments),
+        }
+        rule = self.chunk_rule(shape_of(arguments), gate, *dtypes)
+        return ChunkedCall.of(arguments, rule, bound or 0.0, settings, v_first)
+
+
+def _beta_ceiling(arguments: Arguments) -> int:
+    has_sigmoid, is_doubled = (
+        arguments.given["use_beta_sigmoid_in_kernel"],
+        arguments.given["allow_neg_eigval"],
+    )
+    if is_doubled and not has_sigmoid:
+        arguments.refuse("allow_neg_eigval doubles the sigmoid of beta; set use_beta_sigmoid_in_kernel too")
+    return (2 if is_doubled else 1) if has_sigmoid else 0
+
+
+@dataclass(frozen=True)
+class _Gradients:
+    """`kda.backward` has the mathematics. torch adds up the gate's sums, and the dq and dk of heads that share them."""
+
+    call: ChunkedCall[KdaChunkRule]
+
+    def fill(self, tensors: Tensors) -> Differentiate:
+        q, v, g, spans = tensors["q"], tensors["v"], tensors["g"], self._spans(Batch.of(tensors))
+        results = {
+            "dq": Buffer(g.shape, q.dtype),
+            "dk": Buffer(g.shape, q.dtype),
+            "dv": Buffer(v.shape, v.dtype),
+            "dg": Buffer(g.shape, g.dtype),
+            "dbeta": Buffer(v.shape[:3], torch.float32, is_zeroed=True),
+        }
+        if self.call.rule.gate != "ready":
+            results["gate_sums"] = Buffer(
+                (spans.blocks, g.shape[2], 2, g.shape[3]), torch.float32, is_zeroed=True
+            )
+        launches = BothWaysLaunches(self.call, (SweepKernel, GradientKernel), tensors, results, spans)
+        key_heads, is_grouped = q.shape[2], q.shape[2] != v.shape[2]
+
+        def differentiate(tensors: Tensors) -> Tensors:
+            found = launches.launch(tensors)
+            if is_grouped:
+                found |= {role: found[role].unflatten(2, (key_heads, -1)).sum(3) for role in "qk"}
+            if "gate_sums" in found:
+                by_input, by_rate = found.pop("gate_sums").unbind(2)
+                found |= {"dt_bias": by_input.sum(0), "rates": by_rate.sum((0, 2))}
+            return found
+
+        return differentiate
+
+    def _spans(self, batch: Batch) -> Spans:
+        """The length with which the card ends soonest. Long spans start less often, and short ones end together."""
+        (rows, length, heads, sequences, _), processors = batch, max(self.call.card.processors, 1)
+
+        def time(span: int) -> float:
+            spans = rows * -(-length // (span * CHUNK)) * heads
+            waves = -(-spans // processors) if sequences == rows else spans / processors + 1
+            return float(waves * (min(span, length / CHUNK) + _SPAN_COST))
+
+        span = _INVARIANT_SPAN if self.call.batch_invariant else min(_SPAN_CHUNKS, key=time)
+        blocks = 2 * (rows * length // (span * CHUNK)) + -(-_WAVES * processors // heads)
+        return Spans(STATE_CHUNKS, span, min(spans_of(batch, span), blocks))
+
+
+KDA: Final = DeltaRule(
+    KdaTokenRule,
+    KdaChunkRule,
+    {
+        "g": Expected("..., HV, K"),
+        "beta": Expected("..., HV"),
+        "A_log": Expected("HV", any_shape=True, role="rates"),
+        "dt_bias": Expected("HV * K", any_shape=True),
+    },
 )
+_CHUNKS: Final = DifferentiableEntry(
+    chunk_kda, KDA.chunks, _Gradients, backflow_of(SweepKernel), DELTA_DIFFERENTIATED
+)
+_SEQUENCES: Final = Entry(fused_recurrent_kda, SEQUENCES, KDA.sequences)
+_PREFILL: Final = Entry(kda_prefill, PREFILL, KDA.prefill)
+_DECODE: Final = Entry(kda_decode, DECODE, KDA.decode)
+_VERIFY: Final = Entry(kda_verify, VERIFY, KDA.verify)

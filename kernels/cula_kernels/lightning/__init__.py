@@ -3,6 +3,6 @@
     S  <- exp(g) S + v_t k_t^T
     o_t = scale * S q_t
 
-`api` and `token_api` have the torch functions, and the backward pass, which needs no kernel of its own. `gate`,
-`decode` and `prefill` are device code.
+`api` has the torch functions, and the backward pass, which needs no kernel of its own. `gate`, `decode`
+and `prefill` are device code.
 """

@@ -1,22 +1,30 @@
-"""Lightning's torch functions that go in chunks. `token_api` has those that go token by token."""
+"""Lightning's torch functions. Each hands its arguments to an entry; the file's end says what prepares each."""
 
 from dataclasses import replace
-from typing import Any
+from numbers import Real
+from typing import Any, Final, cast
 
 import torch
 
 from cula_kernels.chunked.problem import Shape
+from cula_kernels.lightning.decode import LightningTokenRule
+from cula_kernels.lightning.gate import layer_slope
 from cula_kernels.lightning.prefill import LightningChunkRule
-from cula_kernels.lightning.token_api import LIGHTNING_TENSORS, check_layer, slope_of
-from cula_kernels.runtime.arguments import Arguments
-from cula_kernels.runtime.autograd import differentiable
-from cula_kernels.runtime.chunked import ChunkedCall, Gradients, checked_shape
-from cula_kernels.runtime.launch import OutputAndState
-from cula_kernels.runtime.parallel import shared_out
-from cula_kernels.runtime.pool_prefill import PoolCall, pool_function
+from cula_kernels.runtime.arguments import SINGLE, Arguments, Expected
+from cula_kernels.runtime.autograd import DifferentiableEntry
+from cula_kernels.runtime.backward import Differentiate
+from cula_kernels.runtime.chunked import ChunkedCall, ForwardCall, shape_of
+from cula_kernels.runtime.decode import DECODE, DecodeCall
+from cula_kernels.runtime.entry import Entry
+from cula_kernels.runtime.launch import OutputAndState, Tensors
+from cula_kernels.runtime.prefill import PREFILL, PrefillCall, check_prefill
+from cula_kernels.runtime.sequences import SEQUENCES, SequenceCall
+from cula_kernels.runtime.speculative import VERIFY, VerifyCall
+
+_TENSORS: Final = {"g_gamma": Expected("HV", SINGLE, any_shape=True, role="rates")}
 
 
-def plan_chunk_lightning_attn(
+def chunk_lightning_attn(
     q: torch.Tensor,
     k: torch.Tensor,
     v: torch.Tensor,
@@ -33,74 +41,47 @@ def plan_chunk_lightning_attn(
     g_gamma: torch.Tensor | None = None,
     batch_invariant: bool = False,
     cp_context: Any = None,
-) -> ChunkedCall[LightningChunkRule]:
-    """Run Lightning Attention over whole sequences, with the arguments of fla's function.
+) -> OutputAndState:
+    """Run Lightning Attention over whole sequences, with the arguments of fla's function. It is differentiable.
 
     q and k are `[B, T, H, K]`, and v is `[B, T, H, V]`. Head h decays by `exp(-8 h / H * (1 - layer_idx /
-    num_layers))` a token, unless `g_gamma` gives each head's log-decay. Returns the output, and the final state in
-    fp32 if `output_final_state`. Anything wrong with the arguments raises `ArgumentError` before a launch.
+    num_layers))` a token, unless `g_gamma`, fp32 `[H]`, gives each head's log-decay. That gets no gradient. The other
+    arguments, the results and the errors are those of `chunk_kda`.
     """
-    inputs = {"q": q, "k": k, "v": v}
-    optional = {"initial_state": initial_state, "cu_seqlens": cu_seqlens, "g_gamma": g_gamma}
-    arguments = Arguments("chunk_lightning_attn", inputs, optional, {"scale": scale}, LIGHTNING_TENSORS)
-    check_layer(arguments, layer_idx, num_layers)
-    shape = checked_shape(arguments, state_v_first)
-    call = ChunkedCall(
-        LightningChunkRule(shape),
-        inputs,
-        initial_state=initial_state,
-        output_final_state=output_final_state,
-        state_v_first=state_v_first,
-        cu_seqlens=cu_seqlens,
-        scale=scale,
-        constant=slope_of(arguments, layer_idx, num_layers),
-        parameters={"rates": g_gamma},
-        batch_invariant=batch_invariant,
-    )
-    return shared_out(arguments, call, cp_context)
+    return _CHUNKS.call(
+        q, k, v, layer_idx, num_layers, scale, initial_state, output_final_state, cu_seqlens, chunk_size,
+        cu_seqlens_cpu, state_v_first, g_gamma, batch_invariant, cp_context,
+    )  # fmt: skip
 
 
-def _gradients(
-    call: ChunkedCall[LightningChunkRule], do: torch.Tensor, d_final: torch.Tensor | None
-) -> Gradients:
-    """dq is `scale * S^T do`, dk is `dS^T v` and dv is `dS k`. Each is the forward with its tensors in other roles."""
-    q, k, v = (call.inputs[name] for name in "qkv")
+def fused_recurrent_lightning_attn(
+    q: torch.Tensor,
+    k: torch.Tensor,
+    v: torch.Tensor,
+    layer_idx: int,
+    num_layers: int,
+    scale: float | None = None,
+    initial_state: torch.Tensor | None = None,
+    output_final_state: bool = False,
+    reverse: bool = False,
+    cu_seqlens: torch.Tensor | None = None,
+    out: torch.Tensor | None = None,
+    *,
+    state_v_first: bool = False,
+    g_gamma: torch.Tensor | None = None,
+) -> OutputAndState:
+    """Run Lightning Attention token by token in fp32, forward only, with the arguments of fla's function.
 
-    def run(
-        reads: torch.Tensor, keys: torch.Tensor, values: torch.Tensor, *, reverse: bool, transposed: bool
-    ) -> OutputAndState:
-        return replace(
-            call,
-            rule=LightningChunkRule(Shape(keys.shape[3], values.shape[3], call.rule.shape.dtype)),
-            inputs={"q": reads, "k": keys, "v": values},
-            initial_state=d_final if reverse else call.initial_state,
-            output_final_state=not transposed and call.initial_state is not None,
-            state_v_first=bool(call.state_v_first) != transposed,
-            scale=call.output_scale,
-            settings={"reverse": int(reverse)},
-        ).run()
-
-    dq, _ = run(do, v, k, reverse=False, transposed=True)
-    dk, _ = run(v, do, q, reverse=True, transposed=True)
-    dv, d_initial = run(k, q, do, reverse=True, transposed=False)
-    return {"q": dq, "k": dk, "v": dv, "initial_state": d_initial}
-
-
-def _backflow(call: ChunkedCall[Any], do: torch.Tensor) -> ChunkedCall[Any]:
-    return replace(call, inputs={"q": call.inputs["k"], "k": call.inputs["q"], "v": do})
+    The tensors, the decay and the results are those of `chunk_lightning_attn`. With `reverse`, each sequence
+    runs from its last token to its first.
+    """
+    return _SEQUENCES.call(
+        q, k, v, layer_idx, num_layers, scale, initial_state, output_final_state, reverse, cu_seqlens, out,
+        state_v_first, g_gamma,
+    )  # fmt: skip
 
 
-chunk_lightning_attn = differentiable(
-    "chunk_lightning_attn",
-    plan_chunk_lightning_attn,
-    _gradients,
-    lambda _: ["q", "k", "v", "initial_state"],
-    constants=["g_gamma"],
-    backflow=_backflow,
-)
-
-
-def _plan_prefill(
+def lightning_prefill(
     q: torch.Tensor,
     k: torch.Tensor,
     v: torch.Tensor,
@@ -116,30 +97,165 @@ def _plan_prefill(
     null_slot: int | None = None,
     batch_invariant: bool = False,
     out: torch.Tensor | None = None,
-) -> PoolCall:
+) -> torch.Tensor:
     """Run packed sequences of any lengths through Lightning Attention, updating their states in place.
 
     `g_gamma` is each value head's log-decay, `[HV]` in fp32. The other arguments, the result and the errors are
     those of `kda_prefill`.
     """
-    inputs = {"q": q, "k": k, "v": v}
-    required = {**inputs, "g_gamma": g_gamma, "cu_seqlens": cu_seqlens}
-    arguments = Arguments("lightning_prefill", required, {"out": out}, {"scale": scale}, LIGHTNING_TENSORS)
-    call = ChunkedCall(
-        LightningChunkRule(checked_shape(arguments, state_v_first=True)),
-        inputs,
-        initial_state=None,
-        output_final_state=False,
-        state_v_first=True,
-        cu_seqlens=cu_seqlens,
-        scale=scale,
-        constant=0.0,
-        parameters={"rates": g_gamma},
-        batch_invariant=batch_invariant,
-    )
-    return PoolCall.checked(
-        arguments, call, state, indices, has_state, checkpoint_offsets, checkpoint_indices, null_slot
-    )
+    return _PREFILL.call(
+        q, k, v, g_gamma, state, indices, cu_seqlens, has_state, checkpoint_offsets, checkpoint_indices,
+        scale, null_slot, batch_invariant, out,
+    )  # fmt: skip
 
 
-lightning_prefill = pool_function("lightning_prefill", _plan_prefill)
+def lightning_decode(
+    q: torch.Tensor,
+    k: torch.Tensor,
+    v: torch.Tensor,
+    g_gamma: torch.Tensor,
+    state: torch.Tensor,
+    indices: torch.Tensor,
+    *,
+    scale: float | None = None,
+    out: torch.Tensor | None = None,
+    null_slot: int | None = None,
+    conv_state: torch.Tensor | None = None,
+    conv_weight: torch.Tensor | None = None,
+    conv_bias: torch.Tensor | None = None,
+    output_gate: torch.Tensor | None = None,
+    norm_weight: torch.Tensor | None = None,
+    norm_eps: float = 1e-5,
+    gate_activation: str = "sigmoid",
+) -> torch.Tensor:
+    """Advance N sequences by one Lightning Attention token each, updating their states in place.
+
+    `g_gamma` is each value head's log-decay, HV numbers in fp32. The other arguments, the result and the errors are
+    those of `kda_decode`.
+    """
+    return _DECODE.call(
+        q, k, v, g_gamma, state, indices, scale, out, null_slot, conv_state, conv_weight, conv_bias,
+        output_gate, norm_weight, norm_eps, gate_activation,
+    )  # fmt: skip
+
+
+def lightning_verify(
+    q: torch.Tensor,
+    k: torch.Tensor,
+    v: torch.Tensor,
+    g_gamma: torch.Tensor,
+    state: torch.Tensor,
+    indices: torch.Tensor,
+    *,
+    scale: float | None = None,
+    out: torch.Tensor | None = None,
+    drafts: torch.Tensor | None = None,
+    null_slot: int | None = None,
+    cu_seqlens: torch.Tensor | None = None,
+    max_drafts: int | None = None,
+    parents: torch.Tensor | None = None,
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """`kda_verify` for Lightning Attention, with the `g_gamma` of `lightning_decode`."""
+    return _VERIFY.call(
+        q, k, v, g_gamma, state, indices, scale, out, drafts, null_slot, cu_seqlens, max_drafts, parents,
+    )  # fmt: skip
+
+
+def _prepare_chunks(arguments: Arguments) -> ChunkedCall[LightningChunkRule]:
+    slope = _take_layer(arguments)
+    arguments.measure_sequences()
+    v_first = arguments.orient_states()
+    arguments.check_shapes()
+    return ChunkedCall.of(arguments, LightningChunkRule(shape_of(arguments)), slope, {}, v_first)
+
+
+def _prepare_sequences(arguments: Arguments) -> SequenceCall:
+    return SequenceCall(arguments, LightningTokenRule(), _take_layer(arguments))
+
+
+def _prepare_prefill(arguments: Arguments) -> PrefillCall:
+    arguments.take(_TENSORS)
+    check_prefill(arguments)
+    rule = LightningChunkRule(shape_of(arguments))
+    return PrefillCall(arguments, ChunkedCall.of(arguments, rule, 0.0, {}, v_first=True))
+
+
+def _prepare_decode(arguments: Arguments) -> DecodeCall:
+    arguments.take(_TENSORS)
+    return DecodeCall(arguments, LightningTokenRule())
+
+
+def _prepare_verify(arguments: Arguments) -> VerifyCall:
+    arguments.take(_TENSORS)
+    return VerifyCall(arguments, LightningTokenRule())
+
+
+def _take_layer(arguments: Arguments) -> float:
+    """Take the tensors of a call that names its layer. Returns the slope, which is 0 where `g_gamma` is given."""
+    arguments.take(_TENSORS)
+    layer, layers = arguments.given["layer_idx"], arguments.given["num_layers"]
+    if not (isinstance(layer, Real) and isinstance(layers, Real) and 0 <= float(layer) <= float(layers) > 0):
+        arguments.refuse(f"layer {layer!r} of {layers!r} has no decay; pass 0 <= layer_idx <= num_layers")
+    arguments.measure_tokens("B, T")
+    heads, value_heads = arguments.sizes["H"], arguments.sizes["HV"]
+    if heads != value_heads:
+        arguments.refuse(f"q has {heads} heads and v has {value_heads}; give them the same number")
+    return 0.0 if "rates" in arguments.tensors else layer_slope(cast(int, layer), cast(int, layers), heads)
+
+
+class _Gradients:
+    """dq is `scale * S^T do`, dk is `dS^T v` and dv is `dS k`. Each is the forward with its tensors in other roles."""
+
+    _ROLES: Final = (
+        {"q": "do", "k": "v", "v": "k", "initial_state": "initial_state"},
+        {"q": "v", "k": "do", "v": "q", "initial_state": "d_final"},
+        {"q": "k", "k": "q", "v": "do", "initial_state": "d_final"},
+    )
+
+    def __init__(self, call: ChunkedCall[LightningChunkRule]) -> None:
+        shape, back = call.rule.shape, {"reverse": 1}
+        rule = LightningChunkRule(Shape(shape.value_size, shape.key_size, shape.dtype))
+        transposed = replace(call, rule=rule, v_first=not call.v_first, output_final_state=False)
+        self._dq, self._dk = transposed, replace(transposed, settings=back)
+        self._dv = [
+            replace(call, settings=back, output_final_state=has_initial) for has_initial in (False, True)
+        ]
+
+    def fill(self, tensors: Tensors) -> Differentiate:
+        calls = self._dq, self._dk, self._dv["initial_state" in tensors]
+        runs = [
+            ForwardCall(call, each).fill(each)
+            for call, each in zip(calls, self._recast(tensors), strict=True)
+        ]
+
+        def differentiate(tensors: Tensors) -> Tensors:
+            pairs = zip(runs, self._recast(tensors), strict=True)
+            (dq, _), (dk, _), (dv, d_initial) = (run(tuple(each.values())) for run, each in pairs)
+            return {"q": dq, "k": dk, "v": dv} | ({} if d_initial is None else {"initial_state": d_initial})
+
+        return differentiate
+
+    def _recast(self, tensors: Tensors) -> list[Tensors]:
+        shared = {role: tensors[role] for role in ("rates", "cu_seqlens") if role in tensors}
+        return [
+            shared | {new: tensors[old] for new, old in roles.items() if old in tensors}
+            for roles in self._ROLES
+        ]
+
+
+def _backflow(call: ChunkedCall[Any], tensors: Tensors) -> tuple[ChunkedCall[Any], Tensors]:
+    return call, tensors | {"q": tensors["k"], "k": tensors["q"], "v": tensors["do"]}
+
+
+_DIFFERENTIATED: Final = ("q", "k", "v", "initial_state")
+_CHUNKS: Final = DifferentiableEntry(
+    chunk_lightning_attn, _prepare_chunks, _Gradients, _backflow, _DIFFERENTIATED, constants=("g_gamma",)
+)
+_SEQUENCES: Final = Entry(
+    fused_recurrent_lightning_attn,
+    SEQUENCES._replace(constants=(*_DIFFERENTIATED, "g_gamma", "out")),
+    _prepare_sequences,
+)
+_PREFILL: Final = Entry(lightning_prefill, PREFILL, _prepare_prefill)
+_DECODE: Final = Entry(lightning_decode, DECODE, _prepare_decode)
+_VERIFY: Final = Entry(lightning_verify, VERIFY, _prepare_verify)

@@ -1,14 +1,17 @@
-"""Checks on the arguments of a call: over whole sequences, or of a few tokens on a pool of states."""
+"""The checks that prepare a call. They also note which of its sizes another call may change."""
 
+import inspect
 from collections.abc import Collection, Mapping
 from numbers import Integral, Real
-from typing import NamedTuple, NoReturn
+from types import NoneType
+from typing import Any, Final, NamedTuple, NoReturn, get_args
 
 import cutlass
 import torch
 
 from cula_core.errors import ArgumentError
-from cula_kernels.runtime.launch import is_precompiled
+from cula_core.plugin import targets
+from cula_kernels.runtime.launch import Card, Tensors, card_of
 
 KEY_SIZES = (64, 96, 128)
 VALUE_SIZES = (64, 128, 192, 256)
@@ -16,6 +19,7 @@ MAX_TOKENS = 2**30
 """The longest T. Tokens are counted in 32 bits, and addresses in 64."""
 MAX_STATES = 2**26
 """The most head states in one call, N * HV. It keeps the grid within CUDA's limit."""
+ANY_SIZE = range(2**63)
 
 NUMERIC = {
     torch.bfloat16: cutlass.BFloat16,
@@ -24,195 +28,220 @@ NUMERIC = {
     torch.int32: cutlass.Int32,
     torch.int64: cutlass.Int64,
 }
+LIKE_Q: Final = ()
+SINGLE: Final = (torch.float32,)
+INTEGERS: Final = (torch.int32, torch.int64)
 
-_FIXED_DTYPES: dict[str, Collection[torch.dtype]] = {
-    "q": (torch.bfloat16, torch.float16),
-    "state": (torch.float32, torch.bfloat16),
-    **dict.fromkeys(("initial_state", "drafts"), (torch.float32,)),
-    **dict.fromkeys(
-        ("indices", "cu_seqlens", "counts", "parents", "path"),
-        (torch.int32, torch.int64),
-    ),
-}
-_INTEGERS = ("null_slot", "max_drafts")
+Parameters = Mapping[str, inspect.Parameter]
 
 
 class Expected(NamedTuple):
-    """What a recurrence asks of a tensor of its own."""
+    """What a kernel asks of a tensor."""
 
     axes: str
-    """Among `H`, `HV`, `K`, `V` and `HV * K`, after `...` for the tokens: `"..., HV, K"`."""
+    """Their names, with `...` for the two that count tokens: `"..., HV, K"`."""
     dtypes: Collection[torch.dtype] | None = None
-    """By default, fp32 or the dtype of q."""
+    """By default, fp32 or the dtype of q. `LIKE_Q` is only the latter."""
     any_shape: bool = False
-    """Whether any shape with as many elements will do. Checking then flattens the tensor."""
+    """Whether any shape with as many elements will do."""
+    role: str = ""
+    """What shared code calls it, if not by the name of its argument."""
+
+
+_QKV: Final = {
+    "q": Expected("..., H, K", (torch.bfloat16, torch.float16)),
+    "k": Expected("..., H, K", LIKE_Q),
+    "v": Expected("..., HV, V", LIKE_Q),
+}
+_SHARED: Final = {
+    "state": Expected("slots, HV, V, K", (torch.float32, torch.bfloat16)),
+    "indices": Expected("N", INTEGERS),
+    "cu_seqlens": Expected("N + 1", INTEGERS),
+    "initial_state": Expected("N, HV, K, V", SINGLE),
+    "out": Expected("..., HV, V", LIKE_Q),
+    "do": Expected("..., HV, V", LIKE_Q),
+    "d_final": Expected("N, HV, K, V", SINGLE),
+    "has_state": Expected("N", (torch.bool,)),
+    "checkpoint_offsets": Expected("N, checkpoints", INTEGERS),
+    "checkpoint_indices": Expected("N, checkpoints", INTEGERS),
+    "drafts": Expected("N, T, HV, V + 2 K", SINGLE),
+    "counts": Expected("N", INTEGERS),
+    "parents": Expected("N, T", INTEGERS),
+    "path": Expected("N, P", INTEGERS),
+    "conv_state": Expected("slots, C, W - 1"),
+    "conv_weight": Expected("C, W"),
+    "conv_bias": Expected("C"),
+    "output_gate": Expected("..., HV, V"),
+    "norm_weight": Expected("V"),
+}
 
 
 class Arguments:
-    """The tensors of a call of `function`, by name. Making it checks their types and dtypes.
-
-    Every recurrence has q, k, v, the states and their indices. `own` describes its other tensors.
-    """
+    """Those of one call of `function`. A method that finds something wrong raises `ArgumentError`."""
 
     def __init__(
-        self,
-        function: str,
-        required: Mapping[str, torch.Tensor],
-        optional: Mapping[str, torch.Tensor | None],
-        numbers: Mapping[str, object],
-        own: Mapping[str, Expected],
+        self, function: str, parameters: Parameters, values: tuple[Any, ...], written: Collection[str]
     ) -> None:
-        self.function, self.numbers, self._own = function, numbers, own
-        self.tensors = {**required, **{name: each for name, each in optional.items() if each is not None}}
-        for name, tensor in self.tensors.items():
-            if not isinstance(tensor, torch.Tensor) or tensor.layout != torch.strided:
-                self.refuse(
-                    f"{name} is a {getattr(tensor, 'layout', type(tensor).__name__)}; pass a dense torch.Tensor"
-                )
-        for name, number in numbers.items():
-            kind, wanted = (Integral, "int") if name in _INTEGERS else (Real, "float")
-            if number is not None and not isinstance(number, kind):
-                self.refuse(f"{name} is a {type(number).__name__}; pass a Python {wanted}, or None")
-            if isinstance(number, int) and kind is Integral and not -(2**63) <= number < 2**63:
-                self.refuse(f"{name} is {number}, which does not fit 64 bits")
-        self._check_dtypes()
-
-    def check_sequences(self, state_v_first: bool) -> None:
-        """Raise an `ArgumentError` for the first thing wrong with a call that has fla's interface."""
-        sizes = self._checked_sizes("B, T")
-        states = {"initial_state": "N, HV, V, K" if state_v_first else "N, HV, K, V"}
-        self.check_shapes(self._token_axes("B, T") | states, {**sizes, "N": self._count_sequences(sizes)})
-        self.check_devices("q")
-
-    def check_packed(self) -> dict[str, int]:
-        """The same for a call with packed sequences and a pool. Gives the sizes of the axes."""
-        sizes = self._checked_sizes("1, T")
-        sizes["N"] = self._count_sequences(sizes)
-        self._check_pool(self._token_axes("1, T"), sizes)
-        self.check_devices("state")
-        return sizes
-
-    def check_decode(self) -> None:
-        """The same for one token a sequence, on either of the first two axes. It leaves the devices unchecked."""
-        q = self.tensors["q"]
-        if q.ndim != 4 or 1 not in q.shape[:2]:
-            self.refuse(
-                f"q has shape {list(q.shape)}, but decode takes one token a sequence; "
-                "pass [N, 1, H, K] or [1, N, H, K]"
-            )
-        leading = "N, 1" if q.shape[1] == 1 else "1, N"
-        sizes = self._checked_sizes(leading)
-        sizes["N"] = sizes["B"] * sizes["T"]
-        self.check_batch(sizes["N"] * sizes["HV"])
-        self._check_pool(self._token_axes(leading) | {"output_gate": f"{leading}, HV, V"}, sizes)
-
-    def check_drafted(self, most_tokens: int) -> dict[str, int]:
-        """The same for T tokens a sequence, from 1 to `most_tokens`. Gives the sizes of the axes."""
-        sizes = self._checked_sizes("N, T")
-        if not 1 <= sizes["T"] <= most_tokens:
-            self.refuse(
-                f"q has shape {list(self.tensors['q'].shape)}, but verify takes 1 to {most_tokens} tokens a sequence; "
-                "pass [N, T, H, K], or [1, tokens, H, K] with cu_seqlens"
-            )
-        sizes["N"] = sizes["B"]
-        self.check_batch(sizes["N"] * sizes["HV"])
-        self._check_pool(self._token_axes("N, T") | {"drafts": "N, T, HV, V + 2 K", "parents": "N, T"}, sizes)
-        self.check_devices("state")
-        return sizes
-
-    def check_batch(self, states: int) -> None:
-        if states > MAX_STATES:
-            self.refuse(f"N * HV is {states}, above the {MAX_STATES} of one launch; split N")
-
-    def check_shapes(
-        self, expected: Mapping[str, str], sizes: Mapping[str, int | str], others: str = "q and v"
-    ) -> None:
-        """`expected` has the axes of each tensor, and `sizes` the size of each axis."""
-        for name, axes in expected.items():
-            if (tensor := self.tensors.get(name)) is None:
-                continue
-            shape = tuple(map(sizes.get, axes.split(", ")))
-            if tensor.shape == shape:
-                continue
-            if name in self._own and self._own[name].any_shape and (tensor.numel(),) == shape:
-                self.tensors[name] = tensor.reshape(-1)
-            else:
-                self.refuse(
-                    f"{name} has shape {list(tensor.shape)}, which does not go with {others}; "
-                    f"pass [{axes}] = [{', '.join(map(str, shape))}]"
-                )
-
-    def check_devices(self, leader: str) -> None:
-        device = self.tensors[leader].device
-        if device.type != "cuda" and not is_precompiled(self.tensors[leader]):
-            self.refuse(f"{leader} is on {device}, but the kernel runs on CUDA; move every tensor to one GPU")
-        for name, tensor in self.tensors.items():
-            if tensor.device != device:
-                self.refuse(f"{name} is on {tensor.device}, but {leader} is on {device}; move it there")
-
-    def refuse_gradients(self) -> None:
-        for name, tensor in self.tensors.items():
-            if tensor.requires_grad and torch.is_grad_enabled():
-                self.refuse(
-                    f"{name} requires a gradient, but this kernel is forward only; call it under torch.no_grad()"
-                )
+        self.function, self._parameters, self.written = function, parameters, written
+        self.given: dict[str, Any] = dict(zip(parameters, values, strict=True))
+        self.tensors: Tensors = {}
+        """Those that have been taken, which are all that the call reads or writes. The latter come first."""
+        self.names: dict[str, str] = {}
+        """The argument that has each role."""
+        self.sizes: dict[str, Any] = {"1": 1}
+        """Of each axis, by its name."""
+        self.axes: dict[str, list[str]] = {}
+        """Of each tensor, by its role."""
+        self.free: dict[str, range] = {}
+        """The axes whose sizes are filled in for each call, and the sizes that they may have."""
+        self.linked: dict[str, tuple[str, int]] = {"N + 1": ("N", 1)}
+        """The axes that are longer than another by a constant."""
+        self._expected: dict[str, Expected] = {}
+        self._leading = ""
 
     def refuse(self, reason: str) -> NoReturn:
         raise ArgumentError(f"{self.function}: {reason}")
 
-    def _check_dtypes(self) -> None:
-        activation = self.tensors["q"].dtype if "q" in self.tensors else None
-        for name, tensor in self.tensors.items():
-            varying = (activation,) if name in ("k", "v", "out") else (activation, torch.float32)
-            fixed = self._own[name].dtypes if name in self._own else _FIXED_DTYPES.get(name)
-            if tensor.dtype not in (allowed := fixed or varying):
-                given = "" if fixed else f"with q in {activation} "
-                choices = " or ".join(map(str, allowed))
-                self.refuse(f"{name} is {tensor.dtype}, but {given}the kernel takes {choices}; convert it")
+    def take(self, own: Mapping[str, Expected]) -> None:
+        """Check the types of the tensors that are given: those that all recurrences share, and these."""
+        for name, expected in {**_QKV, **_SHARED, **own}.items():
+            tensor = self.given.get(name)
+            if tensor is None and (
+                name not in self.given or NoneType in get_args(self._parameters[name].annotation)
+            ):
+                continue
+            if not isinstance(tensor, torch.Tensor):
+                self.refuse(f"{name} is a {type(tensor).__name__}; pass a dense torch.Tensor")
+            self._check_dtype(name, tensor.dtype, expected.dtypes)
+            role = expected.role or name
+            self.tensors[role], self.names[role], self._expected[role] = tensor, name, expected
+        self.tensors = dict(sorted(self.tensors.items(), key=lambda each: each[0] not in self.written))
 
-    def _count_sequences(self, sizes: Mapping[str, int]) -> int:
-        n = b = sizes["B"]
-        if (bounds := self.tensors.get("cu_seqlens")) is not None:
-            if bounds.ndim != 1 or len(bounds) == 0:
-                self.refuse(f"cu_seqlens has shape {list(bounds.shape)}; pass [N + 1]")
-            if b != 1:
-                self.refuse(f"the batch size is {b}, but with cu_seqlens it must be 1; flatten the sequences")
-            n = len(bounds) - 1
-        if sizes["T"] > MAX_TOKENS or n * sizes["HV"] > MAX_STATES:
-            self.refuse(
-                f"T is {sizes['T']} and N * HV is {n * sizes['HV']}, but the limits are {MAX_TOKENS} and "
-                f"{MAX_STATES}; split the call"
-            )
-        return n
+    def take_any_shape(self, name: str) -> None:
+        """A tensor whose dtype the caller has checked, and whose sizes its `KernelCall.fill` checks."""
+        self.tensors[name], self.names[name] = self.given[name], name
+        self.axes[name] = [f"{name} {axis}" for axis in range(self.given[name].ndim)]
+        self.free |= dict.fromkeys(self.axes[name], ANY_SIZE)
 
-    def _check_pool(self, expected: Mapping[str, str], sizes: Mapping[str, int | str]) -> None:
-        pool = self.tensors["state"]
-        slots = pool.shape[0] if pool.ndim == 4 else "slots"
-        if sizes["K"] != sizes["V"] and pool.shape[2:] == (sizes["K"], sizes["V"]):
-            self.refuse(
-                f"state has shape {list(pool.shape)}, with K before V; pass state.mT, which is as fast"
-            )
-        self.check_shapes({"state": "slots, HV, V, K", "indices": "N", **expected}, {**sizes, "slots": slots})
+    def real(self, name: str) -> float | None:
+        if (number := self.given.get(name)) is not None and not isinstance(number, Real):
+            self.refuse(f"{name} is a {type(number).__name__}; pass a Python float, or None")
+        return None if number is None else float(number)
 
-    def _checked_sizes(self, leading: str) -> dict[str, int]:
-        """The sizes of the axes, as q and v give them."""
+    def integer(self, name: str) -> int | None:
+        if (number := self.given.get(name)) is None:
+            return None
+        if not isinstance(number, Integral):
+            self.refuse(f"{name} is a {type(number).__name__}; pass a Python int, or None")
+        if not -(2**63) <= int(number) < 2**63:
+            self.refuse(f"{name} is {number}, which does not fit 64 bits")
+        return int(number)
+
+    def scale(self) -> float:
+        scale = self.real("scale")
+        return float(self.sizes["K"] ** -0.5) if scale is None else scale
+
+    def measure_tokens(self, leading: str) -> None:
+        """Take the sizes from q and v. `leading` names their first two axes."""
         for name, axes, known in (("q", "H, K", KEY_SIZES), ("v", "HV, V", VALUE_SIZES)):
             if len(shape := self.tensors[name].shape) != 4:
                 self.refuse(f"{name} has shape {list(shape)}; pass [{leading}, {axes}]")
             if shape[3] not in known:
                 self.refuse(f"{name} has head size {shape[3]}, which has no kernel; use {listed(known)}")
-        (b, t, heads, k), (_, _, value_heads, v) = self.tensors["q"].shape, self.tensors["v"].shape
+        (*counts, heads, keys), (_, _, value_heads, values) = (self.tensors[name].shape for name in "qv")
         if not 0 < heads <= value_heads or value_heads % heads:
             self.refuse(
                 f"the {value_heads} heads of v cannot be shared out among the {heads} of q; "
                 "HV must be a positive multiple of H"
             )
-        sizes = {"B": b, "T": t, "H": heads, "HV": value_heads, "K": k, "V": v, "1": 1}
-        return sizes | {"HV * K": value_heads * k, "V + 2 K": v + 2 * k}
+        self._leading = leading
+        self.sizes = dict(zip(leading.split(", "), counts, strict=True)) | self.sizes | {"H": heads}
+        self.measure_state(value_heads, values, keys)
 
-    def _token_axes(self, leading: str) -> dict[str, str]:
-        own = {name: each.axes.replace("...", leading) for name, each in self._own.items()}
-        return {"k": f"{leading}, H, K", "v": f"{leading}, HV, V", **own, "out": f"{leading}, HV, V"}
+    def measure_state(self, heads: int, values: int, keys: int) -> None:
+        self.sizes |= {"HV": heads, "V": values, "K": keys, "V + 2 K": values + 2 * keys}
+        self.sizes |= {"HV * K": heads * keys, "HV * V": heads * values}
+
+    def measure_sequences(self, leading: str = "B, T") -> None:
+        """The same for whole sequences, which are the rows of a batch unless there is `cu_seqlens`."""
+        self.measure_tokens(leading)
+        (batch, length, _, _), bounds = self.tensors["q"].shape, self.tensors.get("cu_seqlens")
+        if length > MAX_TOKENS:
+            self.refuse(f"T is {length}, but the limit is {MAX_TOKENS}; split the call")
+        self.free[leading.split(", ")[1]] = range(MAX_TOKENS + 1)
+        if bounds is None:
+            self.linked["B"] = ("N", 0)
+        elif bounds.ndim != 1 or len(bounds) == 0:
+            self.refuse(f"cu_seqlens has shape {list(bounds.shape)}; pass [N + 1]")
+        elif batch != 1:
+            self.refuse(f"the batch size is {batch}, but with cu_seqlens it must be 1; flatten the sequences")
+        self.count_sequences(batch if bounds is None else len(bounds) - 1)
+
+    def count_sequences(self, count: int) -> None:
+        if (states := count * self.sizes["HV"]) > MAX_STATES:
+            self.refuse(f"N * HV is {states}, above the {MAX_STATES} of one launch; split N")
+        self.sizes |= {"N": count, "N + 1": count + 1}
+        self.free["N"] = range(MAX_STATES // self.sizes["HV"] + 1)
+
+    def measure_pool(self) -> None:
+        pool, keys, values = self.tensors["state"], self.sizes["K"], self.sizes["V"]
+        if keys != values and pool.shape[2:] == (keys, values):
+            self.refuse(
+                f"state has shape {list(pool.shape)}, with K before V; pass state.mT, which is as fast"
+            )
+        if pool.ndim == 4:
+            self.sizes["slots"], self.free["slots"] = len(pool), ANY_SIZE
+
+    def orient_states(self) -> bool:
+        """Whether the initial and the final states are `[V, K]`."""
+        v_first = is_v_first(self.given)
+        for role in self._expected.keys() & {"initial_state", "d_final"} if v_first else ():
+            self.expect(role, "N, HV, V, K")
+        return v_first
+
+    def expect(self, role: str, axes: str) -> None:
+        """Other axes than the usual ones."""
+        self._expected[role] = self._expected[role]._replace(axes=axes)
+
+    def check_shapes(self) -> None:
+        """Hold every tensor to the sizes that have been measured."""
+        for role, expected in self._expected.items():
+            tensor = self.tensors[role]
+            axes = expected.axes.replace("...", self._leading).split(", ")
+            shape = tuple(self.sizes.get(axis, axis) for axis in axes)
+            if tensor.shape == shape:
+                self.axes[role] = axes
+            elif not (expected.any_shape and (tensor.numel(),) == shape):
+                self.refuse(
+                    f"{self.names[role]} has shape {list(tensor.shape)}, which does not go with the others; "
+                    f"pass [{', '.join(axes)}] = [{', '.join(map(str, shape))}]"
+                )
+
+    def card(self, leader: str, anywhere: Collection[str] = ()) -> Card:
+        """The one that `leader` is on. So must all tensors be, but for those that may be `anywhere`."""
+        device = self.tensors[leader].device
+        if (card := card_of(self.tensors[leader])) is None:
+            self.refuse(f"{leader} is on {device}, but the kernel runs on CUDA; move every tensor to one GPU")
+        for role, tensor in self.tensors.items():
+            if tensor.device != device and role not in anywhere:
+                self.refuse(
+                    f"{self.names[role]} is on {tensor.device}, but {leader} is on {device}; move it there"
+                )
+        if card.processors and (torch.version.hip or card.arch not in targets.ALL):
+            name = torch.cuda.get_device_name(device)
+            self.refuse(f"there is no kernel for {name}; they need an NVIDIA card, from sm_80 on")
+        return card
+
+    def _check_dtype(self, name: str, dtype: torch.dtype, fixed: Collection[torch.dtype] | None) -> None:
+        activation = self.tensors["q"].dtype if "q" in self.tensors else None
+        allowed = fixed or ((activation, torch.float32) if fixed is None else (activation,))
+        if dtype not in allowed:
+            given, choices = "" if fixed else f"with q in {activation} ", " or ".join(map(str, allowed))
+            self.refuse(f"{name} is {dtype}, but {given}the kernel takes {choices}; convert it")
+
+
+def is_v_first(given: Mapping[str, Any]) -> bool:
+    return bool(given["state_v_first"] or given.get("transpose_state_layout", False))
 
 
 def listed(sizes: Collection[int]) -> str:

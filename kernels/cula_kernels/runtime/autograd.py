@@ -1,169 +1,200 @@
-"""A chunked recurrence as a differentiable function: eager, under autocast and under `torch.compile`."""
+"""The entry of a chunked function that has gradients. Its backward pass is an entry too, and keeps only the inputs."""
 
 import inspect
 from collections.abc import Callable, Sequence
 from contextvars import copy_context
-from functools import partial, reduce, wraps
-from typing import Any, ParamSpec
+from functools import partial
+from typing import Any, Final
 
 import torch
-from torch.autograd.function import once_differentiable
+from torch.autograd import forward_ad
 from torch.compiler import is_dynamo_compiling
 
 from cula_core.errors import ArgumentError
-from cula_kernels.runtime import shortcuts
-from cula_kernels.runtime.chunked import ChunkedCall, Gradients
+from cula_kernels.runtime.arguments import Arguments
+from cula_kernels.runtime.backward import BackwardCall, Gradients
+from cula_kernels.runtime.chunked import ChunkedCall, ForwardCall
+from cula_kernels.runtime.entry import DerivativeError, Entry, Returned, autocast
 from cula_kernels.runtime.launch import OutputAndState
-from cula_kernels.runtime.operators import declarations, operator_arguments, operator_of
-from cula_kernels.runtime.parallel import Backflow, Parallel
+from cula_kernels.runtime.memory import is_lazy
+from cula_kernels.runtime.operators import (
+    FINAL_STATE,
+    OUTPUT,
+    Given,
+    Interface,
+    Result,
+    Values,
+    requires_grad,
+)
+from cula_kernels.runtime.parallel import Backflow, Rank
+from cula_kernels.runtime.prefill import HOST_BOUNDS, KeepingCall
 
-P = ParamSpec("P")
-_Values = tuple[Any, ...]
-"""The arguments of a call, in the order of its operator's."""
+ChunkedResults = OutputAndState | tuple[torch.Tensor, torch.Tensor | None, torch.Tensor]
+"""The output and the final state; and with `return_intermediate_states`, those."""
+
+_SEEDS: Final = {
+    name: inspect.Parameter(name, inspect.Parameter.POSITIONAL_OR_KEYWORD, annotation=kind)
+    for name, kind in (("do", torch.Tensor), ("d_final", torch.Tensor | None))
+}
 
 
-def differentiable(
-    name: str,
-    plan: Callable[P, ChunkedCall[Any]],
-    gradients: Callable[[ChunkedCall[Any], torch.Tensor, torch.Tensor | None], Gradients],
-    differentiated: Callable[[dict[str, Any]], list[str]],
-    constants: Sequence[str] = (),
-    *,
-    backflow: Backflow,
-) -> Callable[P, OutputAndState]:
-    """The public function that checks a call with `plan` and runs it. fla's dispatch needs the check by itself.
+class DifferentiableEntry(Entry[Returned]):
+    """`differentiated` are the arguments that get gradients, and `constants` those that may not require one."""
 
-    `differentiated` names the arguments that have gradients in a call, and `constants` those that may not require
-    one. Only the arguments are kept for the backward pass. A call with a `cp_context` needs `backflow`.
-    """
-    gradients = partial(_by_slices, gradients)
-    signature, names = inspect.signature(plan), operator_arguments(plan)
-    parameters = list(signature.parameters)
-    forward, context_at = shortcuts.function_of(name, plan), parameters.index("cp_context")
+    def __init__(
+        self,
+        function: Callable[..., Returned],
+        prepare: Callable[[Arguments], ChunkedCall[Any]],
+        gradients: Callable[[ChunkedCall[Any]], Gradients],
+        backflow: Backflow,
+        differentiated: tuple[str, ...],
+        constants: tuple[str, ...] = (),
+    ) -> None:
+        interface = Interface((OUTPUT, FINAL_STATE), (), True, differentiated, constants)
+        super().__init__(function, interface, self._prepare_forward)
+        self._prepare_chunks, self._gradients, self.backflow = prepare, gradients, backflow
+        self._differentiated = [self.names.index(name) for name in differentiated]
+        self._context_place = self.names.index("cp_context")
+        keeps = "return_intermediate_states"
+        self._keeps_place = self.names.index(keeps) if keeps in self.names else None
+        results = tuple(Result(partial(_new_gradient, name), needs=name) for name in differentiated)
+        backward = f"{self.name}_backward", {**_SEEDS, **self.parameters}
+        self._backward: Entry[Any] = Entry(backward, Interface(results), self._prepare_backward)
+        torch.library.register_autograd(
+            self.operator.qualified, self._operator_backward, setup_context=self._keep
+        )
 
-    def keeps_states(args: _Values, kwargs: dict[str, Any]) -> bool:
-        return bool(dict(zip(parameters, args), **kwargs).get("return_intermediate_states"))  # noqa: B905
+    def call(self, *values: Any) -> Returned:
+        """A traced graph can neither hold a context nor know how many states are kept, so such a call ends it."""
+        if values[self._context_place] is None and not self._keeps_states(values):
+            return Entry.call(self, *values)
+        untraced = torch.compiler.disable(self._untraced) if is_dynamo_compiling() else self._untraced
+        returned: Returned = untraced(values)
+        return returned
 
-    def across_ranks(args: _Values, kwargs: dict[str, Any]) -> OutputAndState:
-        bound = signature.bind(*args, **kwargs)
-        bound.apply_defaults()
-        given = bound.arguments
-        wrong = [each for each in constants if torch.is_grad_enabled() and _requires_grad(given[each])]
-        return Parallel(name, plan, gradients, backflow).run(given, differentiated(given), wrong), None
+    def run(self, values: Values) -> Any:
+        prepared, run, tensors = self.admit(values)
+        if prepared.wants_gradients:
+            return _Recorded.apply(self, values, prepared.places, run, *tensors)
+        return run(tensors)
 
-    def named(values: _Values) -> dict[str, Any]:
-        return dict(zip(names, values, strict=True))
+    def differentiate(self, values: Values, do: Any, d_final: Any) -> dict[int, torch.Tensor | None]:
+        """The gradients of the arguments, by their places."""
+        do = torch.zeros_like(values[2]) if do is None else do
+        found = _first_derivatives(self.name, self._backward.call, do, d_final, *values)
+        return dict(zip(self._differentiated, found, strict=True))
 
-    def wanted(values: _Values) -> dict[str, torch.Tensor]:
-        arguments = named(values)
-        return {each: arguments[each] for each in differentiated(arguments) if arguments[each] is not None}
-
-    def backward(do: torch.Tensor, d_final: torch.Tensor | None, *values: Any) -> list[torch.Tensor]:
-        with torch.autocast("cuda", enabled=False):
-            found: Any = gradients(plan(**named(values)), do, d_final)  # type: ignore[call-arg]
-        return [
-            found[each].to(tensor.dtype).reshape(tensor.shape).contiguous()
-            for each, tensor in wanted(values).items()
-        ]
-
-    def describe(_do: Any, _d_final: Any, *values: Any) -> list[torch.Tensor]:
-        return [tensor.new_empty(tensor.shape) for tensor in wanted(values).values()]
-
-    def keep(ctx: Any, inputs: _Values, output: Any = None) -> None:
-        for each in constants:
-            if _requires_grad(named(inputs)[each]):
-                raise ArgumentError(
-                    f"{name}: {each} requires a gradient, but it gets none here or in fla; detach it"
-                )
+    def keep(self, ctx: Any, values: Values, places: Sequence[int], tensors: Sequence[Any]) -> None:
+        """For `_kept`. `tensors` take those places among the `values`."""
         ctx.set_materialize_grads(False)
-        ctx.save_for_backward(*(each if isinstance(each, torch.Tensor) else None for each in inputs))
-        ctx.settings = [None if isinstance(each, torch.Tensor) else each for each in inputs]
+        ctx.save_for_backward(*tensors)
+        ctx.entry, ctx.places, ctx.settings = self, places, list(values)
+        # Autograd has threads of its own, which would not see a policy that `use` has set.
+        ctx.variables = copy_context()
+        for place in self.tensor_places:
+            ctx.settings[place] = None
 
-    def differentiate(compute: Any, ctx: Any, do: Any, d_final: Any) -> _Values:
-        pairs = zip(ctx.saved_tensors, ctx.settings, strict=True)
-        values = tuple(setting if tensor is None else tensor for tensor, setting in pairs)
-        arguments = named(values)
-        do = torch.zeros_like(arguments["v"]) if do is None else do
-        found = compute(do, d_final if arguments["output_final_state"] else None, *values)
-        return tuple(map(dict(zip(wanted(values), found, strict=True)).get, names))
+    def _keeps_states(self, values: Values) -> bool:
+        return self._keeps_place is not None and bool(values[self._keeps_place])
 
-    class Eager(torch.autograd.Function):
-        @staticmethod
-        def forward(ctx: Any, *values: Any) -> Any:
-            keep(ctx, values)
-            # Autograd has threads of its own, which would not see a policy that `use` has set.
-            ctx.context = copy_context()
-            return forward(**named(values))  # type: ignore[call-arg]
-
-        @staticmethod
-        @once_differentiable
-        def backward(ctx: Any, do: Any, d_final: Any) -> _Values:
-            found: _Values = ctx.context.copy().run(differentiate, backward, ctx, do, d_final)
-            return found
-
-    traced = operator_of(forward, "out", "final_state", detaches=False)
-    schema = f"(Tensor do, Tensor? d_final, {declarations(plan)}) -> Tensor[]"
-    operator = torch.library.custom_op(f"cula::{name}_backward", backward, mutates_args=(), schema=schema)
-    operator.register_fake(describe)
-    torch.library.register_autograd(
-        f"cula::{name}", lambda *arguments: differentiate(operator, *arguments), setup_context=keep
-    )
-
-    @wraps(forward)
-    def call(*args: Any, **kwargs: Any) -> Any:
-        if torch.is_autocast_enabled("cuda"):
-            args = (*map(_autocast, args[:3]), *args[3:])
-            kwargs = {
-                key: _autocast(each) if key in ("q", "k", "v") else each for key, each in kwargs.items()
-            }
-        if not is_dynamo_compiling() and (found := shortcuts.repeat_call(plan, args, kwargs)):
-            return found
-        if (args[context_at] if len(args) > context_at else kwargs.get("cp_context")) is not None:
-            return torch.compiler.disable(across_ranks)(args, kwargs)
-        if is_dynamo_compiling():
-            # The shape of the kept states follows the lengths, which a traced graph cannot know.
-            return (torch.compiler.disable(forward) if keeps_states(args, kwargs) else traced)(
-                *args, **kwargs
-            )
-        if not (torch.is_grad_enabled() and any(map(_requires_grad, (*args, *kwargs.values())))):
-            return forward(*args, **kwargs)
-        if keeps_states(args, kwargs):
+    def _untraced(self, values: Values) -> Any:
+        if forward_ad._current_level >= 0:
+            self.refuse_tangents(values)
+        values = autocast(values) if torch.is_autocast_enabled("cuda") else values
+        if values[self._context_place] is not None:
+            rank, values = Rank.joining(self, values)
+            return _AcrossRanks.apply(self, rank, values, *rank.prepared.pick(values)), None
+        if torch.is_grad_enabled() and any(map(requires_grad, values)):
             raise ArgumentError(
-                f"{name}: return_intermediate_states has no backward pass; call it under torch.no_grad()"
+                f"{self.name}: return_intermediate_states has no backward pass; call it under torch.no_grad()"
             )
-        bound = signature.bind(*args, **kwargs)
-        bound.apply_defaults()
-        result: OutputAndState = Eager.apply(*map(bound.arguments.get, names))
-        return result
+        return self.run(values)
 
-    return call
+    def _prepare_forward(self, arguments: Arguments) -> ForwardCall | KeepingCall:
+        if not arguments.given.get("return_intermediate_states"):
+            return ForwardCall(self._prepare_chunks(arguments), arguments.tensors)
+        if arguments.given["cu_seqlens"] is not None:
+            arguments.take(HOST_BOUNDS)
+        return KeepingCall(arguments, self._prepare_chunks(arguments))
 
+    def _prepare_backward(self, arguments: Arguments) -> BackwardCall:
+        call, roles = self._prepare_chunks(arguments), {name: role for role, name in arguments.names.items()}
+        return BackwardCall(
+            call, self._gradients, [roles.get(name, name) for name in self.interface.differentiated]
+        )
 
-def _by_slices(
-    gradients: Callable[..., Gradients],
-    call: ChunkedCall[Any],
-    do: torch.Tensor,
-    d_final: torch.Tensor | None,
-) -> Gradients:
-    """Each slice of the values gives its own gradients of v and of the state, and a term of all the others."""
-    if len(slices := call.rule.shape.slices()) == 1:
-        return gradients(call, do, d_final)
-    parts: list[Any] = [
-        gradients(call.sliced(rows), do[..., rows], call.state_rows(d_final, rows)) for rows in slices
-    ]
-    axes = {"v": 3, "initial_state": 2 if call.state_v_first else 3}
+    def _keep(self, ctx: Any, inputs: Values, output: Any) -> None:
+        self.keep(ctx, inputs, self.tensor_places, [inputs[place] for place in self.tensor_places])
 
-    def joined(name: str) -> torch.Tensor:
-        each = [part[name] for part in parts]
-        return torch.cat(each, axes[name]) if name in axes else reduce(torch.Tensor.add_, each)
-
-    return {name: None if first is None else joined(name) for name, first in parts[0].items()}
+    def _operator_backward(self, ctx: Any, do: Any, d_final: Any) -> Values:
+        values = _kept(ctx)
+        has_final = values[self.names.index("output_final_state")]
+        return tuple(
+            map(self.differentiate(values, do, d_final if has_final else None).get, range(len(values)))
+        )
 
 
-def _requires_grad(value: Any) -> bool:
-    return isinstance(value, torch.Tensor) and value.requires_grad
+class _Recorded(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any,
+        entry: DifferentiableEntry[Any],
+        values: Values,
+        places: Sequence[int],
+        run: Any,
+        *tensors: Any,
+    ) -> Any:
+        entry.keep(ctx, values, places, tensors)
+        return run(tensors)
+
+    @staticmethod
+    def backward(ctx: Any, do: Any, d_final: Any) -> Values:
+        found = ctx.variables.copy().run(ctx.entry.differentiate, _kept(ctx), do, d_final)
+        return None, None, None, None, *map(found.get, ctx.places)
 
 
-def _autocast(value: Any) -> Any:
-    is_single = isinstance(value, torch.Tensor) and value.dtype == torch.float32
-    return value.to(torch.get_autocast_dtype("cuda")) if is_single else value
+class _AcrossRanks(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, entry: DifferentiableEntry[Any], rank: Rank, values: Values, *tensors: Any) -> Any:
+        entry.keep(ctx, values, rank.prepared.places, tensors)
+        ctx.rank, ctx.entries = rank, rank.entry_states(values)
+        return entry.run(rank.starting_from(values, ctx.entries))[0]
+
+    @staticmethod
+    def backward(ctx: Any, do: Any) -> Values:
+        found = ctx.variables.copy().run(_AcrossRanks.differentiate, ctx, _kept(ctx), do)
+        return None, None, None, *map(found.get, ctx.places)
+
+    @staticmethod
+    def differentiate(ctx: Any, values: Values, do: Any) -> Any:
+        do = torch.zeros_like(values[2]) if do is None else do
+        with torch.no_grad():
+            d_final = ctx.rank.exit_gradients(values, do.clone() if is_lazy(do) else do, ctx.entry.backflow)
+        return ctx.entry.differentiate(ctx.rank.starting_from(values, ctx.entries), do, d_final)
+
+
+def _kept(ctx: Any) -> Values:
+    values = ctx.settings.copy()
+    for place, tensor in zip(ctx.places, ctx.saved_tensors, strict=True):
+        values[place] = tensor
+    return tuple(values)
+
+
+def _first_derivatives(name: str, compute: Callable[..., Any], *values: Any) -> Any:
+    """`compute(*values)`. In a graph its results depend on all the values, so that no second derivative skips them."""
+    return _FirstDerivatives.apply(name, compute, *values) if torch.is_grad_enabled() else compute(*values)
+
+
+class _FirstDerivatives(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, name: str, compute: Callable[..., Any], *values: Any) -> Any:
+        ctx.function = name
+        return compute(*values)
+
+    @staticmethod
+    def backward(ctx: Any, *_: Any) -> Any:
+        raise DerivativeError(f"{ctx.function}: cannot differentiate twice; there are first derivatives only")
+
+
+def _new_gradient(name: str, given: Given) -> torch.Tensor:
+    return given[name].new_empty(given[name].shape)

@@ -1,15 +1,79 @@
-"""From a chunked call and the gradients of its results to the launches of `chunked.backward`."""
+"""The launches of a chunked call's backward pass. Its tensors are the forward's, with `do` and `d_final`."""
 
-from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial, reduce
+from typing import Any, Final, NamedTuple, Protocol
 
 import torch
 
 from cula_kernels.chunked.backward import BackwardProblem, count_spans
 from cula_kernels.chunked.checkpoints import count_checkpoints
 from cula_kernels.chunked.problem import flatten
-from cula_kernels.runtime.chunked import ChunkedCall, address_of, reachable, states_of, tokens_of
-from cula_kernels.runtime.launch import new_output
+from cula_kernels.runtime.chunked import Batch, ChunkedCall
+from cula_kernels.runtime.integers import dense_states
+from cula_kernels.runtime.launch import Tensors, states_shape
+from cula_kernels.runtime.prepared import InOrder, Run
+
+Differentiate = Callable[[Tensors], Tensors]
+"""From the tensors of a backward pass to their gradients, in any floating dtype and any shape of the right size."""
+
+_BLANK: Final = flatten(BackwardProblem())
+
+
+class Gradients(Protocol):
+    """What a recurrence gives its backward pass. It is made from a forward call with at most 128 values a head."""
+
+    def fill(self, tensors: Tensors) -> Differentiate: ...
+
+
+class BackwardCall:
+    """A prepared backward pass. It returns the gradients of the roles `wanted`, with None for one that is absent.
+
+    Each slice of the values gives its own gradients of v and of the state, and a term of all the others.
+    """
+
+    def __init__(
+        self,
+        call: ChunkedCall[Any],
+        gradients: Callable[[ChunkedCall[Any]], Gradients],
+        wanted: Sequence[str],
+    ) -> None:
+        self._wanted, row = wanted, 2 if call.v_first else 3
+        self._axes = {"v": 3, "do": 3, "initial_state": row, "d_final": row}
+        self._slices = [(rows, gradients(call.narrowed(rows))) for rows in call.rule.shape.slices()]
+
+    def fill(self, tensors: Tensors) -> Run:
+        parts = [(rows, each.fill(self._sliced(tensors, rows))) for rows, each in self._slices]
+        return partial(self._run, tuple(tensors), parts)
+
+    def _run(
+        self, roles: Sequence[str], filled: list[tuple[slice, Differentiate]], given: InOrder
+    ) -> tuple[torch.Tensor | None, ...]:
+        tensors = dict(zip(roles, given, strict=True))
+        parts = [differentiate(self._sliced(tensors, rows)) for rows, differentiate in filled]
+        found = parts[0] if len(parts) == 1 else {role: self._joined(role, parts) for role in parts[0]}
+        return tuple([_like(found.get(role), tensors.get(role)) for role in self._wanted])
+
+    def _sliced(self, tensors: Tensors, rows: slice) -> Tensors:
+        if len(self._slices) == 1:
+            return tensors.copy()
+        axes, count = self._axes, rows.stop - rows.start
+        return tensors | {
+            role: x.narrow(axes[role], rows.start, count) for role, x in tensors.items() if role in axes
+        }
+
+    def _joined(self, role: str, parts: list[Tensors]) -> torch.Tensor:
+        each = [part[role] for part in parts]
+        return torch.cat(each, self._axes[role]) if role in self._axes else reduce(torch.Tensor.add_, each)
+
+
+def _like(gradient: torch.Tensor | None, tensor: torch.Tensor | None) -> torch.Tensor | None:
+    if tensor is None:
+        return None
+    if gradient is None:  # of a gate's parameter that the call does not read
+        return tensor.new_zeros(tensor.shape)
+    gradient = gradient if gradient.dtype == tensor.dtype else gradient.to(tensor.dtype)
+    return gradient if gradient.shape == tensor.shape else gradient.view(tensor.shape)
 
 
 class Spans(NamedTuple):
@@ -20,54 +84,79 @@ class Spans(NamedTuple):
     blocks: int
 
 
-def spans_of(call: ChunkedCall[Any], chunks: int) -> int:
-    batch, length = call.inputs["v"].shape[:2]
-    return count_spans(call.sequences, batch * length, length, chunks, packed=call.cu_seqlens is not None)
+class Buffer(NamedTuple):
+    """A contiguous tensor that each launch gets anew."""
+
+    shape: Sequence[int]
+    dtype: torch.dtype
+    is_zeroed: bool = False
 
 
-def run_backward(
-    call: ChunkedCall[Any],
-    kernels: Sequence[Any],
-    seeds: tuple[torch.Tensor, torch.Tensor | None],
-    results: Mapping[str, torch.Tensor],
-    spans: Spans,
-    gate_sums: torch.Tensor | None,
-) -> torch.Tensor | None:
-    """Fill `results`, whose keys are fields of `BackwardProblem`, and return the gradient of the initial state.
-
-    `seeds` are the gradients of the output and of the final state.
-    """
-    (do, d_final), v = seeds, call.inputs["v"]
-    batch, length, heads, values = v.shape
-    d_initial = None if call.initial_state is None else call.new_states()
-    if not call.sequences:
-        for each in results.values():
-            each.zero_()
-        return d_initial
-
-    def checkpoints(chunks: int, edges: torch.Tensor | None) -> int:
-        count = count_checkpoints(batch * length, chunks, 0 if edges is None else call.sequences)
-        return address_of(v.new_empty((count, heads, call.rule.shape.key_size, values), dtype=torch.bfloat16))
-
-    room = call.room(directions=2)
-    scratch = v.new_empty(room.tables + 2 * room.workspace, dtype=torch.uint8)
-    factors = v.new_empty((batch, length, heads, 4), dtype=torch.float32)
-    tokens = {**results, "do": reachable(do), "factors": factors}
-    initial = states_of(call.initial_state, call.state_v_first)
-    backward = BackwardProblem(
-        call.problem(room, scratch, new_output(v))._replace(initial=initial),
-        **{name: tokens_of(each) for name, each in tokens.items()},
-        d_final=states_of(d_final, call.state_v_first),
-        d_initial=states_of(d_initial, call.state_v_first),
-        workspace=address_of(scratch, room.tables + room.workspace),
-        states=checkpoints(spans.state_chunks, call.initial_state),
-        d_states=checkpoints(spans.chunks, d_final),
-        span_chunks=spans.chunks,
-        spans=spans_of(call, spans.chunks),
-        span_blocks=spans.blocks,
-        gate_sums=address_of(gate_sums),
+def spans_of(batch: Batch, chunks: int) -> int:
+    return count_spans(
+        batch.sequences, batch.rows * batch.length, batch.length, chunks, packed=batch.is_packed
     )
-    integers = list(map(int, flatten(backward)))
-    for kernel in kernels:
-        call.launcher(kernel)(scratch, integers, call.output_scale, float(call.constant))
-    return d_initial
+
+
+class BothWaysLaunches:
+    """Those of `chunked.backward`. `results` are named as fields of `BackwardProblem`."""
+
+    def __init__(
+        self,
+        call: ChunkedCall[Any],
+        kernels: Sequence[Any],
+        tensors: Tensors,
+        results: Mapping[str, Buffer],
+        spans: Spans,
+    ) -> None:
+        v, batch = tensors["v"], Batch.of(tensors)
+        fields, workspace = call.room(batch, directions=2)
+        tokens = {name: each for name, each in results.items() if name != "gate_sums"}
+        tokens["factors"] = Buffer((*v.shape[:3], 4), torch.float32)
+        self._numbers = call.scale, call.constant
+        self._results = {name.removeprefix("d"): name for name in results}
+        self._launches = list(map(call.launcher, kernels)) if batch.sequences else []
+        scratch = Buffer([fields["workspace"] + 2 * workspace], torch.uint8)
+        self._buffers = {**results, **tokens, "o": Buffer(v.shape, v.dtype), "scratch": scratch}
+
+        self._integers = integers = call.integers(_BLANK, tensors)
+        integers.dense_tokens("o", "o", v.shape, 2)
+        integers.tokens("backward.do", "do", tensors["do"])
+        integers.refer("backward.workspace", "scratch", [fields["workspace"] + workspace])
+        for name, each in tokens.items():
+            integers.dense_tokens(f"backward.{name}", name, each.shape, each.dtype.itemsize)
+        if "gate_sums" in results:
+            integers.refer("backward.gate_sums", "gate_sums")
+        self._add_states(call, tensors, batch, spans)
+        fields["backward.spans"] = spans_of(batch, spans.chunks)
+        fields |= {"backward.span_chunks": spans.chunks, "backward.span_blocks": spans.blocks}
+        self._filled = integers.filled(tensors, fields)
+
+    def _add_states(self, call: ChunkedCall[Any], tensors: Tensors, batch: Batch, spans: Spans) -> None:
+        shape = states_shape(tensors, call.v_first)
+        if "initial_state" in tensors:
+            self._results["initial_state"] = "d_initial"
+            self._buffers["d_initial"] = Buffer(shape, torch.float32)
+            self._integers.refer("backward.d_initial", "d_initial", dense_states(shape, call.v_first))
+        if "d_final" in tensors:
+            self._integers.states(["backward.d_final"], "d_final", tensors["d_final"], call.v_first)
+        for name, chunks, edge in (
+            ("states", spans.state_chunks, "initial_state"),
+            ("d_states", spans.chunks, "d_final"),
+        ):
+            count = count_checkpoints(
+                batch.rows * batch.length, chunks, batch.sequences if edge in tensors else 0
+            )
+            self._buffers[name] = Buffer((count, *shape[1:]), torch.bfloat16)
+            self._integers.refer(f"backward.{name}", name)
+
+    def launch(self, tensors: Tensors) -> Tensors:
+        """Returns the gradients, by the roles of their tensors, and `gate_sums`."""
+        v = tensors["v"]
+        for name, (shape, dtype, is_zeroed) in self._buffers.items():
+            allocate = v.new_zeros if is_zeroed or not self._launches else v.new_empty
+            tensors[name] = allocate(*shape, dtype=dtype)
+        values = self._integers.complete(self._filled, tensors)
+        for launch in self._launches:
+            launch(tensors["scratch"], values, *self._numbers)
+        return {role: tensors[name] for role, name in self._results.items()}

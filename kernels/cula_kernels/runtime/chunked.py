@@ -1,363 +1,195 @@
-"""From checked torch tensors to a launch of a chunked kernel."""
+"""A call that goes in chunks, and the launches of its forward pass."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
-from operator import itemgetter
-from typing import Any, Generic, NamedTuple, TypeVar, cast
+from functools import cached_property, partial
+from operator import add
+from typing import Any, Final, Generic, NamedTuple, TypeVar, cast
 
 import torch
 
 from cula_kernels.chunked import plan
-from cula_kernels.chunked.kernel import PoolKernel, PrefillKernel
-from cula_kernels.chunked.problem import CHUNK, NO_POOL, Pool, Problem, Shape, States, Table, Tokens, flatten
+from cula_kernels.chunked.kernel import PrefillKernel
+from cula_kernels.chunked.problem import CHUNK, NO_PROBLEM, Shape, flatten
 from cula_kernels.chunked.rule import ChunkRule
 from cula_kernels.chunked.workspace import Workspace
-from cula_kernels.runtime.arguments import MAX_TOKENS, NUMERIC, Arguments
-from cula_kernels.runtime.launch import (
-    Launch,
-    OutputAndState,
-    card_of,
-    copied,
-    new_output,
-    new_states,
-    without_keywords,
-)
+from cula_kernels.runtime.arguments import NUMERIC, Arguments
+from cula_kernels.runtime.integers import PLACES, Integers, dense_states
+from cula_kernels.runtime.launch import Card, Launch, OutputAndState, Tensors, new_output, states_shape
+from cula_kernels.runtime.prepared import InOrder, Run
 
 R = TypeVar("R", bound=ChunkRule)
 
-Gradients = dict[str, torch.Tensor | None]
-"""By the name of the argument."""
-
-_OLDEST_CARD = (8, 0)
+BLANK_PROBLEM: Final = flatten(NO_PROBLEM)
 
 
-def checked_shape(arguments: Arguments, state_v_first: bool) -> Shape:
-    """The shape of kernel that serves this call, or an `ArgumentError` for the first thing wrong with it."""
-    arguments.check_sequences(state_v_first)
-    q, v = arguments.tensors["q"], arguments.tensors["v"]
-    if (card := card_of(q)).capability < _OLDEST_CARD:
-        arguments.refuse(f"q is on an {card.arch} card, but the kernel needs sm_80 or later; use fla's")
-    return Shape(q.shape[3], v.shape[3], NUMERIC[q.dtype])
+class Batch(NamedTuple):
+    rows: int
+    length: int
+    """The tokens of a row."""
+    heads: int
+    sequences: int
+    is_packed: bool
+
+    @classmethod
+    def of(cls, tensors: Tensors) -> "Batch":
+        (rows, length, heads, _), bounds = tensors["v"].shape, tensors.get("cu_seqlens")
+        return cls(rows, length, heads, rows if bounds is None else bounds.shape[0] - 1, bounds is not None)
 
 
-class Address(int):
-    """An address that knows its tensor. It keeps that alive until the launch, and tells a `Shortcut` what to renew."""
+@dataclass(frozen=True, eq=False)
+class ChunkedCall(Generic[R]):
+    """What a call over whole sequences is, whichever of its passes is launched and however its tensors lie."""
 
-    tensor: torch.Tensor
-    offset: int
-
-
-def address_of(tensor: torch.Tensor | None, offset: int = 0) -> int:
-    if tensor is None:
-        return 0
-    found = Address(tensor.data_ptr() + offset)
-    found.tensor, found.offset = tensor, offset
-    return found
-
-
-def tokens_of(tensor: torch.Tensor) -> Tokens:
-    size, strides = tensor.element_size(), tensor.stride()
-    return Tokens(address_of(tensor), strides[0] * size, strides[1] * size, strides[2] * size)
-
-
-def table_of(tensor: torch.Tensor | None) -> Table:
-    if tensor is None:
-        return Table()
-    size, strides = tensor.element_size(), (*tensor.stride(), 0)
-    return Table(address_of(tensor), strides[0] * size, strides[1] * size, size)
-
-
-def states_of(tensor: torch.Tensor | None, v_first: bool) -> States:
-    """Those of `tensor`, or of a copy unless it has `whole_states`."""
-    if tensor is None:
-        return States()
-    tensor = tensor if whole_states(tensor) else copied(tensor)
-    size, (sequence, head, row, _) = tensor.element_size(), tensor.stride()
-    return States(
-        address_of(tensor), size * sequence, size * head, int(bool(v_first) != (row == 1)), int(size == 2)
-    )
-
-
-def whole_states(tensor: torch.Tensor) -> bool:
-    """Whether each state is contiguous and aligned, as it stands or transposed."""
-    size, (sequence, head, *inner) = tensor.element_size(), tensor.stride()
-    is_aligned = not (tensor.data_ptr() // size | sequence | head) % (16 // size)
-    return is_aligned and inner in ([1, tensor.shape[2]], [tensor.shape[3], 1])
-
-
-class Room(NamedTuple):
-    """What the host can tell of a call's plan without its lengths, and so how much scratch memory it needs."""
-
-    blocks: int
-    """An even number, since they may go in pairs."""
-    summaries: int
-    tables: int
-    """The bytes of the plan."""
-    workspace: int
-    """The bytes of each direction's `Problem.workspace`. Those follow the plan."""
-
-
-class Launched(NamedTuple):
-    launch: Launch
-    room: Room
-    scratch: torch.Tensor
-    integers: tuple[int, ...]
-    numbers: tuple[float, float]
-
-
-class Shortcut(NamedTuple):
-    """A launch that serves any call whose arguments are like an earlier one's but for their addresses."""
-
-    launch: Launch
-    constants: tuple[int, ...]
-    """The first call's integers."""
-    integers: Callable[[Sequence[int]], tuple[int, ...]]
-    """Picks a call's integers from those, followed by the addresses that `run` lists."""
-    numbers: tuple[float, float]
-    output: int
-    """Which of the arguments it is, or else that it is like."""
-    makes_output: Callable[[torch.Tensor], torch.Tensor] | None
-    final: Sequence[int] | None
-    room: Room
-    written: list[int]
-    """The arguments that are changed in place. A call that has any returns only the output."""
+    rule: R
+    card: Card
+    scale: float
+    constant: float
+    """A number for the rule."""
+    settings: Mapping[str, int]
+    """Fields of `Problem`."""
+    v_first: bool
+    output_final_state: bool
+    batch_invariant: bool
+    _launchers: dict[Any, Launch] = field(default_factory=dict, init=False)
 
     @classmethod
     def of(
-        cls,
-        launched: Launched,
-        arguments: Sequence[torch.Tensor],
-        v: torch.Tensor,
-        o: torch.Tensor,
-        final: torch.Tensor | None,
-        written: Sequence[torch.Tensor] = (),
-    ) -> "Shortcut | None":
-        """None if the launch reached a tensor that is neither among `arguments` nor a result."""
-        given = {id(each): index for index, each in enumerate(arguments)}
-        scratch, count = launched.scratch, len(launched.integers)
-        places = [(each, 0) for each in (o, final, scratch)] + [(scratch, launched.room.tables)]
-        known = {(id(each), offset): count + len(arguments) + i for i, (each, offset) in enumerate(places)}
-        known |= {(each, 0): count + index for each, index in given.items()}
-        sources = [
-            known.get((id(each.tensor), each.offset)) if isinstance(each, Address) else place
-            for place, each in enumerate(launched.integers)
-        ]
-        # One tensor given twice would not say which of the two arguments an address stands for.
-        if not given or len(given) < len(arguments) or None in sources:
-            return None
-        return cls(
-            without_keywords(launched.launch),
-            tuple(map(int, launched.integers)),
-            itemgetter(*sources),
-            launched.numbers,
-            given.get(id(o), given[id(v)]),
-            None if id(o) in given else torch.empty_like if v.is_contiguous() else new_output,
-            None if final is None else tuple(final.shape),
-            launched.room,
-            [given[id(each)] for each in written],
-        )
-
-    def run(self, tensors: Sequence[torch.Tensor], pointers: list[int]) -> Any:
-        """`tensors` are those among the arguments, and `pointers` their addresses."""
-        launch, constants, integers, numbers, output, make, shape, (_, _, tables, workspace), written = self
-        o = tensors[output] if make is None else make(tensors[output])
-        scratch = o.new_empty(tables + workspace, dtype=torch.uint8)
-        final = None if shape is None else o.new_empty(*shape, dtype=torch.float32)
-        plan = scratch.data_ptr()
-        results = o.data_ptr(), 0 if final is None else final.data_ptr(), plan, plan + tables
-        launch(scratch, integers((*constants, *pointers, *results)), *numbers)
-        if not written:
-            return o, final
-        torch.autograd.graph.increment_version([tensors[each] for each in written])
-        return o
-
-
-@dataclass(frozen=True)
-class ChunkedCall(Generic[R]):
-    """A call that has been checked. The keys of `inputs`, `parameters` and `settings` are fields of `Problem`."""
-
-    rule: R
-    inputs: dict[str, torch.Tensor]
-    initial_state: torch.Tensor | None
-    output_final_state: bool
-    state_v_first: bool
-    cu_seqlens: torch.Tensor | None
-    scale: float | None
-    constant: float
-    """A number for the rule."""
-    parameters: dict[str, torch.Tensor | None]
-    batch_invariant: bool
-    settings: dict[str, int] = field(default_factory=dict)
-    kept_interval: int = 0
-    """If not 0, the state before each run of so many tokens is a third result."""
-    host_bounds: torch.Tensor | None = None
-    """A copy of `cu_seqlens` on the CPU, from which that result takes its shape."""
-
-    @property
-    def sequences(self) -> int:
-        return len(self.inputs["v"]) if self.cu_seqlens is None else len(self.cu_seqlens) - 1
-
-    @property
-    def output_scale(self) -> float:
-        return self.rule.shape.key_size**-0.5 if self.scale is None else float(self.scale)
-
-    def keeping(
-        self, arguments: Arguments, interval: int, host_bounds: torch.Tensor | None
+        cls, arguments: Arguments, rule: R, constant: float, settings: Mapping[str, int], v_first: bool
     ) -> "ChunkedCall[R]":
-        """This call with fla's `return_intermediate_states`."""
-        if not (isinstance(interval, int) and 0 < interval <= MAX_TOKENS and interval % CHUNK == 0):
-            arguments.refuse(
-                f"chunk_size is {interval!r}, but states can be kept only at multiples of {CHUNK}"
-            )
-        return replace(self, kept_interval=interval, host_bounds=host_bounds)
-
-    def run(self) -> OutputAndState:
-        result: OutputAndState = self.record([])[0]
-        return result
-
-    def record(self, arguments: Sequence[torch.Tensor]) -> tuple[Any, Shortcut | None]:
-        """Run the call. Unless it read a tensor that is not among `arguments`, also give a way to run its like."""
-        o, final = new_output(self.inputs["v"]), self.new_states() if self.output_final_state else None
-        states = states_of(self.initial_state, self.state_v_first), states_of(final, self.state_v_first)
-        if self.kept_interval:
-            kept, pool = self._kept_states()
-            self.launch(PoolKernel, o, *states, pool)
-            return (o, final, kept.to(o.dtype)), None
-        launched = self.launch(PrefillKernel, o, *states)
-        return (o, final), launched and Shortcut.of(launched, arguments, self.inputs["v"], o, final)
-
-    def launch(
-        self,
-        kernel: type[PrefillKernel],
-        o: torch.Tensor,
-        initial: States,
-        final: States,
-        pool: Pool = NO_POOL,
-    ) -> Launched | None:
-        if self.sequences == 0:
-            o.detach().zero_()
-            return None
-        if len(slices := (shape := self.rule.shape).slices()) > 1:
-            for rows in slices:
-                first, last, kept = (
-                    _from_row(each, shape, rows.start) for each in (initial, final, pool.kept)
-                )
-                self.sliced(rows, shape.value_size).launch(
-                    kernel, o[..., rows], first, last, pool._replace(kept=kept)
-                )
-            return None
-        room = self.room(has_spares=pool.columns > 0)
-        scratch = o.new_empty(room.tables + room.workspace, dtype=torch.uint8)
-        problem = self.problem(room, scratch, o)
-        integers = flatten(problem._replace(initial=initial, final=final, pool=pool))
-        launched = Launched(
-            self.launcher(kernel),
-            room,
-            scratch,
-            integers[: kernel.width],
-            (self.output_scale, float(self.constant)),
-        )
-        launched.launch(scratch, list(map(int, launched.integers)), *launched.numbers)
-        return launched
-
-    def sliced(self, rows: slice, whole_size: int = 0) -> "ChunkedCall[R]":
-        """The call on some rows of the `[V, K]` state."""
-        v, rule = self.inputs["v"][..., rows], cast(Any, self.rule)
-        shape = replace(rule.shape, value_size=v.shape[3], whole_size=whole_size)
-        return replace(
-            self,
-            rule=replace(rule, shape=shape),
-            inputs=self.inputs | {"v": v},
-            initial_state=self.state_rows(self.initial_state, rows),
-        )
-
-    def state_rows(self, states: torch.Tensor | None, rows: slice) -> torch.Tensor | None:
-        return None if states is None else states[:, :, rows] if self.state_v_first else states[..., rows]
-
-    def _kept_states(self) -> tuple[torch.Tensor, Pool]:
-        """Room for them, `[B, runs, HV, ...]`, which for packed sequences needs the lengths on the host."""
-        v, (keys, values) = self.inputs["v"], (self.rule.shape.key_size, self.rule.shape.value_size)
-        batch, length, heads, _ = v.shape
-
-        def runs(bounds: torch.Tensor) -> torch.Tensor:
-            return -(-bounds.long().clamp(0, length).cummax(0).values.diff() // self.kept_interval)
-
-        if self.cu_seqlens is None:
-            count = -(-length // self.kept_interval)
-            firsts = torch.arange(batch, device=v.device) * count
-        else:
-            each = runs(self.cu_seqlens)
-            count = (
-                length
-                if v.is_meta
-                else int((each if self.host_bounds is None else runs(self.host_bounds)).sum())
-            )
-            firsts = each.cumsum(0) - each
-        sizes = (values, keys) if self.state_v_first else (keys, values)
-        dtype = v.dtype if v.dtype == torch.bfloat16 else torch.float32
-        kept = v.new_empty((batch, count, heads, *sizes), dtype=dtype)
-        states = states_of(kept.flatten(0, 1), self.state_v_first)
-        return kept, Pool(
-            slots=batch * count, kept=states, kept_indices=table_of(firsts), interval=self.kept_interval
-        )
-
-    def new_states(self) -> torch.Tensor:
-        return new_states(self.inputs["q"], self.inputs["v"], self.cu_seqlens, self.state_v_first)
-
-    def room(self, directions: int = 1, has_spares: bool = False) -> Room:
-        """For a launch that shares the card among that many recurrences."""
-        v = self.inputs["v"]
-        (batch, length, heads, _), streams = v.shape, self.sequences * v.shape[2]
-        blocks = 2 * min(max(card_of(v).processors // (2 * directions), 1), plan.THREADS // 2 - 1)
-        # Packed sequences may all be empty but one.
-        may_cut = not self.batch_invariant and length > plan.UNCUT_CHUNKS * CHUNK and batch * heads < blocks
-        summaries = min(2 * blocks, batch * heads * (length // (4 * CHUNK))) if may_cut else 0
-        blocks = min(blocks, 2 * (streams + summaries))
-        chains = min(blocks, streams) if may_cut else 0
-        workspace = Workspace(self.rule, 0, blocks, summaries, has_spares).initial(chains)
-        return Room(blocks, summaries, plan.plan_bytes(self.sequences), workspace)
-
-    def problem(self, room: Room, scratch: torch.Tensor, o: torch.Tensor) -> Problem:
-        """With no states."""
-        _, length, heads, _ = o.shape
-        integers: dict[str, Any] = {"g": Tokens(), "beta": Tokens(), **self.settings}
-        integers |= {name: tokens_of(reachable(each)) for name, each in self.inputs.items()}
-        for name, each in self.parameters.items():
-            integers[name] = 0 if each is None else address_of(each.float().contiguous())
-        return Problem(
-            o=tokens_of(o),
-            initial=States(),
-            final=States(),
-            sequences=self.sequences,
-            length=length,
-            heads=heads,
-            group=heads // self.inputs["q"].shape[2],
-            bounds=table_of(self.cu_seqlens),
-            blocks=room.blocks,
-            summaries=room.summaries,
-            plan=address_of(scratch),
-            workspace=address_of(scratch, room.tables),
-            **integers,
-        )
+        """From arguments whose shapes have been checked."""
+        scale, given = arguments.scale(), arguments.given
+        card = arguments.card("q", anywhere=["cu_seqlens_cpu"])
+        flags = bool(given.get("output_final_state")), bool(given["batch_invariant"])
+        return cls(rule, card, scale, constant, settings, v_first, *flags)
 
     def launcher(self, kernel: Any) -> Launch:
-        return card_of(self.inputs["v"]).launcher(kernel, self.rule)
+        if kernel not in self._launchers:
+            self._launchers[kernel] = self.card.launcher(kernel, self.rule)
+        return self._launchers[kernel]
+
+    def narrowed(self, rows: slice, whole_size: int = 0) -> "ChunkedCall[R]":
+        """The call on some rows of the `[V, K]` state."""
+        shape = replace(self.rule.shape, value_size=rows.stop - rows.start, whole_size=whole_size)
+        return replace(self, rule=replace(cast(Any, self.rule), shape=shape))
+
+    @cached_property
+    def slices(self) -> "list[tuple[int, ChunkedCall[R]]]":
+        """The calls that share out a state's rows in place, each with its first row."""
+        shape = self.rule.shape
+        if len(slices := shape.slices()) == 1:
+            return [(0, self)]
+        return [(rows.start, self.narrowed(rows, shape.value_size)) for rows in slices]
+
+    def integers(self, blank: tuple[int, ...], tensors: Tensors) -> Integers:
+        """Those of a problem but for its output, final states and pool. Its memory has the role `scratch`."""
+        heads = tensors["v"].shape[2]
+        integers = Integers(blank, {"heads": heads, "group": heads // tensors["q"].shape[2], **self.settings})
+        for role, tensor in tensors.items():
+            if role in ("q", "k", "v", "g", "beta"):
+                integers.tokens(role, role, tensor)
+            elif role in ("rates", "dt_bias"):
+                integers.parameter(role, tensor)
+            elif role == "cu_seqlens":
+                integers.table("bounds", role, tensor)
+            elif role == "initial_state":
+                integers.states(["initial"], role, tensor, self.v_first)
+        integers.refer("plan", "scratch")
+        integers.refer("workspace", "scratch")
+        return integers
+
+    def room(self, batch: Batch, directions: int = 1, has_spares: bool = False) -> tuple[dict[str, int], int]:
+        """What the host can tell of the plan of a launch that shares the card among that many recurrences.
+
+        Returns fields of the problem, and the bytes of a workspace. The scratch memory holds the plan's tables, and
+        then a workspace for each direction. The blocks are an even number, since they may go in pairs.
+        """
+        rows, length, heads, sequences, _ = batch
+        blocks = 2 * min(self.card.processors // (2 * directions) or 1, plan.THREADS // 2 - 1)
+        summaries = chains = 0
+        # Packed sequences may all be empty but one.
+        if not self.batch_invariant and length > plan.UNCUT_CHUNKS * CHUNK and rows * heads < blocks:
+            summaries = min(2 * blocks, rows * heads * (length // (4 * CHUNK)))
+            chains = min(blocks, sequences * heads)
+        blocks = min(blocks, 2 * (sequences * heads + summaries))
+        fields = {"sequences": sequences, "length": length, "blocks": blocks, "summaries": summaries}
+        fields["workspace"] = plan.plan_bytes(sequences)
+        return fields, Workspace(self.rule, 0, blocks, summaries, has_spares).initial(chains)
 
 
-def _from_row(states: States, shape: Shape, row: int) -> States:
-    offset = row * (2 if states.in_bf16 else 4) * (shape.key_size if states.v_first else 1)
-    return states._replace(address=states.address and states.address + offset)
+def shape_of(arguments: Arguments) -> Shape:
+    return Shape(arguments.sizes["K"], arguments.sizes["V"], NUMERIC[arguments.tensors["q"].dtype])
 
 
-def reachable(tensor: torch.Tensor) -> torch.Tensor:
-    return tensor if is_reachable(tensor) else copied(tensor)
+FilledSweeps = tuple[list[int], int, tuple[int, ...] | None]
+"""The integers, the bytes of scratch memory, and the shape of the final states if they are wanted."""
 
 
-def is_reachable(tensor: torch.Tensor) -> bool:
-    """Whether the kernel can reach the channels of `tensor` 16 bytes at a time."""
-    *outer, inner = tensor.stride()
-    size = tensor.element_size()
-    return tensor.stride(1) * size < 1 << 32 and (
-        tensor.ndim == 3
-        or (inner == 1 and not (tensor.data_ptr() // size | outer[0] | outer[1] | outer[2]) % (16 // size))
-    )
+class Sweeps:
+    """The prepared launches of a forward kernel: one for each slice of the values."""
+
+    def __init__(self, call: ChunkedCall[Any], kernel: type[PrefillKernel], tensors: Tensors) -> None:
+        self._call, self._kernel, self._numbers = call, kernel, (call.scale, call.constant)
+        self.integers = call.integers(BLANK_PROBLEM[: kernel.width], tensors)
+        if "out" in tensors:
+            self.integers.tokens("o", "out", tensors["out"], convert=new_output)
+        else:
+            self.integers.dense_tokens("o", "out", tensors["v"].shape, 2)
+        self._state = states_shape(tensors, call.v_first)[1:] if call.output_final_state else None
+        if self._state:
+            self.integers.refer("final", "final", dense_states((0, *self._state), call.v_first))
+
+    def fill(self, tensors: Tensors, numbers: Mapping[str, int], has_spares: bool = False) -> FilledSweeps:
+        """`numbers` are more fields of the problem."""
+        fields, workspace = self._call.room(batch := Batch.of(tensors), 1, has_spares)
+        fields |= numbers
+        final = self._state and (batch.sequences, *self._state)
+        return self.integers.filled(tensors, fields), fields["workspace"] + workspace, final
+
+    def launch(self, filled: FilledSweeps, tensors: Tensors) -> OutputAndState:
+        """It adds what it allocates to `tensors`."""
+        (integers, size, final), v = filled, tensors["v"]
+        if "out" not in tensors:
+            tensors["out"] = new_output(v)
+        if final:
+            tensors["final"] = v.new_empty(*final, dtype=torch.float32)
+        scratch = tensors["scratch"] = v.new_empty(size, dtype=torch.uint8)
+        whole = self.integers.complete(integers, tensors)
+        if whole[PLACES["sequences"]]:
+            for launch, offsets in self._launches:
+                launch(scratch, list(map(add, whole, offsets)) if offsets else whole, *self._numbers)
+        else:
+            tensors["out"].detach().zero_()
+        return tensors["out"], tensors.get("final")
+
+    @cached_property
+    def _launches(self) -> list[tuple[Launch, list[int]]]:
+        return [
+            (each.launcher(self._kernel), self._offsets(row) if row else [])
+            for row, each in self._call.slices
+        ]
+
+    def _offsets(self, row: int) -> list[int]:
+        """What to add to each integer, to start from that row of the `[V, K]` state."""
+        values, present = self.integers.values, dict(self.integers.addresses)
+        offsets = [0] * len(values)
+        offsets[PLACES["v"]] = offsets[PLACES["o"]] = 2 * row
+        for name in ("initial", "final", "pool.kept"):
+            if PLACES[name] in present:
+                size = 2 if values[PLACES[f"{name}.in_bf16"]] else 4
+                entries = self._call.rule.shape.key_size if values[PLACES[f"{name}.v_first"]] else 1
+                offsets[PLACES[name]] = row * entries * size
+        return offsets
+
+
+class ForwardCall:
+    """A prepared call that returns a new output and new states."""
+
+    def __init__(self, call: ChunkedCall[Any], tensors: Tensors) -> None:
+        self.call, self._roles, self._sweeps = call, tuple(tensors), Sweeps(call, PrefillKernel, tensors)
+
+    def fill(self, tensors: Tensors) -> Run:
+        return partial(self._run, self._sweeps.fill(tensors, {}))
+
+    def _run(self, filled: FilledSweeps, tensors: InOrder) -> OutputAndState:
+        return self._sweeps.launch(filled, dict(zip(self._roles, tensors)))  # noqa: B905 (`strict` is slow)

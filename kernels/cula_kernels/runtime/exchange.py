@@ -24,9 +24,13 @@ class Summary(NamedTuple):
     transition: torch.Tensor
 
     def after(self, earlier: "Summary") -> "Summary":
-        product = torch.mul if self.transition.shape[-1] == 1 else torch.matmul
+        """In float64, which neither torch's TF32 setting nor autocast rounds."""
+        product, factor = (
+            torch.mul if self.transition.shape[-1] == 1 else torch.matmul,
+            self.transition.double(),
+        )
         return Summary(
-            product(self.transition, earlier.added) + self.added, product(self.transition, earlier.transition)
+            product(factor, earlier.added.double()) + self.added, product(factor, earlier.transition.double())
         )
 
 
@@ -60,8 +64,7 @@ class Exchange:
 
     def __init__(self, name: str, context: CPContext, device: torch.device, own: Description | None) -> None:
         self.name, self.context, self.own, self.group = name, context, own, context.group
-        # gloo sends from the host's memory only.
-        self.device = device if "nccl" in distributed.get_backend(self.group) else torch.device("cpu")
+        self.device = sending_device(self.group, device)
         words = [-1] * len(_AGREED)
         if own is not None:
             words = [zlib.crc32(own.function.encode()), *own[1:], LAYOUTS.index(context.layout)]
@@ -140,7 +143,8 @@ class Exchange:
                 arrived[target] = list(held[source][:fields])
             elif rank in (sender, receiver):
                 tensors = [
-                    each.to(self.device) for each in (held[source] if rank == sender else blank())[:fields]
+                    each.to(self.device, torch.float32)
+                    for each in (held[source] if rank == sender else blank())[:fields]
                 ]
                 verb, peer = (distributed.isend, receiver) if rank == sender else (distributed.irecv, sender)
                 peer = distributed.get_global_rank(self.group, peer)
@@ -165,3 +169,9 @@ class Exchange:
                 f"{self.name}: rank {self.group.rank()} lost the others. One has died, or did not make this call "
                 f"within the process group's timeout: {error}"
             ) from error
+
+
+def sending_device(group: distributed.ProcessGroup, device: torch.device) -> torch.device:
+    """Where a message must lie. A group has a backend for each kind of device, and gloo sends only from the host."""
+    backends = dict(each.split(":") for each in distributed.get_backend_config(group).split(","))
+    return torch.device("cpu") if "cpu" in backends and backends.get("cuda", "gloo") == "gloo" else device

@@ -1,30 +1,33 @@
 """A chunked call under context parallelism, forward and backward.
 
 A rank summarises the sequence that leaves each of its parts, the ranks work out the state that enters each part, and
-each then runs its own tokens from there. The backward pass does the same for the state's gradient, the other way.
+each then makes an ordinary call from there. The backward pass does the same for the state's gradient, the other way.
 """
 
 from collections.abc import Callable
-from contextvars import copy_context
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import torch
-from torch.autograd.function import once_differentiable
 
 from cula_core.errors import ArgumentError
 from cula_kernels.chunked.backward import BothWaysKernel
 from cula_kernels.chunked.pieces import PieceKernel, Pieces
-from cula_kernels.chunked.problem import CHUNK, flatten
-from cula_kernels.runtime.arguments import Arguments
-from cula_kernels.runtime.chunked import ChunkedCall, Gradients, R, Room, address_of
+from cula_kernels.chunked.problem import CHUNK, NO_PROBLEM, flatten, unflatten
+from cula_kernels.runtime.chunked import BLANK_PROBLEM, ChunkedCall, ForwardCall
+from cula_kernels.runtime.entry import Entry
 from cula_kernels.runtime.exchange import Description, Exchange, Summary
-from cula_kernels.runtime.launch import card_of
+from cula_kernels.runtime.launch import Tensors
+from cula_kernels.runtime.operators import Given, Values
 from cula_kernels.runtime.partition import CPContext, context_of
+from cula_kernels.runtime.prepared import PreparedCall
 
-Backflow = Callable[[ChunkedCall[Any], torch.Tensor], ChunkedCall[Any]]
-"""From a call and the gradient of its output, the call whose summary in reverse is that of the state's gradient."""
+Backflow = Callable[[ChunkedCall[Any], Tensors], tuple[ChunkedCall[Any], Tensors]]
+"""From a call and the tensors of its backward pass, those whose summary in reverse is that of the state's gradient."""
+
+PartStates = list[torch.Tensor | None]
+"""For each of a rank's parts, the state that flows into it, or in reverse the state's gradient."""
 
 _SHORTEST_PIECE = 8
 """In chunks. Shorter ones would cost more to compose than they save."""
@@ -32,158 +35,137 @@ _SHORTEST_PIECE = 8
 
 def backflow_of(kernel: type[BothWaysKernel]) -> Backflow:
     """For a recurrence whose backward pass starts with `kernel`, which takes do in the place of v."""
-    return lambda call, do: replace(call, rule=kernel(call.rule).retracer(), inputs=call.inputs | {"v": do})
-
-
-def shared_out(arguments: Arguments, call: ChunkedCall[R], cp_context: Any) -> ChunkedCall[R]:
-    """`call` on this rank's sequences, if there is a context."""
-    if cp_context is None:
-        return call
-    context, v = context_of(arguments.function, cp_context), call.inputs["v"]
-    if call.initial_state is not None or call.output_final_state or call.kept_interval:
-        arguments.refuse("cp_context excludes initial, final and intermediate states")
-    if v.shape[:2] != (1, context.bounds[-1]):
-        arguments.refuse(
-            f"B and T are {len(v)} and {v.shape[1]}, but cp_context gives this rank 1 and {context.bounds[-1]}"
-        )
-    if not v.is_meta and torch.cuda.is_current_stream_capturing():
-        arguments.refuse(
-            "a call with cp_context cannot be captured in a graph, since the ranks first compare calls"
-        )
-    return replace(call, cu_seqlens=context.cu_seqlens(v.device), state_v_first=False)
+    return lambda call, tensors: (
+        replace(call, rule=kernel(call.rule).retracer()),
+        tensors | {"v": tensors["do"]},
+    )
 
 
 @dataclass(frozen=True)
-class Parallel:
-    """The parts of a recurrence that a context-parallel call needs."""
+class Rank:
+    """This rank's share of a call. Its methods take the values that `joining` gave."""
 
-    name: str
-    plan: Callable[..., ChunkedCall[Any]]
-    gradients: Callable[[ChunkedCall[Any], torch.Tensor, torch.Tensor | None], Gradients]
-    backflow: Backflow
+    entry: Entry[Any]
+    context: CPContext
+    prepared: PreparedCall
 
-    def run(self, arguments: dict[str, Any], differentiated: list[str], constants: list[str]) -> torch.Tensor:
-        context = context_of(self.name, arguments["cp_context"])
+    @classmethod
+    def joining(cls, entry: Entry[Any], values: Values) -> "tuple[Rank, Values]":
+        """Check the call, and tell the other ranks if it is wrong. Also gives its values with no context."""
+        given = dict(zip(entry.names, values, strict=True))
+        context = context_of(entry.name, given["cp_context"])
         try:
-            self.plan(**arguments)
-            if constants:
+            if any(given.get(name) for name in ("output_final_state", "return_intermediate_states")) or (
+                given["initial_state"] is not None
+            ):
                 raise ArgumentError(
-                    f"{self.name}: {constants[0]} requires a gradient, but gets none; detach it"
+                    f"{entry.name}: cp_context excludes initial, final and intermediate states"
                 )
+            alone = {
+                "cp_context": None,
+                "cu_seqlens": None,
+                "state_v_first": False,
+                "transpose_state_layout": False,
+            }
+            own = list(_changed(given, alone))
+            prepared, _, tensors = entry.admit(tuple(own))
+            _check_share(entry.name, context, given["v"])
         except ArgumentError:
             device = torch.device("cuda", torch.cuda.current_device())
-            Exchange(self.name, context, device, None).descriptions()
+            Exchange(entry.name, context, device, None).descriptions()
             raise
-        tensors = {key: each for key, each in arguments.items() if isinstance(each, torch.Tensor)}
-        settings = {key: each for key, each in arguments.items() if key not in tensors} | {
-            "cp_context": context
-        }
-        o: torch.Tensor = _Function.apply(self, settings, list(tensors), differentiated, *tensors.values())
-        return o
+        for place, tensor in zip(prepared.places, tensors, strict=True):
+            own[place] = tensor
+        return cls(entry, context, prepared), tuple(own)
 
-    def entry_states(
-        self, call: ChunkedCall[Any], context: CPContext, reverse: bool
-    ) -> list[torch.Tensor | None]:
-        """For each of the rank's parts, the state that flows into it, or in reverse the state's gradient."""
-        v, shape, bounds = call.inputs["v"], call.rule.shape, context.bounds
-        own = Description(self.name, reverse, v.shape[1], v.shape[2], shape.key_size, shape.value_size)
-        exchange = Exchange(self.name, context, v.device, own)
+    def entry_states(self, values: Values) -> PartStates:
+        return self._flowing_in(*self._call(values), reverse=False)
+
+    def starting_from(self, values: Values, entries: PartStates) -> Values:
+        """Those of the ordinary call that runs this rank's tokens."""
+        given = dict(zip(self.entry.names, values, strict=True))
+        bounds = self.context.cu_seqlens(given["v"].device)
+        return _changed(given, {"cu_seqlens": bounds, "initial_state": self._spread(entries, 0)})
+
+    def exit_gradients(self, values: Values, do: torch.Tensor, backflow: Backflow) -> torch.Tensor | None:
+        """Those of that call's final states."""
+        call, tensors = self._call(values)
+        return self._spread(self._flowing_in(*backflow(call, tensors | {"do": do}), reverse=True), -1)
+
+    def _call(self, values: Values) -> tuple[ChunkedCall[Any], Tensors]:
+        tensors = dict(zip(self.prepared.roles, self.prepared.pick(values), strict=True))
+        return cast(ForwardCall, self.prepared.call).call, tensors
+
+    def _flowing_in(self, call: ChunkedCall[Any], tensors: Tensors, reverse: bool) -> PartStates:
+        v, shape, bounds = tensors["v"], call.rule.shape, self.context.bounds
+        own = Description(self.entry.name, reverse, v.shape[1], v.shape[2], shape.key_size, shape.value_size)
+        exchange = Exchange(self.entry.name, self.context, v.device, own)
         summaries = []
-        for part in context.parts:
+        for part in self.context.parts:
             leaving, leaves = (
                 (part.sequences[0], part.continues) if reverse else (part.sequences[-1], part.goes_on)
             )
-            summaries.append(
-                _summarise(call, bounds[leaving], bounds[leaving + 1], reverse) if leaves else None
-            )
-        return exchange.entry_states(summaries, partial(_new_summaries, call))
+            span = slice(bounds[leaving], bounds[leaving + 1])
+            summaries.append(_summarise(call, tensors, span, reverse) if leaves else None)
+        return exchange.entry_states(summaries, partial(_new_summaries, call, v))
+
+    def _spread(self, states: PartStates, end: int) -> torch.Tensor | None:
+        """A state for each of the rank's sequences: these for the one at that end of each part, and otherwise zeros."""
+        spread = None
+        for part, state in zip(self.context.parts, states, strict=True):
+            if state is not None:
+                if spread is None:
+                    spread = state.new_zeros(
+                        (len(self.context.bounds) - 1, *state.shape), dtype=torch.float32
+                    )
+                spread[part.sequences[end]] = state
+        return spread
 
 
-class _Function(torch.autograd.Function):
-    @staticmethod
-    def forward(
-        ctx: Any,
-        parallel: Parallel,
-        settings: dict[str, Any],
-        names: list[str],
-        wanted: list[str],
-        *tensors: Any,
-    ) -> torch.Tensor:
-        call, context = (
-            parallel.plan(**settings, **dict(zip(names, tensors, strict=True))),
-            settings["cp_context"],
+def _changed(given: Given, changes: Given) -> Values:
+    return tuple(changes.get(name, value) for name, value in given.items())
+
+
+def _check_share(name: str, context: CPContext, v: torch.Tensor) -> None:
+    if v.shape[:2] != (1, context.bounds[-1]):
+        raise ArgumentError(
+            f"{name}: B and T are {len(v)} and {v.shape[1]}, but cp_context gives this rank 1 and {context.bounds[-1]}"
         )
-        with torch.autocast("cuda", enabled=False):
-            entries = parallel.entry_states(call, context, reverse=False)
-        ctx.save_for_backward(*tensors)
-        # Autograd has threads of its own, which would not see a policy that `use` has set.
-        ctx.kept = copy_context(), parallel, settings, names, wanted, entries
-        return replace(call, initial_state=_spread(call, context, entries, 0)).run()[0]
-
-    @staticmethod
-    @once_differentiable
-    def backward(ctx: Any, do: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
-        variables, parallel, settings, names, wanted, entries = ctx.kept
-        tensors, context = dict(zip(names, ctx.saved_tensors, strict=True)), settings["cp_context"]
-
-        def differentiate() -> Gradients:
-            call = parallel.plan(**settings, **tensors)
-            exits = parallel.entry_states(parallel.backflow(call, do), context, reverse=True)
-            call = replace(call, initial_state=_spread(call, context, entries, 0))
-            found: Gradients = parallel.gradients(call, do, _spread(call, context, exits, -1))
-            return found
-
-        with torch.autocast("cuda", enabled=False):
-            found = variables.copy().run(differentiate)
-        own = (
-            found[key].to(each.dtype).reshape(each.shape) if key in wanted else None
-            for key, each in tensors.items()
+    if not v.is_meta and torch.cuda.is_current_stream_capturing():
+        raise ArgumentError(
+            f"{name}: a call with cp_context cannot be captured in a graph, since the ranks first compare calls"
         )
-        return None, None, None, None, *own
 
 
-def _spread(
-    call: ChunkedCall[Any], context: CPContext, states: list[torch.Tensor | None], end: int
-) -> torch.Tensor | None:
-    """A state for each of the rank's sequences: these for the one at that end of each part, and otherwise zeros."""
-    if all(each is None for each in states):
-        return None
-    spread = call.new_states().zero_()
-    for part, state in zip(context.parts, states, strict=True):
-        if state is not None:
-            spread[part.sequences[end]] = state
-    return spread
-
-
-def _new_summaries(call: ChunkedCall[Any], *count: int) -> Summary:
-    v, keys = call.inputs["v"], call.rule.shape.key_size
+def _new_summaries(call: ChunkedCall[Any], v: torch.Tensor, *count: int) -> Summary:
+    keys = call.rule.shape.key_size
     sizes = (keys, v.shape[3]), (keys, keys) if call.rule.mixes_channels else (1, 1)
     return Summary(*(v.new_empty((*count, v.shape[2], *each), dtype=torch.float32) for each in sizes))
 
 
-def _summarise(call: ChunkedCall[Any], start: int, stop: int, reverse: bool) -> Summary:
-    """Of the tokens from `start` to `stop`, cut into enough pieces to fill the card."""
-    call = replace(
-        call, inputs={key: each[:, start:stop] for key, each in call.inputs.items()}, cu_seqlens=None
-    )
-    v, chunks = call.inputs["v"], -(-(stop - start) // CHUNK)
-    card = card_of(v)
-    length = max(-(-chunks // max(card.processors // v.shape[2], 1)), _SHORTEST_PIECE)
-    pieces = _new_summaries(call, -(-chunks // length))
-    anchor = pieces.added.view(torch.uint8).flatten()
-    problem = call.problem(Room(0, 0, 0, 0), anchor, v)
-    integers = flatten(Pieces(problem, len(pieces.added), length, *map(address_of, pieces)))
-    card.launcher(PieceKernel, call.rule, reverse)(
-        anchor, list(map(int, integers)), call.output_scale, float(call.constant)
-    )
-    if reverse:
-        pieces = Summary(*(each.flip(0) for each in pieces))
+def _summarise(call: ChunkedCall[Any], tensors: Tensors, span: slice, reverse: bool) -> Summary:
+    """Of those tokens, cut into enough pieces to fill the card."""
+    tensors = tensors | {
+        role: x[:, span] for role, x in tensors.items() if role in ("q", "k", "v", "g", "beta")
+    }
+    v, chunks = tensors["v"], -(-(span.stop - span.start) // CHUNK)
+    length = max(-(-chunks // max(call.card.processors // v.shape[2], 1)), _SHORTEST_PIECE)
+    pieces = _new_summaries(call, v, -(-chunks // length))
+    anchor = tensors["scratch"] = pieces.added.view(torch.uint8).flatten()
+    layout = call.integers(BLANK_PROBLEM, tensors)
+    problem = layout.complete(layout.filled(tensors, {"sequences": 1, "length": v.shape[1]}), tensors)
+    addresses = (each.data_ptr() for each in pieces)
+    integers = flatten(Pieces(unflatten(NO_PROBLEM, problem), len(pieces.added), length, *addresses))
+    call.card.launcher(PieceKernel, call.rule, reverse)(anchor, list(integers), call.scale, call.constant)
+    return _composed(Summary(*(each.flip(0) for each in pieces)) if reverse else pieces)
+
+
+def _composed(pieces: Summary) -> Summary:
+    """All of them in turn, by halving."""
     while (count := len(pieces.added)) > 1:
         earlier, later = (Summary(*(each[first : count & ~1 : 2] for each in pieces)) for first in (0, 1))
         joined = later.after(earlier)
-        pieces = (
-            Summary(*(torch.cat([a, b[-1:]]) for a, b in zip(joined, pieces, strict=True)))
-            if count & 1
-            else joined
-        )
-    return Summary(*(each[0] for each in pieces))
+        if count & 1:
+            joined = Summary(*(torch.cat([a, b[-1:]]) for a, b in zip(joined, pieces, strict=True)))
+        pieces = joined
+    return Summary(*(each[0].float() for each in pieces))

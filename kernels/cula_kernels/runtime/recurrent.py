@@ -1,8 +1,8 @@
-"""A call of a token-by-token kernel, and the variant of the kernel that its torch tensors need."""
+"""What the calls of the token-by-token kernels share: the variant of a kernel that their tensors need."""
 
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from operator import itemgetter
+from typing import Any, Final
 
 import torch
 
@@ -10,95 +10,74 @@ from cula_kernels.recurrent.bounds import LOOK_BACK
 from cula_kernels.recurrent.share import QUAD
 from cula_kernels.recurrent.step import TokenRule
 from cula_kernels.recurrent.variant import Dtype, PoolForm, Variant
-from cula_kernels.runtime.arguments import NUMERIC, Arguments, Expected
-from cula_kernels.runtime.launch import new_output
+from cula_kernels.runtime.arguments import NUMERIC, Arguments
+from cula_kernels.runtime.launch import Convert, Tensors
+from cula_kernels.runtime.prepared import InOrder
+
+TOKENS: Final = ("q", "k", "v", "g", "beta")
+PARAMETERS: Final = ("rates", "dt_bias")
 
 
-class Given(NamedTuple):
-    """The arguments of a call of `function` that are the same for every recurrence, by name and not yet checked."""
-
-    function: str
-    required: Mapping[str, Any]
-    optional: Mapping[str, Any]
-    numbers: Mapping[str, Any]
-
-    def joined(
-        self,
-        own: Mapping[str, Expected],
-        required: Mapping[str, Any],
-        optional: Mapping[str, Any] | None = None,
-        numbers: Mapping[str, Any] | None = None,
-    ) -> Arguments:
-        """These and a recurrence's own."""
-        optional, numbers = {**(optional or {}), **self.optional}, {**self.numbers, **(numbers or {})}
-        return Arguments(self.function, {**self.required, **required}, optional, numbers, own)
-
-
-@dataclass(frozen=True)
-class TokenCall:
-    """A call of a token-by-token kernel. Its methods need tensors whose shapes have been checked."""
-
-    arguments: Arguments
-    rule: TokenRule
-    rates: str = ""
-    """The name of the tensor with one number a head."""
-    constant: float = 0.0
-
-    def tokens(self) -> tuple[torch.Tensor | None, ...]:
-        return tuple(map(self.arguments.tensors.get, ("q", "k", "v", "g", "beta")))
-
-    def parameters(self) -> tuple[torch.Tensor | None, ...]:
-        return tuple(map(self.arguments.tensors.get, (self.rates, "dt_bias")))
-
-    def numbers(self) -> tuple[float, float]:
-        scale: Any = self.arguments.numbers["scale"]
-        return self.arguments.tensors["q"].shape[3] ** -0.5 if scale is None else float(scale), float(
-            self.constant
-        )
-
-    def null_slot(self) -> int | None:
-        slot: Any = self.arguments.numbers.get("null_slot")
-        return None if slot is None else int(slot)
-
-    def bounds(self) -> torch.Tensor | None:
-        """`cu_seqlens`, with as much of its running maximum taken as a kernel cannot take."""
-        bounds = self.arguments.tensors.get("cu_seqlens")
-        return bounds if bounds is None or len(bounds) <= LOOK_BACK + 1 else bounds.cummax(0).values
-
-    def output(self) -> torch.Tensor:
-        tensors = self.arguments.tensors
-        return tensors["out"] if "out" in tensors else new_output(tensors["v"])
-
-    def in_quads(self) -> list[str]:
-        """The names of the inputs that are read a quad of channels at a time."""
-        names = ("q", "k", "g", "dt_bias") if _has_channels(self.arguments.tensors.get("g")) else ("q", "k")
-        return [name for name in names if name in self.arguments.tensors]
-
-    def variant(self) -> Variant:
-        tensors = self.arguments.tensors
-        (_, _, heads, key_size), (_, _, value_heads, value_size) = tensors["q"].shape, tensors["v"].shape
-        pool, g, beta = tensors.get("state"), tensors.get("g"), tensors.get("beta")
-        return Variant(
-            self.rule,
-            heads,
-            value_heads,
-            key_size,
-            value_size,
-            dtype=NUMERIC[tensors["q"].dtype],
-            g_dtype=numeric_of(g),
-            beta_dtype=numeric_of(beta),
-            rates_dtype=numeric_of(tensors.get(self.rates)),
-            dt_bias_dtype=numeric_of(tensors.get("dt_bias")),
-            index_dtype=numeric_of(tensors.get("indices", tensors.get("cu_seqlens"))),
-            g_per_channel=_has_channels(g),
-            beta_per_row=_has_channels(beta),
-            aligned=all(is_aligned(tensors[name]) for name in self.in_quads()),
-            pool=PoolForm() if pool is None else pool_form(pool, self.null_slot()),
-        )
+def variant_of(arguments: Arguments, rule: TokenRule, aligned: bool) -> Variant:
+    """For arguments whose shapes have been checked."""
+    tensors, sizes = arguments.tensors, arguments.sizes
+    return Variant(
+        rule,
+        sizes["H"],
+        sizes["HV"],
+        sizes["K"],
+        sizes["V"],
+        dtype=NUMERIC[tensors["q"].dtype],
+        g_dtype=numeric_of(tensors.get("g")),
+        beta_dtype=numeric_of(tensors.get("beta")),
+        rates_dtype=numeric_of(tensors.get("rates")),
+        dt_bias_dtype=numeric_of(tensors.get("dt_bias")),
+        index_dtype=numeric_of(tensors.get("indices", tensors.get("cu_seqlens"))),
+        g_per_channel=_has_channels(tensors.get("g")),
+        beta_per_row=_has_channels(tensors.get("beta")),
+        aligned=aligned,
+        pool=pool_form(arguments) if "state" in tensors else PoolForm(),
+    )
 
 
-Describe = Callable[..., TokenCall]
-"""A recurrence's `(given, flags, g, beta, rates, dt_bias, constant) -> call`. `flags` is whatever decides its rule."""
+def pool_form(arguments: Arguments) -> PoolForm:
+    pool = arguments.tensors["state"]
+    layout: Any = "rows" if is_packed(pool) else "channels" if is_packed(pool.mT) else "strided"
+    return PoolForm(NUMERIC[pool.dtype], layout, arguments.integer("null_slot") is not None)
+
+
+def misaligned(tensors: Tensors) -> list[str]:
+    """Those of the inputs that are read a quad of channels at a time, and cannot be."""
+    roles = ("q", "k", "g", "dt_bias") if _has_channels(tensors.get("g")) else ("q", "k")
+    flat = {role: x.flatten() if role in PARAMETERS else x for role, x in tensors.items() if role in roles}
+    return [role for role, tensor in flat.items() if not is_aligned(tensor)]
+
+
+def picker(
+    tensors: Tensors, wanted: tuple[str, ...], conversions: dict[str, Convert] | None = None
+) -> Callable[[InOrder], tuple[Any, ...]]:
+    """A function from tensors in the order of these, and then None, to those `wanted`. An absent one is None.
+
+    It flattens the parameters, and applies `conversions` first.
+    """
+    pick = itemgetter(*[list(tensors).index(role) if role in tensors else -1 for role in wanted])
+    steps = [(wanted.index(role), convert) for role, convert in (conversions or {}).items()]
+    for place, role in enumerate(wanted):
+        if role in PARAMETERS and role in tensors and tensors[role].ndim != 1:
+            steps.append((place, torch.Tensor.flatten))
+
+    def converted(given: InOrder) -> tuple[Any, ...]:
+        picked = list(pick(given))
+        for place, convert in steps:
+            picked[place] = convert(picked[place])
+        return tuple(picked)
+
+    return converted if steps else pick
+
+
+def readable_bounds(bounds: torch.Tensor | None) -> torch.Tensor | None:
+    """`cu_seqlens`, with as much of its running maximum taken as a kernel cannot take."""
+    return bounds if bounds is None or bounds.shape[0] <= LOOK_BACK + 1 else bounds.cummax(0).values
 
 
 def is_aligned(tensor: torch.Tensor, multiple: int = QUAD) -> bool:
@@ -114,11 +93,6 @@ def is_aligned(tensor: torch.Tensor, multiple: int = QUAD) -> bool:
 def is_packed(states: torch.Tensor) -> bool:
     """Whether each head's state is contiguous and 16-byte aligned."""
     return bool(states.stride(2) == states.shape[3]) and is_aligned(states, 16 // states.element_size())
-
-
-def pool_form(pool: torch.Tensor, null_slot: int | None) -> PoolForm:
-    layout: Any = "rows" if is_packed(pool) else "channels" if is_packed(pool.mT) else "strided"
-    return PoolForm(NUMERIC[pool.dtype], layout, null_slot is not None)
 
 
 def numeric_of(tensor: torch.Tensor | None) -> Dtype:

@@ -1,58 +1,106 @@
-"""From torch tensors to a launch of the verify kernel or of the commit kernel."""
+"""The calls of speculative decoding: each recurrence's verify function, and `commit_drafts`, which serves them all."""
 
-from typing import Any
+from functools import partial
+from typing import Any, Final
 
 import torch
 
-from cula_kernels.runtime.arguments import KEY_SIZES, NUMERIC, VALUE_SIZES, Arguments, listed
-from cula_kernels.runtime.launch import card_of, mark_written, new_drafts
-from cula_kernels.runtime.operators import compilable, draft_room
-from cula_kernels.runtime.recurrent import Given, TokenCall, is_aligned, numeric_of, pool_form
+from cula_kernels.recurrent.step import TokenRule
+from cula_kernels.runtime.arguments import ANY_SIZE, KEY_SIZES, NUMERIC, VALUE_SIZES, Arguments, listed
+from cula_kernels.runtime.entry import Entry
+from cula_kernels.runtime.launch import Tensors, new_output
+from cula_kernels.runtime.operators import OUTPUT, Given, Interface, Result
+from cula_kernels.runtime.prepared import InOrder, Run
+from cula_kernels.runtime.recurrent import (
+    PARAMETERS,
+    TOKENS,
+    is_aligned,
+    misaligned,
+    numeric_of,
+    picker,
+    pool_form,
+    readable_bounds,
+    variant_of,
+)
 from cula_kernels.speculative.commit import MAX_DRAFTS, Choice, CommitKernel
 from cula_kernels.speculative.verify import VerifyKernel
 
-
-def given_to_verify(function: str, *groups: tuple[Any, ...]) -> Given:
-    names = (
-        ("q", "k", "v", "state", "indices"),
-        ("out", "drafts", "cu_seqlens", "parents"),
-        ("scale", "null_slot", "max_drafts"),
-    )
-    return Given(function, *(dict(zip(*pair, strict=True)) for pair in zip(names, groups, strict=True)))
+_DRAFT_COUNTS: Final = range(1, MAX_DRAFTS + 1)
 
 
-def run_verify(call: TokenCall) -> tuple[torch.Tensor, torch.Tensor]:
-    arguments, tensors = call.arguments, call.arguments.tensors
-    sizes = _check_packed(arguments) if "cu_seqlens" in tensors else arguments.check_drafted(MAX_DRAFTS)
-    o, pool, bounds, parents = call.output(), tensors["state"], call.bounds(), tensors.get("parents")
-    drafts = tensors["drafts"] if "drafts" in tensors else new_drafts(tensors["q"], o, sizes["N"], sizes["T"])
-    if o.numel() == 0 or len(drafts) == 0:
-        drafts.zero_()[..., -sizes["K"] :] = 1
-        return o.zero_(), drafts
-    _check_alignment(arguments, drafts)
-    dtypes: Any = (numeric_of(bounds), numeric_of(parents))
-    launch = card_of(pool).launcher(VerifyKernel, call.variant(), *dtypes)
-    buffers = (pool, tensors["indices"], o, drafts)
-    launch(*call.tokens(), *call.parameters(), *buffers, *call.numbers(), bounds, parents, call.null_slot())
-    mark_written(tensors.get("out"), tensors.get("drafts"))
-    return o, drafts
+def _drafts_shape(given: Given, most: int | None) -> tuple[int, ...]:
+    """For packed tokens T is `most`, or else that of the first `[N, T, ...]` tensor that is given."""
+    batch, length, heads, values = given["v"].shape
+    if given.get("cu_seqlens") is not None:
+        lengths = [
+            x.shape[1] for x in (given.get("drafts"), given.get("parents")) if x is not None and x.ndim > 1
+        ]
+        batch = given["cu_seqlens"].shape[0] - 1
+        length = most if most is not None else lengths[0] if lengths else MAX_DRAFTS
+    return batch, length, heads, values + 2 * given["q"].shape[3]
 
 
-def _check_packed(arguments: Arguments) -> dict[str, int]:
-    """Gives the sizes of the axes, with the T of the drafts."""
-    sizes, tensors = arguments.check_packed(), arguments.tensors
-    sizes["T"] = int(
-        draft_room(arguments.numbers["max_drafts"], tensors.get("drafts"), tensors.get("parents"))
-    )
-    if not 1 <= sizes["T"] <= MAX_DRAFTS:
-        arguments.refuse(
-            f"max_drafts, drafts or parents make T {sizes['T']}, but it must be from 1 to {MAX_DRAFTS}"
+def _new_drafts(given: Given) -> torch.Tensor:
+    return given["v"].new_empty(_drafts_shape(given, given["max_drafts"]), dtype=torch.float32)
+
+
+VERIFY: Final = Interface((OUTPUT, Result(_new_drafts, buffer="drafts")), written=("out", "drafts"))
+
+
+class VerifyCall:
+    """`constant` is a number for the rule."""
+
+    def __init__(self, arguments: Arguments, rule: TokenRule, constant: float = 0.0) -> None:
+        tensors = arguments.tensors
+        self._most = arguments.integer("max_drafts")
+        if "cu_seqlens" in tensors:
+            arguments.measure_sequences("1, tokens")
+            room = arguments.sizes["T"] = _drafts_shape(tensors, self._most)[1]
+            if room not in _DRAFT_COUNTS:
+                arguments.refuse(
+                    f"max_drafts, drafts or parents make T {room}, but it must be from 1 to {MAX_DRAFTS}"
+                )
+        else:
+            arguments.measure_tokens("N, T")
+            if arguments.sizes["T"] not in _DRAFT_COUNTS:
+                arguments.refuse(
+                    f"q has shape {list(tensors['q'].shape)}, but verify takes 1 to {MAX_DRAFTS} tokens a sequence; "
+                    "pass [N, T, H, K], or [1, tokens, H, K] with cu_seqlens"
+                )
+            arguments.count_sequences(arguments.sizes["N"])
+            arguments.free["T"] = _DRAFT_COUNTS
+        arguments.measure_pool()
+        arguments.check_shapes()
+        self._numbers, self._null_slot = (arguments.scale(), constant), arguments.integer("null_slot")
+        card, variant = arguments.card("state"), variant_of(arguments, rule, not misaligned(tensors))
+        _check_alignment(arguments)
+        dtypes = numeric_of(tensors.get("cu_seqlens")), numeric_of(tensors.get("parents"))
+        self._launch, self._keys = card.launcher(VerifyKernel, variant, *dtypes), variant.key_size
+        self._pick = picker(
+            tensors, (*TOKENS, *PARAMETERS, "state", "indices", "out", "drafts", "cu_seqlens", "parents")
         )
-    arguments.check_shapes({"drafts": "N, T, HV, V + 2 K", "parents": "N, T"}, sizes, "the others")
-    return sizes
+
+    def fill(self, tensors: Tensors) -> Run:
+        shape = _drafts_shape(tensors, self._most)
+        return partial(self._run, shape, shape[0] == 0 or tensors["v"].numel() == 0)
+
+    def _run(
+        self, shape: tuple[int, ...], is_empty: bool, tensors: InOrder
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        *inputs, out, drafts, bounds, parents = self._pick((*tensors, None))
+        o = new_output(inputs[2]) if out is None else out
+        if drafts is None:
+            drafts = o.new_empty(*shape, dtype=torch.float32)
+        if is_empty:
+            o.detach().zero_()
+            drafts.detach().zero_()[..., -self._keys :] = 1
+        else:
+            self._launch(
+                *inputs, o, drafts, *self._numbers, readable_bounds(bounds), parents, self._null_slot
+            )
+        return o, drafts
 
 
-@compilable(updates_state=True)
 def commit_drafts(
     drafts: torch.Tensor,
     state: torch.Tensor,
@@ -79,20 +127,31 @@ def commit_drafts(
     Raises:
         ArgumentError: For a wrong type, dtype, shape or device. Nothing has been launched.
     """
-    tensors = {"drafts": drafts, "state": state, "indices": indices, "counts": counts}
-    arguments = Arguments(
-        "commit_drafts", tensors, {"path": path, "parents": parents}, {"null_slot": null_slot}, {}
-    )
-    _check_commit(arguments)
-    if len(drafts) > 0:
-        _check_alignment(arguments, drafts)
-        tree = parents if path is None else path
-        choice = None if tree is None else Choice("parents" if path is None else "path", NUMERIC[tree.dtype])
-        integers = (NUMERIC[indices.dtype], NUMERIC[counts.dtype])
-        settings: Any = (tuple(state.shape[1:]), pool_form(state, null_slot), integers, choice)
-        launch = card_of(state).launcher(CommitKernel, *settings)
-        launch(drafts, state, indices, counts, tree, None if null_slot is None else int(null_slot))
-        mark_written(state)
+    _COMMIT.call(drafts, state, indices, counts, path, parents, null_slot)
+
+
+class CommitCall:
+    def __init__(self, arguments: Arguments) -> None:
+        arguments.take({})
+        _check_commit(arguments)
+        tensors, self._null_slot = arguments.tensors, arguments.integer("null_slot")
+        card = arguments.card("state")
+        _check_alignment(arguments)
+        tree: Any = "path" if "path" in tensors else "parents"
+        choice = Choice(tree, NUMERIC[tensors[tree].dtype]) if tree in tensors else None
+        integers = NUMERIC[tensors["indices"].dtype], NUMERIC[tensors["counts"].dtype]
+        shape = tuple(tensors["state"].shape[1:])
+        self._launch = card.launcher(CommitKernel, shape, pool_form(arguments), integers, choice)
+        self._pick = picker(tensors, ("drafts", "state", "indices", "counts", tree))
+
+    def fill(self, tensors: Tensors) -> Run:
+        return self._run if tensors["drafts"].shape[0] else lambda _: None
+
+    def _run(self, tensors: InOrder) -> None:
+        self._launch(*self._pick((*tensors, None)), self._null_slot)
+
+
+_COMMIT: Final = Entry(commit_drafts, Interface((), written=("state",)), CommitCall)
 
 
 def _check_commit(arguments: Arguments) -> None:
@@ -101,29 +160,38 @@ def _check_commit(arguments: Arguments) -> None:
         arguments.tensors["state"],
         arguments.tensors.get("path"),
     )
-    keys, values = KEY_SIZES, VALUE_SIZES
-    if state.ndim != 4 or state.shape[1] == 0 or state.shape[2] not in values or state.shape[3] not in keys:
+    if (
+        state.ndim != 4
+        or state.shape[1] == 0
+        or state.shape[2] not in VALUE_SIZES
+        or state.shape[3] not in KEY_SIZES
+    ):
         arguments.refuse(
-            f"state has shape {list(state.shape)}; pass [slots, HV, V, K] with V of {listed(values)} and K of "
-            f"{listed(keys)}"
+            f"state has shape {list(state.shape)}; pass [slots, HV, V, K] with V of {listed(VALUE_SIZES)} and K of "
+            f"{listed(KEY_SIZES)}"
         )
-    if drafts.ndim != 4 or not 1 <= drafts.shape[1] <= MAX_DRAFTS:
+    if drafts.ndim != 4 or drafts.shape[1] not in _DRAFT_COUNTS:
         arguments.refuse(
             f"drafts has shape {list(drafts.shape)}; pass [N, T, HV, V + 2 K] with T from 1 to {MAX_DRAFTS}"
         )
-    (n, t, _, _), (_, hv, v, k) = drafts.shape, state.shape
-    if path is not None and "parents" in arguments.tensors:
-        arguments.refuse("path and parents each say which tokens are accepted; pass one of them")
-    if path is not None and (path.ndim != 2 or len(path) != n or path.shape[1] == 0):
-        arguments.refuse(f"path has shape {list(path.shape)}; pass [N, P] with N = {n} and P at least 1")
-    arguments.check_batch(n * hv)
-    expected = {"drafts": "N, T, HV, V + 2 K", "indices": "N", "counts": "N", "parents": "N, T"}
-    arguments.check_shapes(expected, {"N": n, "T": t, "HV": hv, "V + 2 K": v + 2 * k}, "the others")
-    arguments.check_devices("state")
+    arguments.measure_state(*state.shape[1:])
+    arguments.count_sequences(len(drafts))
+    arguments.measure_pool()
+    arguments.sizes["T"], arguments.free["T"] = drafts.shape[1], _DRAFT_COUNTS
+    if path is not None:
+        if "parents" in arguments.tensors:
+            arguments.refuse("path and parents each say which tokens are accepted; pass one of them")
+        if path.ndim != 2 or len(path) != len(drafts) or path.shape[1] == 0:
+            arguments.refuse(
+                f"path has shape {list(path.shape)}; pass [N, P] with N = {len(drafts)} and P at least 1"
+            )
+        arguments.sizes["P"], arguments.free["P"] = path.shape[1], ANY_SIZE[1:]
+    arguments.check_shapes()
 
 
-def _check_alignment(arguments: Arguments, drafts: torch.Tensor) -> None:
-    if not is_aligned(drafts):
+def _check_alignment(arguments: Arguments) -> None:
+    drafts = arguments.tensors.get("drafts")
+    if drafts is not None and drafts.numel() and not is_aligned(drafts):
         arguments.refuse(
             "the rows of drafts are not contiguous and 16-byte aligned; slice only its first three axes"
         )

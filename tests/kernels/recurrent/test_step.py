@@ -3,6 +3,7 @@
 # ruff: noqa: E402
 
 from dataclasses import dataclass
+from functools import partial
 
 import pytest
 
@@ -13,9 +14,9 @@ from cula_kernels import commit_drafts
 from cula_kernels.device.math import exp
 from cula_kernels.recurrent.step import Prepared
 from cula_kernels.runtime.arguments import Expected
-from cula_kernels.runtime.decode import NO_LAYER, run_decode
-from cula_kernels.runtime.recurrent import TokenCall
-from cula_kernels.runtime.speculative import given_to_verify, run_verify
+from cula_kernels.runtime.decode import DECODE, DecodeCall
+from cula_kernels.runtime.entry import Entry
+from cula_kernels.runtime.speculative import VERIFY, VerifyCall
 from tests.kernels.pool_cases import assert_matches, make_call, reference
 
 NAMES = ("q", "k", "v", "g", "beta", "state", "indices")
@@ -29,13 +30,32 @@ class HeadGateRule:
         return lambda token: Prepared(token.q, token.k, (exp(token.g[0] + bias),) * len(token.k), token.beta)
 
 
-def describe(given, _flags, g, beta, _rates, dt_bias, _constant):
-    return TokenCall(given.joined(OWN, {"g": g, "beta": beta, "dt_bias": dt_bias}), HeadGateRule())
+Tensor = torch.Tensor
+
+
+def head_gate_decode(
+    q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, state: Tensor, indices: Tensor, dt_bias: Tensor
+):
+    return DECODE_ENTRY.call(q, k, v, g, beta, state, indices, dt_bias)
+
+
+def head_gate_verify(
+    q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, state: Tensor, indices: Tensor, dt_bias: Tensor
+):
+    return VERIFY_ENTRY.call(q, k, v, g, beta, state, indices, dt_bias)
+
+
+def prepare(kind, arguments):
+    arguments.take(OWN)
+    return kind(arguments, HeadGateRule())
+
+
+DECODE_ENTRY = Entry(head_gate_decode, DECODE, partial(prepare, DecodeCall))
+VERIFY_ENTRY = Entry(head_gate_verify, VERIFY, partial(prepare, VerifyCall))
 
 
 def decode(call, bias):
-    tensors = (*map(call.get, NAMES), None, bias, None)
-    return run_decode("head_gate", describe, None, tensors, None, None, None, NO_LAYER)
+    return head_gate_decode(*map(call.get, NAMES), bias)
 
 
 @pytest.mark.gpu
@@ -47,14 +67,14 @@ def test_it_equals_kda_with_that_gate_in_every_channel(length):
     if length == 1:
         o = decode(call | {"g": g}, bias)
     else:
-        required = tuple(map(call.get, ("q", "k", "v", "state", "indices")))
-        given = given_to_verify("head_gate", required, (None,) * 4, (None,) * 3)
-        o, drafts = run_verify(describe(given, None, g, call["beta"], None, bias, None))
+        o, drafts = head_gate_verify(*map((call | {"g": g}).get, NAMES), bias)
         commit_drafts(drafts, call["state"], call["indices"], torch.full_like(call["indices"], length))
     assert_matches(call, o, expected)
 
 
 def test_a_gate_for_each_channel_is_refused_in_its_terms():
     call = make_call(device="cpu")
-    with pytest.raises(ArgumentError, match=r"head_gate: g has shape .* pass \[N, 1, HV\] = \[5, 1, 4\]"):
+    with pytest.raises(
+        ArgumentError, match=r"head_gate_decode: g has shape .* pass \[N, 1, HV\] = \[5, 1, 4\]"
+    ):
         decode(call, torch.zeros(4))

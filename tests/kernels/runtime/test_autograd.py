@@ -6,9 +6,11 @@ import pytest
 
 torch = pytest.importorskip("torch", exc_type=ImportError)
 
+from torch.autograd import forward_ad
 from torch.utils.checkpoint import checkpoint
 
 import cula_core
+from tests.kernels import pool_cases
 from tests.kernels.gradient_cases import assert_gradients_match, gradients, seeds_for, training_call
 from tests.kernels.prefill_cases import TOKENS, families, form, make_call, run
 
@@ -80,6 +82,15 @@ def test_nothing_to_do(family):
     assert not any(each.any() for each in gradients(call, seeds_for(call)).values())
 
 
+@pytest.mark.simulated("sm_90a")
+def test_a_call_is_recorded_whenever_a_gradient_is_wanted_and_only_then():
+    call = make_call("kda", 5)
+    for name, is_enabled in [("", True), ("v", False), ("v", True), ("A_log", True), ("", True)]:
+        leaf = {name: call[name].detach().requires_grad_()} if name else {}
+        with torch.set_grad_enabled(is_enabled):
+            assert run(call | leaf)[0].requires_grad == bool(name and is_enabled)
+
+
 @pytest.mark.parametrize("reentrant", [False, True])
 @pytest.mark.parametrize("family", FAMILIES)
 @pytest.mark.simulated("sm_90a", family="kda")
@@ -135,6 +146,52 @@ def test_a_second_derivative_raises(family):
     (dv,) = torch.autograd.grad(o.square().sum(), call["v"], create_graph=True)
     with pytest.raises(RuntimeError, match="differentiate twice"):
         dv.sum().backward()
+
+
+@pytest.mark.simulated("sm_90a")
+@pytest.mark.filterwarnings("default")  # forward mode loads TorchScript, which is deprecated
+@pytest.mark.parametrize("way", ["dual", "func.jvp", "functional.jvp", "vhp", "linear loss", "dual seed"])
+def test_no_derivative_is_silently_zero(way):
+    call = make_call("kda", 5)
+    v, ones = call["v"], torch.ones_like(call["v"])
+
+    def output(v):
+        return run(call | {"v": v})[0]
+
+    def dual():
+        with forward_ad.dual_level():
+            output(forward_ad.make_dual(v, ones))
+
+    def linear_loss():
+        """The seed is a constant, so only the inputs tie the gradient to the graph."""
+        (dv,) = torch.autograd.grad(output(v.requires_grad_()).sum(), v, create_graph=True)
+        torch.autograd.grad(dv.sum(), call["k"], allow_unused=True)
+
+    def dual_seed():
+        o = output(v.requires_grad_())
+        with forward_ad.dual_level():
+            torch.autograd.grad(o, v, forward_ad.make_dual(ones, ones))
+
+    call["k"].requires_grad_()
+    output(v)
+    ways = {
+        "dual": dual,
+        "func.jvp": lambda: torch.func.jvp(output, (v,), (ones,)),
+        "functional.jvp": lambda: torch.autograd.functional.jvp(output, v, ones),
+        "vhp": lambda: torch.autograd.functional.vhp(lambda v: output(v).float().square().sum(), v, ones),
+        "linear loss": linear_loss,
+        "dual seed": dual_seed,
+    }
+    with pytest.raises(NotImplementedError, match=r"has a tangent|differentiate twice"):
+        ways[way]()
+
+
+@pytest.mark.simulated("sm_90a")
+@pytest.mark.filterwarnings("default")
+def test_a_forward_only_kernel_refuses_a_tangent_too():
+    pool_cases.decode(**(call := pool_cases.make_call(1)))
+    with forward_ad.dual_level(), pytest.raises(NotImplementedError, match="kda_decode: g has a tangent"):
+        pool_cases.decode(**call | {"g": forward_ad.make_dual(call["g"], torch.ones_like(call["g"]))})
 
 
 @pytest.mark.hardware

@@ -68,7 +68,7 @@ def run(where):
     return pool_cases.cloned(call), call, pool_cases.decode(**call), sequences, prefill_cases.run(sequences)
 """
     in_a_new_process(
-        f"{calls}with cula_kernels.precompile('{launch.card_at(0).arch}'): run('meta')",
+        f"{calls}with cula_kernels.precompile('{cula_core.current_arch()}'): run('meta')",
         CUDA_VISIBLE_DEVICES="",
     )
     check = """

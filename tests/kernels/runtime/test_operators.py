@@ -9,7 +9,8 @@ torch = pytest.importorskip("torch", exc_type=ImportError)
 import cula_kernels
 from cula_core.errors import ArgumentError
 from tests.kernels import pool_cases, prefill_cases
-from tests.kernels.pool_cases import cloned
+from tests.kernels.gradient_cases import gradients, seeds_for
+from tests.kernels.pool_cases import Layer, cloned
 
 # torch's compiler warns of its own deprecations.
 pytestmark = [pytest.mark.gpu, pytest.mark.filterwarnings("default")]
@@ -132,3 +133,15 @@ def test_an_operator_takes_a_call_that_leaves_out_its_last_arguments():
     assert torch.equal(o, expected)
     assert call["state"]._version > 0
     assert torch.equal(call["state"], eager["state"])
+
+
+@pytest.mark.simulated("sm_90a")
+@pytest.mark.parametrize("strict", [False, True])
+@pytest.mark.parametrize("name", ["chunk_kda", "kda_decode"])
+def test_an_exported_program_gives_the_eager_bits(name, strict):
+    program = torch.export.export(Layer(name), (CALLS[name](3),), strict=strict).module()
+    assert_same(CALLS[name](3), Layer(name), program)
+    if name == "chunk_kda":
+        call = CALLS[name](3)
+        seeds = seeds_for(call)
+        assert prefill_cases.same(gradients(call, seeds, program).values(), gradients(call, seeds).values())

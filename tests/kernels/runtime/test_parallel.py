@@ -4,6 +4,7 @@
 
 import os
 from datetime import timedelta
+from functools import partial
 from itertools import accumulate
 
 import pytest
@@ -12,8 +13,9 @@ torch = pytest.importorskip("torch", exc_type=ImportError)
 
 import cula_kernels
 from cula_core.errors import ArgumentError, CulaError
+from cula_kernels.runtime.exchange import Summary
 from tests.kernels.gradient_cases import ENOUGH_HEADS, LIMITS, errors, gradients
-from tests.kernels.prefill_cases import ERROR, TOKENS, make_call, reference, relative_rms, run
+from tests.kernels.prefill_cases import ERROR, TOKENS, bf16_autocast, make_call, reference, relative_rms, run
 from tests.kernels.ranks import ranks
 
 pytestmark = pytest.mark.gpu
@@ -30,9 +32,7 @@ BATCHES = {
     scope="module", params=[pytest.param(n, marks=pytest.mark.xdist_group(f"{n} ranks")) for n in (2, 4)]
 )
 def on_each(request, tmp_path_factory):
-    with ranks(
-        request.param, tmp_path_factory.mktemp("ranks"), request.config.getoption("--simulate")
-    ) as run_all:
+    with ranks(request.param, tmp_path_factory.mktemp("ranks")) as run_all:
         yield run_all
 
 
@@ -174,9 +174,22 @@ def lose_the_second_rank(how):
 
 
 @pytest.mark.xdist_group("lost ranks")
-def test_a_rank_that_stays_away_or_dies_gives_an_error_and_no_hang(request, tmp_path):
-    with ranks(2, tmp_path, request.config.getoption("--simulate")) as on_each:
+def test_a_rank_that_stays_away_or_dies_gives_an_error_and_no_hang(tmp_path):
+    with ranks(2, tmp_path) as on_each:
         for how in ("stays away", "dies"):
             error = on_each(lose_the_second_rank, how)[0]
             assert isinstance(error, CulaError)
             assert "rank 0 lost the others" in str(error)
+
+
+@pytest.mark.simulated("sm_90a")
+def test_summaries_compose_to_fp32s_accuracy_under_tf32_and_autocast(request):
+    """On a CPU it is autocast that would round."""
+    request.addfinalizer(partial(torch.set_float32_matmul_precision, torch.get_float32_matmul_precision()))
+    torch.set_float32_matmul_precision("high")
+    earlier, later = (Summary(*torch.randn(2, 2, 128, 128, device="cuda")) for _ in range(2))
+    with torch.autocast("cpu"), bf16_autocast():
+        joined = later.after(earlier)
+    factor = later.transition.double()
+    assert relative_rms(joined.added, factor @ earlier.added.double() + later.added) < 1e-6
+    assert relative_rms(joined.transition, factor @ earlier.transition.double()) < 1e-6

@@ -1,0 +1,106 @@
+"""Every kernel traces whole, and exports. Nothing is launched, so CI runs these on the lowest torch too."""
+
+# ruff: noqa: E402
+
+import pytest
+
+torch = pytest.importorskip("torch", exc_type=ImportError)
+
+from torch._subclasses import FakeTensorMode
+
+import cula_kernels
+from cula_kernels.runtime import arguments
+from cula_kernels.runtime.launch import Card
+from tests.kernels import pool_cases, prefill_cases
+from tests.kernels.gradient_cases import gradients, seeds_for
+from tests.kernels.pool_cases import Layer
+
+# torch's compiler warns of its own deprecations.
+pytestmark = pytest.mark.filterwarnings("default")
+
+
+def on_a_pool(family, **options):
+    return pool_cases.make_call(3, 2, 2, family=family, device="cpu", **options)
+
+
+def sequences(family):
+    return prefill_cases.make_call(family, lengths=[3, 4], device="cpu")
+
+
+def product():
+    names, matrix = ("a", "a_scales", "b", "b_scales"), cula_kernels.nvfp4_quantize(torch.ones(128, 128))[:2]
+    return dict(zip(names, [each.clone() for each in matrix * 2], strict=True)) | {"alpha": 2.0}
+
+
+def commit():
+    call = on_a_pool("kda")
+    return {"drafts": torch.zeros(3, 4, 2, 384), "counts": torch.ones(3).int()} | {
+        name: call[name] for name in ("state", "indices")
+    }
+
+
+CALLS = {"commit_drafts": commit, "nvfp4_gemm": product}
+for family, long in (("kda", "kda"), ("gdn", "gated_delta_rule"), ("lightning", "lightning_attn")):
+    CALLS |= {
+        f"chunk_{long}": lambda family=family: sequences(family),
+        f"fused_recurrent_{long}": lambda family=family: sequences(family),
+        f"{family}_prefill": lambda family=family: pool_cases.packed(on_a_pool(family, length=4), [4, 1, 2]),
+        f"{family}_decode": lambda family=family: pool_cases.with_layer(on_a_pool(family)),
+        f"{family}_verify": lambda family=family: on_a_pool(family, length=4),
+    }
+
+
+def layouts(results):
+    leaves = torch.utils._pytree.tree_leaves(results)
+    return [None if x is None else (tuple(x.shape), x.dtype) for x in leaves]
+
+
+@pytest.fixture
+def kernels(monkeypatch, unprepared):
+    """CPU tensors pass every check, and a launch only notes its kernel's name here."""
+    launched = []
+    monkeypatch.setattr(arguments, "card_of", lambda _: Card("sm_90a", 4))
+    monkeypatch.setattr(Card, "launcher", lambda _, kernel, *__: lambda *_: launched.append(kernel.__name__))
+    torch.compiler.reset()
+    return launched
+
+
+@pytest.mark.parametrize("name", [name for name in CALLS if name != "nvfp4_gemm"])
+def test_a_whole_graph_launches_what_an_eager_call_does(name, kernels):
+    call, function = CALLS[name](), getattr(cula_kernels, name)
+    expected = layouts(function(**call))
+    assert (
+        layouts(torch.compile(lambda call: function(**call), fullgraph=True, backend="aot_eager")(call))
+        == expected
+    )
+    assert kernels[:1] * 2 == kernels != []
+    with FakeTensorMode() as mode:
+        fakes = {key: mode.from_tensor(x) if torch.is_tensor(x) else x for key, x in call.items()}
+        assert layouts(function(**fakes)) == expected
+    assert len(kernels) == 2
+
+
+@pytest.mark.parametrize("family", pool_cases.FAMILIES)
+def test_so_does_its_backward_pass(family, kernels):
+    seeds = seeds_for(call := sequences(family))
+    expected, launched = layouts(gradients(call, seeds)), kernels.copy()
+    compiled = torch.compile(prefill_cases.run, fullgraph=True, dynamic=True, backend="aot_eager")
+    assert layouts(gradients(call, seeds, compiled)) == expected
+    assert kernels == launched * 2
+
+
+@pytest.mark.parametrize("strict", [False, True])
+@pytest.mark.parametrize("name", CALLS)
+def test_an_exported_program_holds_the_operator(name, strict):
+    program = torch.export.export(Layer(name), (CALLS[name](),), strict=strict)
+    assert f"cula.{name}.default" in program.graph_module.code
+
+
+def test_the_length_of_an_exported_program_may_be_dynamic(kernels):
+    call, length = sequences("kda"), torch.export.Dim("length", max=4096)
+    shapes = {key: {1: length} if key in prefill_cases.TOKENS else None for key in call}
+    program = torch.export.export(
+        Layer("chunk_kda"), (call,), dynamic_shapes=(shapes,), strict=False
+    ).module()
+    assert program(prefill_cases.make_call("kda", lengths=[30, 4], device="cpu"))[0].shape[1] == 34
+    assert kernels == ["PrefillKernel"]
