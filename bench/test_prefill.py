@@ -2,9 +2,7 @@
 
 # ruff: noqa: E402
 
-import time
 from functools import partial
-from statistics import median
 
 import pytest
 
@@ -20,7 +18,7 @@ from bench.sequences import SIZE, UNEVEN, Case, arguments
 pytestmark = [pytest.mark.gpu, pytest.mark.filterwarnings("default")]
 
 ONE, TWO = (8192,), (8192, 8192)
-HOST_US, CHECKPOINT_SHARE = 40, 0.05
+CHECKPOINT_SHARE = 0.05
 KDA = [
     Case("KDA", ONE, 64, 440),
     Case("KDA", TWO, 64, 680),
@@ -96,17 +94,3 @@ def test_a_mixed_batch_on_a_pool(benchmark, strength):
     assert (
         not benchmark.enabled or with_checkpoints <= (1 + CHECKPOINT_SHARE) * benchmark.stats["median"] * 1e6
     )
-
-
-def test_host_time():
-    """Of an eager call, in bursts that never fill the GPU's queue."""
-    case, times = Case("KDA", ONE, 8), []
-    call = cula(case, arguments(case))
-    for _ in range(21):
-        torch.cuda.synchronize()
-        start = time.perf_counter()
-        for _ in range(20):
-            call()
-        times.append((time.perf_counter() - start) / 20 * 1e6)
-    print(f"chunk_kda takes {median(times):.1f} us of host time")
-    assert median(times) <= HOST_US

@@ -406,8 +406,8 @@ class _Gradients:
             if is_grouped:
                 found |= {role: found[role].unflatten(2, (key_heads, -1)).sum(3) for role in "qk"}
             if "gate_sums" in found:
-                by_input, by_rate = found.pop("gate_sums").unbind(2)
-                found |= {"dt_bias": by_input.sum(0), "rates": by_rate.sum((0, 2))}
+                by_input, by_rate = found.pop("gate_sums").sum(0).unbind(1)
+                found |= {"dt_bias": by_input.contiguous(), "rates": by_rate.sum(1)}
             return found
 
         return differentiate
