@@ -1,39 +1,52 @@
-"""`cached`: compiled functions from memory, from disk or by compiling, under a key that misses nothing."""
+"""`cached`: compiled functions from memory, from disk or by compiling, under a key that misses nothing.
 
-import hashlib
+Memory goes by the fingerprint and the key. An entry on disk is named after those and the packages' files, and holds
+what its trace depended on, which the process that loads it must have alike.
+"""
+
 import os
 import platform
 import sys
 from collections.abc import Callable, Hashable, Sequence
-from dataclasses import fields, is_dataclass
-from enum import Enum
+from dataclasses import dataclass, field
 from functools import lru_cache, partial, update_wrapper
 from importlib import import_module
 from importlib.metadata import PackageNotFoundError, version
-from inspect import isclass, isfunction
-from pathlib import Path
-from typing import Any, cast
+from inspect import isclass
+from typing import Any
+from weakref import WeakSet
 
 from cutlass import cute
 
+from cula_core.binary import keys
 from cula_core.binary.artifact import compile
+from cula_core.binary.dependencies import Dependencies, Global, Witness
 from cula_core.binary.store import Entry
 from cula_core.dispatch import log
-from cula_core.dispatch.fingerprint import fingerprint, is_posed, source_digest
+from cula_core.dispatch.fingerprint import fingerprint, is_posed, is_trustworthy
+from cula_core.dispatch.sources import source_digest
+from cula_core.dispatch.spelling import Speller, digest, is_given
+from cula_core.dsl import settings
+from cula_core.dsl.compiler import code_settings
 from cula_core.dsl.directories import cache_directory
 from cula_core.dsl.host_code import tvm_ffi_object
-from cula_core.dsl.settings import switch
 from cula_core.errors import ArgumentError, UnsupportedError
 
 Describe = Callable[..., Sequence[Any]]
 """From a key to `(jit_function, *compile_arguments)`."""
 
-# These variables change the code, and CuTeDSL reads them on import too.
-_CODE_SETTINGS = tuple(
-    os.environ.get(f"CUTE_DSL_{name}")
-    for name in ("COMPILER_OPT", "DEBUG", "ENABLE_ASSERTIONS", "ENABLE_PYIR", "LINEINFO")
-)
-_UNREAD_PACKAGES = {"cutlass", "torch", *sys.stdlib_module_names}
+Compiled = Callable[..., Any]
+Key = tuple[Hashable, ...]
+
+DEFAULT_SIZE = 4 << 30
+
+
+@dataclass(slots=True)
+class _Shelf:
+    """The functions of keys that are equal, as `(1,)` and `(1.0,)` are. `only` is one that needs no more checks."""
+
+    only: Compiled | None = None
+    kept: list[tuple[Key, Compiled, list[Global]]] = field(default_factory=list)
 
 
 class CachedFunction:
@@ -42,81 +55,104 @@ class CachedFunction:
     def __init__(self, describe: Describe, packages: Sequence[str], options: str) -> None:
         update_wrapper(self, describe)
         self._describe, self._options = describe, options
-        # Read now, so that the key describes the code that this process runs even if an upgrade replaces it.
-        self._sources = [_source(name) for name in ("cula_core", describe.__module__, *packages)]
-        self._identity = _spelled(describe)
-        self._in_memory = lru_cache(maxsize=None, typed=True)(self._load_or_compile)
+        self._sources = _sources([describe], packages)
+        self._shelf = lru_cache(maxsize=None, typed=True)(lambda *_: _Shelf())
+        self._witness = Witness()
+        self._modules: set[str] = set()
+        _RELOADS.listen(self)
 
-    def __call__(self, *key: Hashable, arch: str | None = None) -> Callable[..., Any]:
+    def __call__(self, *key: Hashable, arch: str | None = None) -> Compiled:
         try:
-            return self._in_memory(arch, fingerprint(arch), *key)
+            shelf = self._shelf(arch, fingerprint(arch), *key)
         except TypeError:
-            _spelled(key)  # an unhashable key gets its own error
+            list(keys.definitions_in(key))  # an unhashable key gets its own error
             raise
+        if shelf.only is not None:
+            return shelf.only
+        for known, function, interactive in shelf.kept:
+            if keys.are_same(known, key) and (not interactive or _are_unchanged(interactive)):
+                return function
+        function, dependencies = self._load_or_compile(arch, key)
+        self._modules |= dependencies.modules
+        shelf.kept.append((key, function, interactive := dependencies.interactive()))
+        if keys.is_plain(key) and not interactive:
+            shelf.only = function
+        return function
 
     def precompile(self, *key: Hashable, arch: str | None = None) -> None:
         """See that the disk has the function, or raise `ArgumentError`. It needs no GPU."""
-        if (entry := self._entry(fingerprint(arch), key)) is None:
-            raise ArgumentError(
-                "There is nowhere to keep a precompiled kernel: CULA_CACHE is off. Unset it."
-                if all(self._sources)
-                else f"Cannot precompile {self._identity}: its source is in no file. Move it into a module."
-            )
+        entry = self._entry(arch, key)
+        if isinstance(entry, str):
+            raise ArgumentError(f"Cannot precompile {self._describe.__qualname__}: {entry}.")
         with entry.turn():
-            try:
-                if entry.read() is None:
-                    entry.write(tvm_ffi_object(self._compile(arch, key), "kernel"))
-            except OSError as error:
-                raise ArgumentError(_unwritable(entry, error)) from None
+            if _read(entry) is None and (problem := _write(entry, *self._compile(arch, key))):
+                raise ArgumentError(problem)
 
     def cache_clear(self) -> None:
         """Forget what is in memory."""
-        self._in_memory.cache_clear()
+        self._shelf.cache_clear()
 
-    def _load_or_compile(self, arch: str | None, fingerprint: str, *key: Hashable) -> Callable[..., Any]:
-        if (entry := self._entry(fingerprint, key)) is None:
+    def _load_or_compile(self, arch: str | None, key: Key) -> tuple[Compiled, Dependencies]:
+        entry = self._entry(arch, key)
+        if isinstance(entry, str):
+            log.inform(f"{self._describe.__qualname__} stays in memory: {entry}")
             return self._compile(arch, key)
-        if (function := _load(entry)) is not None:
-            return function
+        if loaded := _load(entry):
+            return loaded
         with entry.turn():
-            if (function := _load(entry)) is None:
-                function = self._compile(arch, key)
-                try:
-                    entry.write(tvm_ffi_object(function, "kernel"))
-                except OSError as error:
-                    log.warn(_unwritable(entry, error))
-        return function
+            if loaded := _load(entry):
+                return loaded
+            function, dependencies = self._compile(arch, key)
+            if problem := _write(entry, function, dependencies):
+                (log.inform if dependencies.doubts else log.warn)(problem)
+        return function, dependencies
 
-    def _compile(self, arch: str | None, key: tuple[Hashable, ...]) -> Callable[..., Any]:
-        described = self._describe(*key)
-        if not (isinstance(described, (tuple, list)) and described and callable(described[0])):
-            raise ArgumentError(
-                f"{self._describe.__name__} returned {type(described).__name__}, with no function first. "
-                "A cached function must return (jit_function, *compile_arguments)."
-            )
-        artifact = compile(*described, arch=arch, options=f"--enable-tvm-ffi {self._options}")
-        function: Callable[..., Any] = artifact.function
-        return function
+    def _compile(self, arch: str | None, key: Key) -> tuple[Compiled, Dependencies]:
+        def trace() -> tuple[Compiled, Sequence[Any]]:
+            described = self._describe(*key)
+            if not (isinstance(described, (tuple, list)) and described and callable(described[0])):
+                raise ArgumentError(
+                    f"{self._describe.__name__} returned {type(described).__name__}, with no function first. "
+                    "A cached function must return (jit_function, *compile_arguments)."
+                )
+            return compile(
+                *described, arch=arch, options=f"--enable-tvm-ffi {self._options}"
+            ).function, described
 
-    def _entry(self, fingerprint: str, key: tuple[Hashable, ...]) -> Entry | None:
-        """The key's place on disk, or None if it has none."""
-        code = (self._identity, self._sources, self._options, _CODE_SETTINGS)
-        parts = (fingerprint, code, platform.machine(), _tvm_ffi_version(), _spelled(key))
-        if is_posed() or not (switch("CULA_CACHE", default=True) and all(self._sources)):
-            return None
-        label = next((each for each in cast(Any, key) if isclass(each)), self._describe).__name__
-        digest = hashlib.sha256(repr(parts).encode()).hexdigest()[:32]
-        return Entry(cache_directory("kernels"), f"{label}-{digest}")
+        return self._witness.watch((self._describe, key), trace)
+
+    def _entry(self, arch: str | None, key: Key) -> Entry | str:
+        """The key's place on disk, or why it has none."""
+        definitions, tvm_ffi = list(keys.definitions_in(key)), _tvm_ffi_version()
+        if not settings.switch("CULA_CACHE", default=True):
+            return "CULA_CACHE is off"
+        if is_posed():
+            return "the GPU is a simulated one"
+        if not all(self._sources):
+            return "its source is in no file"
+        speller = Speller()
+        try:
+            spelt = speller.spell((self._describe, key))
+        except Exception as error:  # what a function closes over can raise anything
+            return f"reading its key raised {error!r}"
+        if speller.doubts:
+            return speller.doubts[0]
+        _size()  # a bad setting is named before the compile
+        code = self._sources, _sources(definitions, ()), self._options, code_settings()
+        name = digest(repr((fingerprint(arch), code, platform.machine(), tvm_ffi, spelt)))
+        classes: list[Any] = list(filter(isclass, key))
+        label = (classes[0] if classes else self._describe).__name__
+        return Entry(cache_directory("kernels"), f"{label}-{name}")
 
 
 def cached(describe: Describe | None = None, /, *, packages: Sequence[str] = (), options: str = "") -> Any:
     """A decorator for a function that takes a key and returns `(jit_function, *compile_arguments)`.
 
     The decorated function takes the key and `arch=`, and returns the function compiled for TVM-FFI. It keeps that in
-    memory and on disk, for as long as the fingerprint and the source stay the same.
+    memory and on disk, for as long as the fingerprint and all the code that the function reaches stay the same.
 
     Args:
-        packages: Other packages or modules whose source goes into the kernel. The function's own counts already.
+        packages: Other packages, all of whose files count. The function's own package counts already.
         options: Options for `cute.compile`.
     """
     names = (packages,) if isinstance(packages, str) else packages
@@ -124,40 +160,50 @@ def cached(describe: Describe | None = None, /, *, packages: Sequence[str] = (),
     return make if describe is None else make(describe)
 
 
+class _Reloads:
+    """A finder that finds nothing. `importlib.reload` asks it, and so it can have kernels of the old code forgotten."""
+
+    def __init__(self) -> None:
+        self._functions: WeakSet[CachedFunction] = WeakSet()
+
+    def listen(self, function: CachedFunction) -> None:
+        self._functions.add(function)
+        if self not in sys.meta_path:
+            sys.meta_path.insert(0, self)
+
+    def find_spec(self, name: str, _path: object = None, target: object = None) -> None:
+        if target is not None:
+            for function in [each for each in self._functions if name in each._modules]:
+                function.cache_clear()
+
+
+_RELOADS = _Reloads()
+
+
+def _are_unchanged(interactive: list[Global]) -> bool:
+    return all(names.get(name) is value for names, name, value in interactive)
+
+
+def _sources(values: Sequence[Any], packages: Sequence[str]) -> list[str]:
+    """The digests of `packages` and of those that define `values`. One with no files, as in a notebook, is empty."""
+    modules = [each.__module__ for value in values for each in keys.definitions_in(value)]
+    return [_source(name) for name in (*(each for each in modules if not is_given(each)), *packages)]
+
+
 def _source(module: str) -> str:
-    """The digest of the package that holds `module`, or nothing if that has no files, as in a notebook."""
-    name = module.partition(".")[0]
+    if module in sys.modules and not hasattr(sys.modules[module], "__file__"):
+        return ""
+    run_as = getattr(getattr(sys.modules.get(module), "__spec__", None), "name", "")
+    name = (run_as if "." in run_as else module).partition(".")[0]  # `python -m` runs a package's module
+    if name not in sys.modules and module in sys.modules:
+        return source_digest(module)
     try:
-        package = sys.modules.get(name) or sys.modules.get(module) or import_module(name)
+        import_module(name)
     except ImportError as error:
         raise ArgumentError(
             f"cached cannot read the source of {module!r} ({error}). Name an importable one."
         ) from None
-    has_files = hasattr(package, "__path__") or Path(getattr(package, "__file__", None) or "").is_file()
-    return source_digest(package.__name__) if has_files else ""
-
-
-def _spelled(value: Any) -> str:
-    """Text that is the same in every process for this value, and for no other."""
-    kind = type(value)
-    if isinstance(value, Enum):
-        return f"{_spelled(kind)}.{value.name}"
-    if value is None or kind in (bool, int, float, str, bytes):
-        return repr(value)
-    if (kind.__module__, kind.__name__) == ("torch", "dtype"):
-        return str(value)
-    if (isclass(value) or isfunction(value)) and "<" not in value.__qualname__:
-        unread = value.__module__.partition(".")[0] in _UNREAD_PACKAGES
-        return f"{value.__module__}.{value.__qualname__}{'' if unread else f'@{_source(value.__module__)}'}"
-    if isinstance(value, tuple):
-        return f"{_spelled(kind)}({', '.join(map(_spelled, value))})"
-    if is_dataclass(kind) and isinstance(value, Hashable) and not isclass(value):
-        return _spelled((kind, *(getattr(value, each.name) for each in fields(kind))))
-    what = value.__qualname__ if isclass(value) or isfunction(value) else f"a {kind.__name__}"
-    raise ArgumentError(
-        f"cached cannot tell {what} from another in a later process. Use numbers, strings, None, dtypes, enums, "
-        "classes and functions at the top of a module, and tuples or frozen dataclasses of those."
-    )
+    return source_digest(name)
 
 
 @lru_cache(maxsize=1)
@@ -168,17 +214,42 @@ def _tvm_ffi_version() -> str:
         raise UnsupportedError("cached compiles for TVM-FFI. Run `pip install apache-tvm-ffi`.") from None
 
 
-def _load(entry: Entry) -> Callable[..., Any] | None:
-    if (code := entry.read()) is None:
+def _size() -> int:
+    return settings.size("CULA_CACHE_SIZE", default=DEFAULT_SIZE)
+
+
+def _read(entry: Entry) -> tuple[bytes, Dependencies] | None:
+    """The entry's object code, if this process would compile the same."""
+    line, _, code = (entry.read() or b"").partition(b"\n")
+    if (dependencies := Dependencies.decode(line)) is None:
         return None
+    if (change := dependencies.change()) is not None:
+        log.inform(f"{entry.path} is out of date: {change}")
+        return None
+    return code, dependencies
+
+
+def _load(entry: Entry) -> tuple[Compiled, Dependencies] | None:
+    if (found := _read(entry)) is None:
+        return None
+    code, dependencies = found
     # CuTeDSL loads from a path. This one holds the very bytes that were checked, and needs no disk.
     with os.fdopen(os.memfd_create("kernel"), "wb", buffering=0) as file:
         file.write(code)
         module = cute.runtime.load_module(f"/proc/self/fd/{file.fileno()}", enable_tvm_ffi=True)
     log.inform(f"loaded {entry.path}")
-    function: Callable[..., Any] = module.kernel
-    return function
+    return module.kernel, dependencies
 
 
-def _unwritable(entry: Entry, error: OSError) -> str:
-    return f"Cannot keep compiled kernels in {entry.directory} ({error}). Set CULA_CACHE_DIR to a writable place."
+def _write(entry: Entry, function: Compiled, dependencies: Dependencies) -> str | None:
+    """Why the function could not be kept, if it could not."""
+    if dependencies.doubts:
+        return f"Cannot keep {entry.key} on disk: {dependencies.doubts[0]}."
+    if not is_trustworthy():
+        return f"Cannot keep {entry.key} on disk: cula-core or a backend changed while this process ran."
+    try:
+        entry.write(dependencies.encode() + b"\n" + tvm_ffi_object(function, "kernel"))
+        entry.trim(_size())
+    except OSError as error:
+        return f"Cannot keep compiled kernels in {entry.directory} ({error}). Set CULA_CACHE_DIR to a writable place."
+    return None

@@ -1,20 +1,21 @@
 """A key for compile caches: it changes whenever an op could compile differently."""
 
-import hashlib
-import sys
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from functools import cache, lru_cache
-from pathlib import Path
+from uuid import uuid4
 
-from cula_core.dispatch.backend import Backend
+from cula_core.dispatch.backend import Backend, Implementation
+from cula_core.dispatch.reach import Reach
 from cula_core.dispatch.registry import Origin
 from cula_core.dispatch.scope import Scope, current_scope
+from cula_core.dispatch.sources import is_as_imported, source_digest
+from cula_core.dispatch.spelling import digest, is_given
 from cula_core.dsl.build import current_build
 from cula_core.dsl.target import target
 
-# A larger file, such as a library of compiled kernels, counts by its size.
-_MAX_READ = 1 << 20
+# Stands for code that another process could not tell from its own.
+_THIS_PROCESS = uuid4().hex
 
 # No context variable: a GPU is posed for every thread.
 _pose = ""
@@ -44,44 +45,60 @@ def is_posed() -> bool:
     return bool(_pose)
 
 
+def is_trustworthy() -> bool:
+    """Whether the files that the fingerprint stands for are still those of the code that this process has loaded."""
+    registry = current_scope().registry
+    packages = {
+        each
+        for name, backend in registry.backends.items()
+        for each in _packages(backend, registry.origins[name])
+    }
+    return all(map(is_as_imported, {"cula_core", *packages}))
+
+
 @lru_cache(maxsize=1024)
 def _fingerprint(arch: str, scope: Scope, pose: str) -> str:
     build, registry = current_build(), scope.registry
-    parts = [str(build), str(build.cuda), target(arch), source_digest("cula_core"), registry.salt, pose]
+    parts = [str(build), str(build.cuda), target(arch), _package_digest("cula_core"), registry.salt, pose]
     parts += [text for layer in scope.layers if (text := str(layer))]
     parts += [_backend_digest(backend, registry.origins[name]) for name, backend in registry.backends.items()]
-    return hashlib.sha256("\0".join(parts).encode()).hexdigest()[:32]
+    return digest("\0".join(parts))
 
 
+@lru_cache(maxsize=256)
 def _backend_digest(backend: Backend, origin: Origin) -> str:
-    implementations = [*backend.implementations, *filter(None, [backend.general])]
-    functions = [backend.refuse, *(op.spec for op in backend.declared)]
-    functions += [function for each in implementations for function in (each.function, each.refuse)]
-    modules = {origin.module, *(getattr(function, "__module__", "") for function in functions)}
-    packages = sorted({module.partition(".")[0] for module in modules if module})
-    served = [(each.op, each.priority) for each in implementations if each.function]
-    settings = (backend.name, backend.priority, backend.emulates, origin.version, served)
-    return " ".join([repr(settings), *map(source_digest, packages)])
+    served = [(each.op, each.priority) for each in _implementations(backend) if each.function]
+    parts = [repr((backend.name, backend.priority, backend.emulates, origin.version, served))]
+    parts += map(_package_digest, _packages(backend, origin))
+    if origin.module and not is_given(origin.module):
+        parts.append(_reach_digest(backend))
+    return " ".join(parts)
 
 
-@cache
-def source_digest(package: str) -> str:
-    """A digest of the files of a top-level package or module, data included: PTX may be kept in any."""
-    module = sys.modules.get(package)
-    files = {
-        path.relative_to(root).as_posix(): path
-        for root in getattr(module, "__path__", ())
-        for path in Path(root).rglob("*")
-        if not any(part.startswith((".", "__pycache__")) for part in path.relative_to(root).parts)
-    }
-    if not files and (file := getattr(module, "__file__", None)):
-        files = {package: Path(file)}
-    digest = hashlib.sha256()
-    for name, path in sorted(files.items()):
-        with suppress(OSError):  # what cannot be read here, the backend cannot read either
-            if path.is_file():
-                size = path.stat().st_size
-                digest.update(
-                    f"{name!a} {size}\0".encode() + (path.read_bytes() if size <= _MAX_READ else b"")
-                )
-    return digest.hexdigest()
+def _reach_digest(backend: Backend) -> str:
+    """Of what a plugin's functions call and read, in whichever package."""
+    reach = Reach(_functions(backend), importing=True)
+    return _THIS_PROCESS if reach.doubts else digest(" ".join([reach.spelling, *reach.bindings.values()]))
+
+
+_was_as_imported = cache(is_as_imported)
+
+
+def _package_digest(package: str) -> str:
+    """Files that changed while this process ran may not be what it imported, and then say nothing of its code."""
+    return source_digest(package) + ("" if _was_as_imported(package) else _THIS_PROCESS)
+
+
+def _packages(backend: Backend, origin: Origin) -> list[str]:
+    """Those of an installed backend. One that was registered has a salt instead."""
+    modules = {origin.module, *(getattr(function, "__module__", "") for function in _functions(backend))}
+    return sorted({module.partition(".")[0] for module in modules if module}) if origin.module else []
+
+
+def _implementations(backend: Backend) -> list[Implementation]:
+    return [*backend.implementations, *filter(None, [backend.general])]
+
+
+def _functions(backend: Backend) -> list[object]:
+    own = [function for each in _implementations(backend) for function in (each.function, each.refuse)]
+    return [backend.refuse, *(op.spec for op in backend.declared), *own]

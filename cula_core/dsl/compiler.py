@@ -25,6 +25,9 @@ LOCK = threading.RLock()
 _OURS = ("--gpu-arch", "--dump-dir")
 _COMPILER_ERRORS = {"MLIRError", "CompilerDiagnosticError", "CompilationError"}
 _MAX_CAUSES, _MAX_WIDTH = 40, 1000
+_LEAVES_THE_CODE = re.compile(
+    r"^(log|print|keep|dump|warnings)_|cach(e|ing)|_?arch$|stacktrace|profiling|shared_libs|toolkit|tvm_ffi"
+)
 
 # By process id: what each fork of this process keeps alive.
 _inherited: dict[int, list[object]] = {os.getpid(): []}
@@ -73,6 +76,13 @@ def _allowing_no_engine(tvm_ffi: bool) -> Iterator[None]:
     create = Function._create_tvm_ffi_function
     with patch.object(Function, "_create_tvm_ffi_function", lambda function: create(function) or refuse):
         yield
+
+
+def code_settings() -> list[tuple[str, Any]]:
+    """What the `CUTE_DSL_*` variables have set, but for what is known to leave the code as it is."""
+    settings = vars(CuTeDSL._get_dsl().envar).items()
+    plain = ((name, value) for name, value in settings if isinstance(value, int | float | str))
+    return sorted((name, value) for name, value in plain if not _LEAVES_THE_CODE.search(name))
 
 
 def dumped(directory: str) -> tuple[str, bytes] | None:

@@ -4,6 +4,7 @@ import enum
 import errno
 import importlib.util
 import os
+import pickle
 import shutil
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -12,8 +13,10 @@ from pathlib import Path
 
 import pytest
 from cutlass import Float16, Float32
+from cutlass.cutlass_dsl import CuTeDSL
 
 import cula_core
+from cula_core.binary.store import Entry
 from cula_core.dispatch.fingerprint import fingerprinting_pose
 from cula_core.errors import ArgumentError
 from tests.support import python
@@ -110,6 +113,7 @@ def test_an_entry_loads_as_the_function_that_was_compiled(power):
 class Tiling:
     rows: int
     hidden: int = field(default=0, repr=False)
+    uncompared: int = field(default=0, compare=False)
 
 
 class Mode(enum.Enum):
@@ -129,7 +133,22 @@ def test_each_key_target_policy_and_option_has_its_entry(power, directory):
     assert len(list(directory.glob("*.kernel"))) == len(keys) + 4
 
 
-@pytest.mark.parametrize("setting", [object(), [1], frozenset("ab"), lambda: 0, (1, object())], ids=type)
+def test_keys_that_are_equal_and_not_the_same_get_their_own_functions(power):
+    settings = [(1,), (1.0,), (True,), 0.0, -0.0, Tiling(0.0), Tiling(-0.0), Tiling(0.0, uncompared=1)]
+    functions = [power(Float32, each, arch="sm_90a") for each in settings]
+    assert len(set(map(id, functions))) == len(settings)
+    copies = pickle.loads(pickle.dumps(settings))
+    assert all(power(Float32, each, arch="sm_90a") is f for each, f in zip(copies, functions, strict=True))
+
+
+@dataclass(unsafe_hash=True)
+class Mutable:
+    rows: int
+
+
+@pytest.mark.parametrize(
+    "setting", [object(), [1], frozenset("ab"), lambda: 0, (1, object()), Mutable(1)], ids=type
+)
 def test_a_key_that_a_later_process_could_mistake_is_refused(power, setting):
     with pytest.raises(ArgumentError, match=r"cannot tell .* from another in a later process"):
         power(Float32, setting, arch="sm_90a")
@@ -171,6 +190,40 @@ def test_processes_at_once_compile_once_and_the_key_follows_the_source_and_not_i
 def test_precompile_fills_the_disk(power):
     power.precompile(Float32, arch="SM90a")
     assert not compiles(power)
+
+
+def test_an_entry_with_no_record_of_its_source_is_neither_served_nor_removed(power, directory):
+    """Release 0.1 wrote such entries, under names that only it looks for."""
+    compiles(power)
+    (path,) = directory.glob("*.kernel")
+    entry, old = Entry(directory, path.stem), Entry(directory, f"power-{'0' * 32}")
+    code = entry.read().partition(b"\n")[2]
+    for each in (entry, old):
+        each.write(code)
+    assert [compiles(power), compiles(power)] == [True, False]
+    assert old.read() == code
+
+
+def test_the_entries_that_were_used_longest_ago_make_room(power, directory, monkeypatch):
+    for size in (1, 2):
+        compiles(power, Float32, size)
+    for age, path in enumerate(sorted(directory.glob("*.kernel"), key=os.path.getmtime)):
+        os.utime(path, (age, age))
+    (mine := directory / "mine.kernel").write_bytes(bytes(1 << 20))
+    monkeypatch.setenv("CULA_CACHE_SIZE", f" {2.5 * path.stat().st_size / 1024:.1f} KiB")
+    assert [compiles(power, Float32, size) for size in (1, 3, 1, 3, 2)] == [False, True, False, False, True]
+    assert mine.exists()
+    monkeypatch.setenv("CULA_CACHE_SIZE", "plenty")
+    with pytest.raises(ArgumentError, match="CULA_CACHE_SIZE is 'plenty'"):
+        compiles(power)
+
+
+def test_a_setting_of_cutedsl_that_changes_code_has_its_entry(power, monkeypatch):
+    compiles(power)
+    monkeypatch.setattr(CuTeDSL._get_dsl().envar, "print_after_preprocessor", True)
+    assert not compiles(power)
+    monkeypatch.setattr(CuTeDSL._get_dsl().envar, "enable_assertions", True)
+    assert compiles(power)
 
 
 def test_a_truncated_entry_is_made_again(power, directory):

@@ -41,8 +41,8 @@ def measure(job: Job) -> Measurement:
     compiles = [each.compile for each in distinct]
     decisions = [decision for each in compiles for decision in each.artifact.decisions]
     served: dict[str, dict[str, int]] = {}
-    for (op, backend), calls in Counter((d.op, str(d.backend)) for d in decisions).items():
-        served.setdefault(op, {})[backend] = calls
+    for (op, backend), count in Counter((d.op, str(d.backend)) for d in decisions).items():
+        served.setdefault(op, {})[backend] = count
     active = {decision.backend for decision in decisions}
     kernels = [kernel for each in distinct for kernel in each.kernels]
     statements = [line for each in compiles for line in ptx.listing(each.artifact.ptx)]

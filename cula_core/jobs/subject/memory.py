@@ -32,7 +32,7 @@ class UnknownError(Exception):
 
 
 class Stretch(NamedTuple):
-    """`owner` keeps the memory from being used again. A `table` has 64-bit integers, which may be addresses."""
+    """`owner` keeps the memory from being used again. A `table` may hold addresses, as a tensor map does."""
 
     start: int
     size: int
@@ -135,13 +135,14 @@ class Memory:
             numbers = list((ctypes.c_uint64 * (size // 8)).from_address(start))
             edges = _readable_edges()
             places = {each: self.at(each) for each in dict.fromkeys(numbers) if bisect_right(edges, each) % 2}
-            return repr([places.get(each) or each for each in numbers]).encode()
+            rest = ctypes.string_at(start + size // 8 * 8, size % 8)
+            return repr([places.get(each) or each for each in numbers]).encode() + rest
         finally:
             self._reading.remove(start)
 
 
 def is_table(dtype: Any) -> bool:
-    return str(dtype).endswith("int64")
+    return str(dtype).endswith(("int64", "uint8"))
 
 
 def _filling(allocate: Callable[..., Any]) -> Callable[..., Any]:
