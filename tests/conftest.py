@@ -11,53 +11,19 @@ def pytest_addoption(parser):
     parser.addoption(
         "--compile-only", action="store_true", help="without a GPU, compile the ops' value tests"
     )
-    parser.addoption(
-        "--simulate",
-        nargs="?",
-        const="sm_90a",
-        metavar="ARCH",
-        help="run the `gpu` tests on the PTX simulator (default: sm_90a); put paths before this option",
-    )
-    parser.addoption(
-        "--simulate-reverse", action="store_true", help="with --simulate, run threads from last to first"
-    )
-    parser.addoption(
-        "--simulate-ignore",
-        default="",
-        metavar="KINDS",
-        help="with --simulate, hazards not to look for, or `all`",
-    )
     parser.addoption("--programs", type=int, default=60, help="how many random programs each backend runs")
     parser.addoption("--summary", type=Path, metavar="FILE", help="write the card, build and results as JSON")
 
 
 def pytest_configure(config):
     if (path := config.getoption("--summary")) and not hasattr(config, "workerinput"):
-        config.pluginmanager.register(Summary(path, config.getoption("--simulate")))
+        config.pluginmanager.register(Summary(path, config.getoption("--cula-simulate")))
     config.addinivalue_line("markers", "hardware: a `gpu` test that means nothing on the simulator")
     config.addinivalue_line("markers", "simulated(*archs, **cases): CI runs it; see tests/selection.py")
-    if (arch := config.getoption("--simulate")) and ("/" in arch or ".py" in arch or arch == "tests"):
-        raise pytest.UsageError(f"--simulate took {arch} for an architecture. Put paths before it.")
-
-
-def simulated(item):
-    return item.config.getoption("--simulate") and item.get_closest_marker("gpu")
-
-
-@pytest.hookimpl(wrapper=True)
-def pytest_runtest_protocol(item):
-    if not simulated(item):
-        return (yield)
-    from cula_core.simulator.session import simulate
-
-    option, marker = item.config.option, item.get_closest_marker("cula_simulate")
-    settings = {"reverse": option.simulate_reverse, "ignore": option.simulate_ignore}
-    with simulate(option.simulate, **settings | (marker.kwargs if marker else {})):
-        return (yield)
 
 
 def pytest_runtest_setup(item):
-    if simulated(item) and item.get_closest_marker("hardware"):
+    if item.config.getoption("--cula-simulate") and item.get_closest_marker("hardware"):
         pytest.skip("needs a real CUDA device")
     if item.get_closest_marker("gpu"):
         if not has_gpu() and not (

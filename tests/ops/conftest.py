@@ -107,6 +107,6 @@ def device(request):
     ops = request.node.get_closest_marker("executes").args
     device = Device(request.param, ops)
     yield device
-    verb = "simulated" if request.config.getoption("--simulate") else "executed"
+    verb = "simulated" if request.config.getoption("--cula-simulate") else "executed"
     request.node.user_properties += [(verb, f"{op} {current_build()} {device.backend}") for op in device.ran]
     assert not device.ran or device.ran == device.ops, "the test never calls some of the ops that it names"

@@ -159,7 +159,7 @@ def test_a_prefetch_changes_nothing_even_outside_the_tensor(device):
 @pytest.mark.executes("tma_load", "tma_store")
 @pytest.mark.simulated("sm_100a", device="asm")
 def test_gather4_and_scatter4(device):
-    """Needs sm_100a: `--simulate=sm_100a` runs it."""
+    """Needs sm_100a: `--cula-simulate=sm_100a` runs it."""
 
     def body(source, target, out):
         words, mbar = shared_words(32), barrier(128)

@@ -259,7 +259,7 @@ def test_bad_calls_are_explained(op, operands, modifiers, message):
 @pytest.mark.parametrize(("fmt", "lost"), [("bf16x2", 16), ("f16x2", 13)])
 @pytest.mark.simulated("sm_100a", device="asm")
 def test_stochastic_rounding_adds_its_bits_to_those_that_are_lost(device, fmt, lost):
-    """Needs sm_100a: `--simulate=sm_100a` runs it."""
+    """Needs sm_100a: `--cula-simulate=sm_100a` runs it."""
 
     def body(x, noise, out):
         lo, hi = ops.ld_global(x + 2 * index(), num=2, dtype=Float32)

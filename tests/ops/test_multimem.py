@@ -10,7 +10,7 @@ from cula_core import ops
 @pytest.mark.executes("multimem_ld_reduce", "multimem_st", "multimem_red")
 @pytest.mark.simulated("sm_90a", "sm_100a", device="asm")
 def test_a_group_of_one_gpu(device, request):
-    if not request.config.getoption("--simulate"):
+    if not request.config.getoption("--cula-simulate"):
         pytest.skip("needs a multicast object, and so several GPUs")
 
     def body(x, copy, total):

@@ -335,7 +335,7 @@ def test_exit_thread(device):
 
 @pytest.mark.executes("trap")
 def test_trap(device, request):
-    if not request.config.getoption("--simulate"):
+    if not request.config.getoption("--cula-simulate"):
         pytest.skip("a trap would leave the CUDA context unusable")
     with pytest.raises(Exception, match="trapped"):
         device.launch(lambda _: ops.trap(), device.tensor(np.zeros(1, np.int32)))

@@ -1,4 +1,4 @@
-"""The values of the tcgen05 ops. They need sm_100a, which `--simulate=sm_100a` gives."""
+"""The values of the tcgen05 ops. They need sm_100a, which `--cula-simulate=sm_100a` gives."""
 
 import numpy as np
 import pytest

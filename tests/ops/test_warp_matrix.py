@@ -150,7 +150,7 @@ def test_ldmatrix(device, num, trans):
 )
 @pytest.mark.simulated("sm_100a", device="asm")
 def test_ldmatrix_of_bytes(device, shape, src_format):
-    """Needs Blackwell: `--simulate=sm_100a` runs it."""
+    """Needs Blackwell: `--cula-simulate=sm_100a` runs it."""
     bits, square = int((src_format or "b8")[1]), shape == "m16n16"
 
     def body(memory, out):
@@ -174,7 +174,7 @@ def test_ldmatrix_of_bytes(device, shape, src_format):
 @pytest.mark.executes("stmatrix")
 @pytest.mark.simulated("sm_100a", device="asm")
 def test_stmatrix_of_bytes_has_cutes_layout(device):
-    """Needs Blackwell: `--simulate=sm_100a` runs it."""
+    """Needs Blackwell: `--cula-simulate=sm_100a` runs it."""
     places = []
 
     def body(values, out):
@@ -246,7 +246,7 @@ def test_mma_sync_of_bytes(device):
 @pytest.mark.parametrize(("kind", "k", "blocks"), [("mxf8f6f4", 32, 1), ("mxf4", 64, 2), ("mxf4nvf4", 64, 4)])
 @pytest.mark.simulated("sm_120a", device="asm")
 def test_mma_sync_block_scale(device, kind, k, blocks):
-    """Needs sm_120a: `--simulate=sm_120a` runs it."""
+    """Needs sm_120a: `--cula-simulate=sm_120a` runs it."""
     generator, first = np.random.default_rng(k), {1: 3, 2: 2, 4: 0}[blocks]
     codes = [generator.integers(16, size=(rows, k), dtype=np.uint8) for rows in (16, 8)]
     a, b = (np.array([0, 0.5, 1, 1.5, 2, 3, 4, 6])[each & 7] * (1 - 2.0 * (each >> 3)) for each in codes)

@@ -1,4 +1,4 @@
-"""What ends a launch at once. `tests/ops --simulate` judges the simulator's values."""
+"""What ends a launch at once. tests/ops judges the simulator's values."""
 
 import pytest
 from cutlass import Int32, cute

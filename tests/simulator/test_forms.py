@@ -1,4 +1,4 @@
-"""The simulator has a translation for every sample form of every op. `tests/ops --simulate` judges the values."""
+"""The simulator has a translation for every sample form of every op. tests/ops judges the values."""
 
 import subprocess
 

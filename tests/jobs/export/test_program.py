@@ -46,7 +46,7 @@ def test_with_no_device_it_links_and_reports_the_error(tmp_path):
 @pytest.mark.simulated("sm_90a")
 def test_its_results_are_right(tmp_path, request):
     written = cula_core.export(*example(), directory=tmp_path, name="decode")
-    if request.config.getoption("--simulate"):
+    if request.config.getoption("--cula-simulate"):
         from cula_core.simulator.host import run_program
 
         assert run_program([SOURCE, *written[:2]]) == 0

@@ -1,4 +1,4 @@
-"""Other people's kernels against float64, on a GPU or under `--simulate=ARCH`. docs/simulator.md says how to run them.
+"""Other people's kernels against float64, on a GPU or simulated. docs/simulator.md says how to run them.
 
 The libraries remember the first card that they see, so one run of pytest serves one architecture.
 """

@@ -79,7 +79,7 @@ def test_the_states_hazards_end_with_a_fence_and_a_warp_barrier(monkeypatch, req
         cute.arch.sync_warp()
         release(*args, **kwargs)
 
-    if not request.config.option.simulate:
+    if not request.config.option.cula_simulate:
         pytest.skip("is about the simulator's reports")
     with pytest.raises(HazardError) as caught:
         check_states(3100, "split")
@@ -136,7 +136,7 @@ def test_its_own_tests_of_masked_and_weight_stationary_mmas(migrated, request):
         "pytest",
         "-q",
         *files,
-        *simulated * bool(request.config.option.simulate),
+        *simulated * bool(request.config.option.cula_simulate),
     ]
     done = subprocess.run(command, cwd=migrated, capture_output=True, text=True, check=False)
     assert "6 passed" in done.stdout, done.stdout + done.stderr

@@ -52,7 +52,7 @@ def test_backward():
 @pytest.mark.simulated("sm_100a", major=10)
 def test_it_is_reported_without_one_kind_of_its_synchronisation(major, opcode, kind, request):
     need(major)
-    if not request.config.option.simulate:
+    if not request.config.option.cula_simulate:
         pytest.skip("is about the simulator's reports")
     with without(opcode), pytest.raises(HazardError) as caught:
         attention(*(random(1, 256, 2, 128) for _ in "qkv"))
