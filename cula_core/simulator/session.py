@@ -2,7 +2,6 @@
 
 import atexit
 import faulthandler
-import sys
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
@@ -80,21 +79,7 @@ def running_on(chosen: device.Device) -> Iterator[None]:
                 patches.callback(faulthandler.disable)
         device.active.append(chosen)
         patches.callback(device.active.pop)
-        _change_card(chosen.card)
-        patches.callback(lambda: _change_card(device.active[-2].card) if device.active[1:] else None)
         yield
-
-
-_latest_card: list[Card] = []
-
-
-def _change_card(card: Card) -> None:
-    if _latest_card != [card]:
-        for module in [each for name, each in sys.modules.items() if name.startswith("cula_kernels.")]:
-            for value in vars(module).values():
-                if hasattr(value, "cache_clear"):
-                    value.cache_clear()
-    _latest_card[:] = [card]
 
 
 def _allocate_as_a_card(patches: Patches) -> None:
