@@ -26,7 +26,7 @@ def explain(
         from cula_core.jobs.subject.calls import read_call
 
         request = read_call(op, arguments or [])
-        resolution = resolver.resolve(request, options.chosen_arch(arch), scope.current_scope())
+        resolution = resolver.resolve(request, options.chosen_arch(arch), scope.current_regime())
     decision = resolution.decision
     if as_json:
         output.print_json(decision.to_dict())

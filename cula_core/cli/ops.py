@@ -34,7 +34,7 @@ def _entry(op: "Op[...]", arch: str) -> dict[str, Any]:
 
     requests = [op.request(sample) for sample in op.samples]
     request = next((r for r in requests if arch in op.form(r).targets), requests[0])
-    decision = resolver.resolve(request, arch, scope.current_scope()).decision
+    decision = resolver.resolve(request, arch, scope.current_regime()).decision
     return {
         "op": op.name,
         "family": op.family,

@@ -76,7 +76,7 @@ def applying(policy: list[str] | None) -> Iterator[None]:
     from cula_core.dispatch.policy import parse
 
     text = ",".join(policy or ())
-    parse(text, scope.current_scope().registry, "--backend")
+    parse(text, scope.current_regime().registry, "--backend")
     with scope.use(text):
         yield
 

@@ -14,7 +14,7 @@ from cula_core.spec.operands import kind_of, spell
 
 def emit(op: Op[...], args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Any:
     """Resolve a call, bring its operands to normal form and run the chosen backend."""
-    current = scope.current_scope()
+    current = scope.current_regime()
     request, arguments = current.registry.op(op.name).describe(args, kwargs)
     resolution = resolver.resolve(request, target(), current, vectorizing(), emitting=True)
     decision, form = resolution.decision, resolution.call.form

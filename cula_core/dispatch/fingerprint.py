@@ -8,7 +8,7 @@ from uuid import uuid4
 from cula_core.dispatch.backend import Backend, Implementation
 from cula_core.dispatch.reach import Reach
 from cula_core.dispatch.registry import Origin
-from cula_core.dispatch.scope import Scope, current_scope
+from cula_core.dispatch.scope import Regime, current_regime
 from cula_core.dispatch.sources import is_as_imported, source_digest
 from cula_core.dispatch.spelling import digest, is_given
 from cula_core.dsl.build import current_build
@@ -26,7 +26,7 @@ def fingerprint(arch: str | None = None) -> str:
 
     It is the same in every process and on every machine that has those four alike.
     """
-    return _fingerprint(arch or target(), current_scope(), _pose)
+    return _fingerprint(arch or target(), current_regime(), _pose)
 
 
 @contextmanager
@@ -47,7 +47,7 @@ def is_posed() -> bool:
 
 def is_trustworthy() -> bool:
     """Whether the files that the fingerprint stands for are still those of the code that this process has loaded."""
-    registry = current_scope().registry
+    registry = current_regime().registry
     packages = {
         each
         for name, backend in registry.backends.items()
@@ -57,10 +57,10 @@ def is_trustworthy() -> bool:
 
 
 @lru_cache(maxsize=1024)
-def _fingerprint(arch: str, scope: Scope, pose: str) -> str:
-    build, registry = current_build(), scope.registry
+def _fingerprint(arch: str, regime: Regime, pose: str) -> str:
+    build, registry = current_build(), regime.registry
     parts = [str(build), str(build.cuda), target(arch), _package_digest("cula_core"), registry.salt, pose]
-    parts += [text for layer in scope.layers if (text := str(layer))]
+    parts += [text for layer in regime.layers if (text := str(layer))]
     parts += [_backend_digest(backend, registry.origins[name]) for name, backend in registry.backends.items()]
     return digest("\0".join(parts))
 

@@ -18,7 +18,7 @@ def explain(op: str | Op[...], /, *operand_types: Any, arch: str | None = None, 
     is omitted comes from the op's nearest sample. Inside a trace, `arch` defaults to the compile's target.
     """
     request = complete(op, operand_types, modifiers)
-    return resolver.resolve(request, target(arch), scope.current_scope(), vectorizing()).decision
+    return resolver.resolve(request, target(arch), scope.current_regime(), vectorizing()).decision
 
 
 def supports(op: str | Op[...], /, *operand_types: Any, arch: str | None = None, **modifiers: Any) -> bool:

@@ -9,7 +9,7 @@ from cula_core.dispatch.backend import Backend, Call
 from cula_core.dispatch.decision import Candidate, Decision
 from cula_core.dispatch.registry import Registry
 from cula_core.dispatch.route import REHEARSAL_FAILED, Route
-from cula_core.dispatch.scope import Scope
+from cula_core.dispatch.scope import Regime
 from cula_core.dsl.build import current_build
 from cula_core.dsl.trace import LEAVE_THE_LOOP
 from cula_core.errors import UnsupportedError
@@ -48,23 +48,23 @@ class Resolution:
 
 @lru_cache(maxsize=1 << 14)
 def resolve(
-    request: Request, arch: str, scope: Scope, vectorized: bool = False, *, emitting: bool = False
+    request: Request, arch: str, regime: Regime, vectorized: bool = False, *, emitting: bool = False
 ) -> Resolution:
     """Ask every backend about `request`, and pick one as the policy says.
 
     When `emitting`, routes are rehearsed only until one serves. An answer to a question rehearses them all.
     """
     call = _call(request, arch, vectorized)
-    plan = policy.plan(scope.layers, call.op)
-    routes = scope.registry.routes(request.op)
+    plan = policy.plan(regime.layers, call.op)
+    routes = regime.registry.routes(request.op)
     answers = {
         name: _answer(backend, routes.get(name), call, plan)
-        for name, backend in scope.registry.backends.items()
+        for name, backend in regime.registry.backends.items()
     }
     if not call.build.tested:
-        _distrust_own_routes(answers, scope.registry)
+        _distrust_own_routes(answers, regime.registry)
     ranked = sorted(answers, key=lambda name: (-answers[name].priority, name))
-    for name, failure in scope.registry.unloaded.items():
+    for name, failure in regime.registry.unloaded.items():
         answers[name] = _Answer(0, f"it did not load from {failure.origin.distribution}: {failure.reason}")
     allowed = [
         *plan.preferred,
@@ -77,7 +77,7 @@ def resolve(
             if answers[name].refusal is None and name in allowed:
                 chosen = chosen or name
     candidates = tuple(
-        _candidate(name, answers[name], chosen, plan) for name in (*ranked, *scope.registry.unloaded)
+        _candidate(name, answers[name], chosen, plan) for name in (*ranked, *regime.registry.unloaded)
     )
     reason, advice = (_why(chosen, plan, answers), "") if chosen else _why_not(call, plan, candidates)
     if chosen and not call.build.tested:

@@ -26,16 +26,16 @@ recordings: ContextVar[tuple[list[Decision], ...]] = ContextVar("cula_recordings
 
 
 @dataclass(frozen=True, eq=False)
-class Scope:
+class Regime:
     """A registry and the layers of a policy, the innermost first. Compared by identity, for fast caches."""
 
     registry: Registry
     layers: tuple[policy.Layer, ...]
 
 
-def current_scope() -> Scope:
-    """The scope in force. Kernel launches call this through `fingerprint`, so it must stay quick."""
-    return _scope(_registry.get(), _settings.get(), _getenv(b"CULA_BACKEND"))
+def current_regime() -> Regime:
+    """The regime in force. Kernel launches call this through `fingerprint`, so it must stay quick."""
+    return _regime(_registry.get(), _settings.get(), _getenv(b"CULA_BACKEND"))
 
 
 def current_registry() -> Registry:
@@ -74,10 +74,10 @@ def fresh_fingerprint() -> Iterator[None]:
 
 
 @lru_cache(maxsize=256)
-def _scope(extended: Registry | None, settings: tuple[str, ...], variable: bytes | None) -> Scope:
+def _regime(extended: Registry | None, settings: tuple[str, ...], variable: bytes | None) -> Regime:
     registry = extended or installed()
     layers = [policy.parse(text, registry, "use()") for text in settings]
-    return Scope(registry, (*layers, policy.parse(os.fsdecode(variable or b""), registry, "CULA_BACKEND")))
+    return Regime(registry, (*layers, policy.parse(os.fsdecode(variable or b""), registry, "CULA_BACKEND")))
 
 
 @contextmanager

@@ -13,7 +13,7 @@ from cula_core.binary.ptx import kernel_bodies
 from cula_core.dispatch import resolver
 from cula_core.dispatch.decision import Decision
 from cula_core.dispatch.route import REHEARSAL_FAILED
-from cula_core.dispatch.scope import current_registry, current_scope, use
+from cula_core.dispatch.scope import current_regime, current_registry, use
 from cula_core.dsl.target import canonical, known_archs
 from cula_core.spec import Op, targets
 from cula_core.testing import checks
@@ -90,7 +90,7 @@ def _run(child: Child, op: Op[...], samples: list[int], arch: str, backends: lis
 
 def _decision(op: Op[...], sample: int, arch: str, backend: str) -> Decision:
     with use(f"{op.name}={backend}"):
-        return resolver.resolve(op.request(op.samples[sample]), arch, current_scope()).decision
+        return resolver.resolve(op.request(op.samples[sample]), arch, current_regime()).decision
 
 
 def _outranks_baseline(decision: Decision, backend: str) -> bool:

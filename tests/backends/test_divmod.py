@@ -9,7 +9,7 @@ from cutlass import cute
 import cula_core
 from cula_core import compat, ops
 from cula_core.dispatch import resolver
-from cula_core.dispatch.scope import current_scope
+from cula_core.dispatch.scope import current_regime
 from cula_core.dsl.build import current_build
 from cula_core.dsl.rehearsal import rehearsing
 from cula_core.plugin import Backend, registered, targets
@@ -22,10 +22,10 @@ SETTINGS = ("--divmod-semantics=legacy", "--divmod-semantics=python")
 
 def traced(op, request, arch):
     """The operations that each backend emits for `request`, in the compile in progress."""
-    scope, found = current_scope(), {}
-    for name, route in scope.registry.routes(op).items():
+    regime, found = current_regime(), {}
+    for name, route in regime.registry.routes(op).items():
         with cula_core.use(f"{op.name}={name}"):
-            resolution = resolver.resolve(request, arch, current_scope(), emitting=True)
+            resolution = resolver.resolve(request, arch, current_regime(), emitting=True)
         if resolution.route:
             form = resolution.call.form
             dtypes = [slot.dtype for slot in form.operands.values() for _ in range(slot.count or 1)]

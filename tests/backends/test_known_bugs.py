@@ -6,7 +6,7 @@ from packaging.version import Version
 
 from cula_core import ops
 from cula_core.dispatch import resolver
-from cula_core.dispatch.scope import current_scope
+from cula_core.dispatch.scope import current_regime
 from cula_core.dsl.build import current_build
 from cula_core.plugin import Backend, registered, targets
 from cula_core.testing import conform
@@ -16,12 +16,12 @@ OTHER_VERSIONS = (Version("99"), Version("4.0"))
 
 def refused_by_version():
     """For each route, the calls that it refuses here but would accept under another version number."""
-    scope, found = current_scope(), {}
+    regime, found = current_regime(), {}
     for op in ops.CATALOGUE:
         for request in map(op.request, op.samples):
             arch = next(arch for arch in targets.TESTED if arch in op.form(request).targets)
-            call = resolver.resolve(request, arch, scope).call
-            for route in scope.registry.routes(op).values():
+            call = resolver.resolve(request, arch, regime).call
+            for route in regime.registry.routes(op).values():
                 if route.backend.refuse and route.backend.refuse(call):
                     continue
                 elsewhere = [

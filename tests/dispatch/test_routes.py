@@ -11,7 +11,7 @@ from cutlass import Float32, Int32, cute
 from cula_core import explain, inline_ptx, ops, use
 from cula_core.dispatch import contract, resolver
 from cula_core.dispatch.route import REHEARSAL_FAILED
-from cula_core.dispatch.scope import current_scope, fresh_fingerprint
+from cula_core.dispatch.scope import current_regime, fresh_fingerprint
 from cula_core.dsl import mlir
 from cula_core.dsl.build import current_build
 from cula_core.errors import PluginError, UnsupportedError
@@ -97,7 +97,7 @@ def decisions():
         for request in map(op.request, op.samples):
             form = op.form(request)
             if form.isa <= current_build().isa:
-                yield resolver.resolve(request, targets.ordered(form.targets)[-1], current_scope()).decision
+                yield resolver.resolve(request, targets.ordered(form.targets)[-1], current_regime()).decision
 
 
 def test_no_route_fails_its_rehearsal_on_a_supported_build():

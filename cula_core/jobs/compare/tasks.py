@@ -16,7 +16,7 @@ def policies(texts: Sequence[str] | None) -> list[str]:
     """The distinct policies among `texts`, each in its one spelling. None stands for each backend in turn."""
     from cula_core.dispatch import policy, scope
 
-    registry = scope.current_scope().registry
+    registry = scope.current_regime().registry
     written = registry.backends if texts is None else texts
     return list(dict.fromkeys(str(policy.parse(text, registry, "--backend")) for text in written))
 

@@ -119,9 +119,9 @@ def _check_backends(health: Health) -> None:
         advice = f"Repair, upgrade or uninstall {failure.origin.distribution}. The other backends still work."
         health.problems.append(Finding(f"The {failure}.", advice))
     with _setting(health):
-        scope.current_scope()
+        scope.current_regime()
     # Naming every backend lets those that emulate answer too.
-    everyone = scope.Scope(registry, (policy.Layer(preferred=tuple(registry.backends)),))
+    everyone = scope.Regime(registry, (policy.Layer(preferred=tuple(registry.backends)),))
     archs = [arch for arch in dict.fromkeys([health.arch, *targets.TESTED]) if arch is not None]
     decisions = (
         resolver.resolve(request, arch, everyone).decision
