@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from cula_core.source.lint.finding import Finding
+from cula_core.source.finding import Finding
 from cula_core.source.lint.report import lint
 
 TARGET_SHARE = 0.9

@@ -15,6 +15,7 @@ from typing import Any, get_args
 import cutlass
 
 from cula_core import ops
+from cula_core.binary import opcodes
 from cula_core.errors import ArgumentError
 from cula_core.source.lint import ptx
 from cula_core.source.lint.forms import TABLE
@@ -143,7 +144,7 @@ def _kind(slot: Slot, is_group: bool) -> Any:
 def _facts(form: Form, instruction: str) -> set[str]:
     main, _, rest = instruction.partition(";")
     opcode, _, operands = main.partition(" ")
-    name, modifiers, places, types = ptx.split(opcode)
+    name, modifiers, places, types = opcodes.split(opcode)
     facts = {f"name={name}", f"effect={form.effect}", *(f".{modifier}" for modifier in modifiers)}
     for prefix, series in {"place": places, "type": types}.items():
         facts.update(f"{prefix}{index}={each}" for index, each in enumerate(series))
@@ -185,7 +186,9 @@ def _described(op: Op[...]) -> dict[_Values, _Facts]:
     """The facts of each form, by the label of each argument and then the number of the spelling."""
     described, found = {}, list(calls(op))
     spelt = (
-        {ptx.split(form.instruction) for _, form in found} if any(form.also for _, form in found) else set()
+        {opcodes.split(form.instruction) for _, form in found}
+        if any(form.also for _, form in found)
+        else set()
     )
     for arguments, form in found:
         numbers = set()
@@ -197,7 +200,7 @@ def _described(op: Op[...]) -> dict[_Values, _Facts]:
         also = [
             each
             for each in form.also
-            if each.startswith(f"{form.instruction} ") or ptx.split(each.split()[0]) not in spelt
+            if each.startswith(f"{form.instruction} ") or opcodes.split(each.split()[0]) not in spelt
         ]
         for index, instruction in enumerate((form.ptx, *also)):
             facts = _facts(form, instruction).union(numbers, ["also"] * bool(index))

@@ -9,7 +9,7 @@ from cula_core.cli.options import Json
 from cula_core.cli.output import count, print_json
 
 if TYPE_CHECKING:
-    from cula_core.source.lint.finding import Finding
+    from cula_core.source.finding import Finding
     from cula_core.source.lint.report import Report
 
 

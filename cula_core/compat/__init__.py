@@ -10,7 +10,11 @@ from typing import TYPE_CHECKING, Any
 from cula_core.compat import moved
 
 if TYPE_CHECKING:
+    from cula_core.compat.nvvm import *  # noqa: F403
     from cula_core.compat.operations import *  # noqa: F403
+    from cula_core.compat.vectors import *  # noqa: F403
+
+_MODULES = ("operations", "vectors", "nvvm")
 
 
 def __getattr__(name: str) -> Any:
@@ -18,8 +22,12 @@ def __getattr__(name: str) -> Any:
         value = moved.resolve(name)
     elif name in moved.RETIRED:
         value = getattr(import_module(f"{__name__}.retired"), name)
-    elif name == "__all__" or (not name.startswith("_") and name in _operations().__all__):
-        value = getattr(_operations(), name)
+    elif name == "enums":
+        value = import_module(f"{__name__}.enums")
+    elif name == "__all__":
+        value = sorted([*_operations(), "enums"])
+    elif not name.startswith("_") and name not in _MODULES and name in _operations():
+        value = _operations()[name]
     else:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     globals()[name] = value
@@ -27,8 +35,9 @@ def __getattr__(name: str) -> Any:
 
 
 def __dir__() -> list[str]:
-    return sorted({*globals(), *_operations().__all__, *moved.MOVED, *moved.RETIRED})
+    return sorted({*globals(), *_operations(), "enums", *moved.MOVED, *moved.RETIRED})
 
 
-def _operations() -> Any:
-    return import_module(f"{__name__}.operations")
+def _operations() -> dict[str, Any]:
+    modules = (import_module(f"{__name__}.{name}") for name in _MODULES)
+    return {name: getattr(module, name) for module in modules for name in module.__all__}

@@ -5,54 +5,48 @@ through a backend, and all but `tensor_map_pointer` work in host code too. They 
 such as `x.ir_value()`, and return DSL scalars and `TensorSSA`s. A raw integer counts as signed.
 """
 
-from collections.abc import Callable, Iterable
-from enum import IntEnum
-from functools import wraps
+from collections.abc import Sequence
 from math import prod
 from typing import Any
 
 import cutlass
 from cutlass import cute
 
-from cula_core.dsl import mlir, raw, scalars, trace
-from cula_core.errors import ArgumentError
+from cula_core.compat._values import (
+    as_raw,
+    as_typed,
+    bits_as,
+    dtype_of,
+    emitting,
+    length_of,
+    require,
+    type_of,
+    width_of,
+)
+from cula_core.dsl import mlir, modifiers, scalars
+from cula_core.dsl import raw as handles
+from cula_core.errors import UnknownNameError
 
 __all__ = [
-    "CollectorBBuffer",
-    "CollectorOp",
     "bitcast",
-    "collector",
-    "flat",
-    "from_elements",
+    "elementwise",
     "inline_asm",
-    "insert",
     "is_raw",
     "llvm_pointer",
+    "load",
     "maximum",
     "minimum",
+    "raw",
     "register",
-    "subvector",
+    "store",
+    "struct_type",
     "tensor_map_pointer",
     "trunc_div",
+    "typed",
 ]
 
 
-def _emitting(function: Callable[..., Any]) -> Callable[..., Any]:
-    """Give `function` the keywords `loc` and `ip`, and put its name in its errors."""
-
-    @wraps(function)
-    def emit(*arguments: Any, loc: Any = None, ip: Any = None, **keywords: Any) -> Any:
-        try:
-            _require(trace.tracing(), "it was called outside any @cute.jit or @cute.kernel function")
-            with trace.emitting_at(loc or trace.caller_location(), ip):
-                return function(*arguments, **keywords)
-        except ArgumentError as error:
-            raise ArgumentError(f"compat.{function.__name__}: {error}.") from None
-
-    return emit
-
-
-@_emitting
+@emitting
 def inline_asm(
     template: str, constraints: str, /, *operands: Any, outputs: Any = (), pure: bool = False
 ) -> Any:
@@ -63,17 +57,17 @@ def inline_asm(
     """
     parts = [part.strip() for part in constraints.split(",")]
     inputs = [part for part in parts if part and not part.startswith(("=", "~"))]
-    _require(
+    require(
         len(inputs) == len(operands), f"{constraints!r} has {len(inputs)} inputs, but got {len(operands)}"
     )
     is_group = isinstance(outputs, (tuple, list))
     if is_group:
         result_type = (
-            raw.struct_type(outputs) if len(outputs) > 1 else outputs[0].mlir_type if outputs else None
+            handles.struct_type(outputs) if len(outputs) > 1 else outputs[0].mlir_type if outputs else None
         )
     else:
         result_type = outputs.mlir_type if scalars.is_dtype(outputs) else outputs
-    values = list(map(_raw, operands))
+    values = list(map(as_raw, operands))
     result = mlir.llvm.inline_asm(result_type, values, template, constraints, has_side_effects=not pure)
     if result_type is None:
         return None
@@ -86,142 +80,143 @@ def inline_asm(
     )
 
 
-@_emitting
+@emitting
 def register(value: Any, letter: str) -> Any:
     """`value` as the DSL scalar that LLVM would put in a register of this constraint letter.
 
     Its bits stay. A narrower value is extended with zeros, a wider one is cut, and a pointer is its address.
     """
     classes = {"b": "Boolean", "h": "Int16", "r": "Int32", "l": "Int64", "f": "Float32", "d": "Float64"}
-    _require(letter in classes, f"the letter is one of {', '.join(classes)}, not {letter!r}")
-    dtype, bits = getattr(cutlass, classes[letter]), _raw(value)
+    require(letter in classes, f"the letter is one of {', '.join(classes)}, not {letter!r}")
+    dtype, bits = getattr(cutlass, classes[letter]), as_raw(value)
     if bits.type == dtype.mlir_type:
         return dtype(bits)
     integer = mlir.ir.IntegerType.get_signless(dtype.width)
     if str(bits.type).startswith("!llvm.ptr"):
         bits = mlir.llvm.ptrtoint(integer, bits)
-    elif (width := _width(bits)) != dtype.width:
+    elif (width := width_of(bits)) != dtype.width:
         resize = mlir.arith.extui if width < dtype.width else mlir.arith.trunci
-        bits = resize(integer, _bits_as(bits, mlir.ir.IntegerType.get_signless(width)))
-    return dtype(_bits_as(bits, dtype.mlir_type))
+        bits = resize(integer, bits_as(bits, mlir.ir.IntegerType.get_signless(width)))
+    return dtype(bits_as(bits, dtype.mlir_type))
 
 
-@_emitting
+@emitting
+def typed(value: Any, *, unsigned: bool = False) -> Any:
+    """A raw value, a DSL one or a tuple as a DSL scalar or a `TensorSSA`, whose integers have the given sign."""
+    bits = handles.to_vector(value) if isinstance(value, tuple) else as_raw(value)
+    return as_typed(bits, unsigned=unsigned)
+
+
+@emitting
+def raw(value: Any) -> Any:
+    """`value` as one of MLIR's operations gives it. Unlike a `TensorSSA`, a raw vector never promotes its elements."""
+    return mlir.ir.Value(as_raw(value)).maybe_downcast()
+
+
+@emitting
+def struct_type(members: Sequence[Any]) -> Any:
+    """The MLIR type of several results of `inline_asm`. Each member is a DSL class or an MLIR type."""
+    return handles.struct_type(members)
+
+
+@emitting
+def elementwise(
+    name: str, /, *operands: Any, to: Any = None, predicate: str | None = None, fastmath: str | None = None
+) -> Any:
+    """An operation of MLIR's `arith` or `math` dialect, such as `remsi` or `log`, on scalars or vectors.
+
+    A cast takes the class `to`, and a comparison the name of its `predicate`. `fastmath` names a flag, such as `fast`.
+    """
+    if name not in modifiers.ELEMENTWISE:
+        raise UnknownNameError("operation", name, modifiers.ELEMENTWISE, " for compat.elementwise")
+    dialect, count, form = modifiers.ELEMENTWISE[name]
+    require(len(operands) == count, f"{name} takes {count} operands, not {len(operands)}")
+    require((to is not None) == (form == "cast"), "`to` goes with a cast, and only it")
+    require(
+        (predicate is not None) == (form == "comparison"),
+        "`predicate` goes with cmpi and cmpf, and only them",
+    )
+    values = list(map(as_raw, operands))
+    if predicate:
+        predicates = mlir.arith.CmpIPredicate if name == "cmpi" else mlir.arith.CmpFPredicate
+        values.insert(0, _member(predicates, predicate))
+    elif to:
+        shape = mlir.ir.VectorType(values[0].type).shape if length_of(values[0]) else None
+        values.insert(0, mlir.ir.VectorType.get(shape, type_of(to)) if shape else type_of(to))
+    flags = {"fastmath": _member(mlir.arith.FastMathFlags, fastmath)} if fastmath else {}
+    return as_typed(getattr(getattr(mlir, dialect), name)(*values, **flags))
+
+
+@emitting
 def trunc_div(a: Any, b: Any) -> Any:
     """The signed quotient, rounded toward zero as in C. Python's `//` rounds down, at a cost."""
     return _binary(mlir.arith.divsi, a, b, cutlass.Integer)
 
 
-@_emitting
+@emitting
 def maximum(a: Any, b: Any, *, nan: bool = False) -> Any:
     """The larger float. A NaN is ignored, or with `nan` is the result. Vectorised loops take it."""
     return _binary(mlir.arith.maximumf if nan else mlir.arith.maxnumf, a, b, cutlass.Float)
 
 
-@_emitting
+@emitting
 def minimum(a: Any, b: Any, *, nan: bool = False) -> Any:
     """The smaller float. A NaN is ignored, or with `nan` is the result. Vectorised loops take it."""
     return _binary(mlir.arith.minimumf if nan else mlir.arith.minnumf, a, b, cutlass.Float)
 
 
-@_emitting
+@emitting
 def bitcast(x: Any, dtype: Any, *, shape: tuple[int, ...] | None = None) -> Any:
     """The bits of `x` as `dtype`: a scalar for the shape `()`, and otherwise a `TensorSSA`.
 
     By default a scalar stays a scalar, and a vector gets as many elements as its bits make.
     """
-    _require(scalars.is_dtype(dtype), f"`dtype` is a DSL numeric class, not {dtype!r}")
-    bits = _raw(x)
+    require(scalars.is_dtype(dtype), f"`dtype` is a DSL numeric class, not {dtype!r}")
+    bits = as_raw(x)
     if shape is None:
-        shape = (_width(bits) // dtype.width,) if _count(bits) else ()
+        shape = (width_of(bits) // dtype.width,) if length_of(bits) else ()
     wanted = prod(shape) * dtype.width
-    _require(
-        wanted == _width(bits), f"{bits.type} has {_width(bits)} bits, and the result would have {wanted}"
+    require(
+        wanted == width_of(bits), f"{bits.type} has {width_of(bits)} bits, and the result would have {wanted}"
     )
     if not shape:
-        return dtype(_bits_as(bits, dtype.mlir_type))
-    return cute.TensorSSA(_bits_as(bits, raw.vector_type(dtype, prod(shape))), shape, dtype)
+        return dtype(bits_as(bits, dtype.mlir_type))
+    return cute.TensorSSA(bits_as(bits, handles.vector_type(dtype, prod(shape))), shape, dtype)
 
 
-@_emitting
-def flat(vector: Any) -> Any:
-    """A raw vector or a `TensorSSA` as a `TensorSSA` of one mode. A scalar is a vector of one."""
-    bits = _raw(vector)
-    return _typed(bits) if _count(bits) else from_elements([bits])
-
-
-@_emitting
-def from_elements(values: Iterable[Any]) -> Any:
-    """Scalars of one type as a `TensorSSA`."""
-    elements = list(map(_raw, values))
-    _require(len({str(each.type) for each in elements}) == 1, "it takes one or more scalars of one type")
-    return _typed(
-        mlir.vector.from_elements(mlir.ir.VectorType.get([len(elements)], elements[0].type), elements)
-    )
-
-
-@_emitting
-def insert(vector: Any, index: Any, value: Any) -> Any:
-    """`vector` with `value` at `index`."""
-    bits, element = _raw(vector), _raw(value)
-    _require(_count(bits) and element.type == _dtype(bits).mlir_type, f"{bits.type} holds no {element.type}")
-    if not isinstance(index, int):
-        return _typed(mlir.llvm.insertelement(bits, element, _raw(index)))
-    _require(0 <= index < _count(bits), f"{bits.type} has no element {index}")
-    return _typed(mlir.vector.insert(element, bits, [], [index]))
-
-
-@_emitting
-def subvector(vector: Any, start: int, size: int) -> Any:
-    """The `size` elements from `start` on."""
-    bits = _raw(vector)
-    _require(0 <= start < start + size <= _count(bits), f"{bits.type} has no {size} elements from {start} on")
-    result = raw.vector_type(_dtype(bits), size)
-    return _typed(mlir.vector.extract_strided_slice(result, bits, [start], [size], [1]))
-
-
-@_emitting
+@emitting
 def llvm_pointer(address: Any, space: str) -> Any:
     """An integer address or an LLVM pointer as an LLVM pointer into a PTX state space."""
-    _require(
-        space in raw.ADDRESS_SPACES, f"the space is one of {', '.join(raw.ADDRESS_SPACES)}, not {space!r}"
+    require(
+        space in handles.ADDRESS_SPACES,
+        f"the space is one of {', '.join(handles.ADDRESS_SPACES)}, not {space!r}",
     )
-    value = _raw(address)
+    value = as_raw(address)
     cast = mlir.llvm.addrspacecast if str(value.type).startswith("!llvm.ptr") else mlir.llvm.inttoptr
-    return cast(mlir.llvm.PointerType.get(raw.ADDRESS_SPACES[space]), value)
+    return cast(mlir.llvm.PointerType.get(handles.ADDRESS_SPACES[space]), value)
 
 
-@_emitting
+@emitting
+def load(address: Any, dtype: Any, *, align: int | None = None) -> Any:
+    """LLVM's plain load, from an LLVM pointer, of a DSL class or an MLIR type. The compiler may merge or widen it."""
+    return as_typed(mlir.llvm.load(type_of(dtype), as_raw(address), alignment=align))
+
+
+@emitting
+def store(address: Any, value: Any, *, align: int | None = None) -> None:
+    """LLVM's plain store, to an LLVM pointer."""
+    mlir.llvm.store(as_raw(value), as_raw(address), alignment=align)
+
+
+@emitting
 def tensor_map_pointer(atom: Any, *, align: int = 64) -> Any:
-    """`ops.tensor_map_address(atom)`, with the element type that `cute.copy(tma_desc_ptr=...)` needs."""
-    _require(isinstance(atom, cute.CopyAtom), f"it takes a TMA atom, not this {type(atom).__name__}")
-    return raw.tensor_map_pointer(atom, align)
-
-
-class _Word(IntEnum):
-    """Has the numbers and the text of NVVM's enum, so a call that is not yet migrated takes it too."""
-
-    def __str__(self) -> str:
-        return self.name.lower()
-
-
-class CollectorBBuffer(_Word):
-    """The collector buffer of a weight-stationary MMA, for a library that offers NVVM's enum to its callers."""
-
-    B0, B1, B2, B3 = range(4)
-
-
-class CollectorOp(_Word):
-    """What a weight-stationary MMA does with its collector buffer."""
-
-    DISCARD, LASTUSE, FILL, USE = range(4)
-
-
-def collector(buffer: Any, use: Any) -> str | None:
-    """The `collector` of `ops.tcgen05_mma_ws`, from members of enums such as `B1` and `FILL`, or None."""
-    if buffer is None and use is None:
-        return None
-    return f"{'b0' if buffer is None else buffer.name}::{'discard' if use is None else use.name}".lower()
+    """A TMA atom's tensor map, or a `cute.Pointer` to one, as `cute.copy(tma_desc_ptr=...)` takes it."""
+    if isinstance(atom, cute.Pointer):
+        return handles.as_tensor_map(atom, align)
+    require(
+        isinstance(atom, cute.CopyAtom), f"it takes a TMA atom or a pointer, not this {type(atom).__name__}"
+    )
+    return handles.tensor_map_pointer(atom, align)
 
 
 def is_raw(value: object) -> bool:
@@ -229,52 +224,13 @@ def is_raw(value: object) -> bool:
     return isinstance(value, mlir.ir.Value)
 
 
-def _require(condition: object, problem: str) -> None:
-    if not condition:
-        raise ArgumentError(problem)
-
-
-def _raw(value: Any) -> Any:
-    if is_raw(value):
-        return value
-    if isinstance(value, (bool, int, float)):
-        value = cutlass.as_numeric(value)
-    if hasattr(value, "ir_value"):
-        return value.ir_value()
-    _require(
-        is_raw(getattr(value, "result", None)), f"it takes traced values, not this {type(value).__name__}"
-    )
-    return value.result
-
-
-def _count(bits: Any) -> int:
-    """The length of a vector, or 0 for a scalar."""
-    return prod(mlir.ir.VectorType(bits.type).shape) if str(bits.type).startswith("vector") else 0
-
-
-def _dtype(bits: Any) -> Any:
-    element = mlir.ir.VectorType(bits.type).element_type if _count(bits) else bits.type
-    _require(not str(element).startswith("!"), f"it takes numbers, not {bits.type}")
-    return cutlass.Numeric.from_mlir_type(element)
-
-
-def _width(bits: Any) -> int:
-    return int(_dtype(bits).width) * max(_count(bits), 1)
-
-
-def _typed(bits: Any) -> Any:
-    return cute.TensorSSA(bits, (_count(bits),), _dtype(bits)) if _count(bits) else _dtype(bits)(bits)
-
-
-def _bits_as(bits: Any, mlir_type: Any) -> Any:
-    if bits.type == mlir_type:
-        return bits
-    vectors = bool(_count(bits)) + str(mlir_type).startswith("vector")
-    return (mlir.arith, mlir.llvm, mlir.vector)[vectors].bitcast(mlir_type, bits)
+def _member(enum: Any, name: str) -> Any:
+    require(name in enum.__members__, f"{name!r} is none of {', '.join(enum.__members__)}")
+    return enum[name]
 
 
 def _binary(operation: Any, a: Any, b: Any, family: Any) -> Any:
-    a, b = _raw(a), _raw(b)
-    is_valid = a.type == b.type and issubclass(_dtype(a), family)
-    _require(is_valid, f"it takes two {family.__name__.lower()}s of one type, not {a.type} and {b.type}")
-    return _typed(operation(a, b))
+    a, b = as_raw(a), as_raw(b)
+    is_valid = a.type == b.type and issubclass(dtype_of(a), family)
+    require(is_valid, f"it takes two {family.__name__.lower()}s of one type, not {a.type} and {b.type}")
+    return as_typed(operation(a, b))

@@ -28,6 +28,8 @@ _RELIED_ON = {
     "dialects.arith": ("bitcast",),
     "dialects.cute_nvgpu": ("atom_make_exec_tma", "get_tma_desc_addr"),
     "dialects.llvm": ("PointerType", "StructType", "bitcast", "extractvalue", "inline_asm", "inttoptr"),
+    "dialects.cute": (),
+    "dialects.math": (),
     "dialects.nvvm": (),
     "dialects.vector": ("bitcast", "extract", "from_elements"),
 }

@@ -99,9 +99,17 @@ def tensor_map_of(atom: Any) -> Any:
 
 def tensor_map_pointer(atom: Any, align: int) -> Any:
     """A `cute.Pointer` to a tiled TMA atom's tensor map, with CuTe's own element type for it."""
-    pointer_type = mlir.ir.Type.parse(f"!cute.ptr<!cute_nvgpu.tma_descriptor_tiled, generic, align<{align}>>")
     executable = mlir.cute_nvgpu.atom_make_exec_tma(atom._trait.value)
-    return mlir.cute_nvgpu.get_tma_desc_addr(pointer_type, executable)
+    return mlir.cute_nvgpu.get_tma_desc_addr(_tensor_map_type("generic", align), executable)
+
+
+def as_tensor_map(pointer: Any, align: int) -> Any:
+    """A `cute.Pointer` with CuTe's element type for a tensor map."""
+    return mlir.cute.recast_iter(_tensor_map_type(pointer.memspace.name, align), pointer.value)
+
+
+def _tensor_map_type(space: str, align: int) -> Any:
+    return mlir.ir.Type.parse(f"!cute.ptr<!cute_nvgpu.tma_descriptor_tiled, {space}, align<{align}>>")
 
 
 def vector_type(dtype: Any, count: int) -> Any:

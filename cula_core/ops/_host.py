@@ -1,11 +1,12 @@
-"""Bit counts outside a kernel. They do not branch, so they serve Python integers and host code's values alike."""
+"""Ops outside a kernel. The bit counts do not branch, so they serve Python integers too."""
 
+from collections.abc import Callable
 from typing import Any
 
 from cutlass import Int32, Uint32, Uint64
 
-from cula_core.dsl import scalars
-from cula_core.spec import Form
+from cula_core.dsl import mlir, scalars, trace
+from cula_core.spec import Form, require
 
 
 def popc(form: Form, x: Any) -> Any:
@@ -13,7 +14,13 @@ def popc(form: Form, x: Any) -> Any:
 
 
 def clz(form: Form, x: Any) -> Any:
-    return _result(form.operands["x"].dtype.width - _length(_bits(form, x)), x)
+    dtype = form.operands["x"].dtype
+    if type(x) is int or not trace.tracing():
+        return _result(dtype.width - _length(_bits(form, x)), x)
+    # LLVM's own operation, so that migrated host code stays as it was. Its binding differs between builds.
+    value, poison = scalars.numeric(x).ir_value(), {"is_zero_poison": mlir.ir.BoolAttr.get(False)}
+    count = mlir.ir.Operation.create("llvm.intr.ctlz", [value.type], [value], poison)
+    return Int32(dtype(count.result))
 
 
 def bfind(form: Form, x: Any, shiftamt: bool) -> Any:
@@ -22,6 +29,23 @@ def bfind(form: Form, x: Any, shiftamt: bool) -> Any:
     length = _result(_length(_bits(form, x ^ x >> dtype.width - 1 if may_be_negative else x)), x)
     none_found = (length - 1) >> 31
     return (dtype.width - length) | none_found if shiftamt else length - 1
+
+
+def through_math(name: str) -> Callable[..., Any]:
+    """The host's form of an op without modifiers, which is the function `name` of MLIR's `math` dialect."""
+
+    def on_host(form: Form, **arguments: Any) -> Any:
+        modifiers = [
+            key for key, value in arguments.items() if key not in form.operands and value not in ("rn", False)
+        ]
+        require(trace.tracing(), "it was called outside any @cute.jit or @cute.kernel function")
+        require(not modifiers, f"`{', '.join(modifiers)}` needs a kernel, and this is host code")
+        values = [
+            form.operands[key].convert(value) for key, value in arguments.items() if key in form.operands
+        ]
+        return type(values[0])(getattr(mlir.math, name)(*(value.ir_value() for value in values)))
+
+    return on_host
 
 
 def _bits(form: Form, x: Any) -> Any:

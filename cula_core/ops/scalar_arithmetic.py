@@ -13,6 +13,7 @@ from typing import Any, Literal
 
 from cutlass import BFloat16, Boolean, Float16, Float32, Float64, Int16, Int32, Int64, Uint32, Uint64
 
+from cula_core.ops import _host
 from cula_core.ops._common import Rounding
 from cula_core.ops._hooks import hooked_operation
 from cula_core.ops._types import (
@@ -136,12 +137,13 @@ def mad(a: Operand, b: Operand, c: Operand, *, mode: ProductPart = "lo") -> Form
     return _product("mad", common_type(factors, INTEGERS, sign_matters=mode != "lo"), mode)
 
 
-@operation(
+@hooked_operation(
     Sample(Float32, Float32, Float32),
     Sample(Float32, Float32, Float32, rnd="rz", ftz=True, sat=True),
     Sample(Float64, Float64, Float64, rnd="rp"),
     Sample(Float16, Float16, Float16),
     Sample(BFloat16, BFloat16, BFloat16),
+    on_host=_host.through_math("fma"),
 )
 def fma(
     a: Operand, b: Operand, c: Operand, *, rnd: Rounding = "rn", ftz: bool = False, sat: bool = False
@@ -196,19 +198,23 @@ def neg(x: Operand, *, ftz: bool = False) -> Form:
     return _sign("neg", common_type((x,), (*_SIGNED, *FLOATS)), ftz)
 
 
-@operation(Sample(Float32), Sample(Float16, ftz=True), Sample(Float64))
+@hooked_operation(
+    Sample(Float32), Sample(Float16, ftz=True), Sample(Float64), on_host=_host.through_math("absf")
+)
 def fabs(x: Operand, *, ftz: bool = False) -> Form:
     """Return the magnitude of a float."""
     return _sign("abs", common_type((x,), FLOATS), ftz)
 
 
-@hooked_operation(Sample(Int32), Sample(Int64), settle=exact_constants("x"))
+@hooked_operation(
+    Sample(Int32), Sample(Int64), settle=exact_constants("x"), on_host=_host.through_math("absi")
+)
 def iabs(x: Operand) -> Form:
     """Return the magnitude of a signed integer. The most negative one stays as it is."""
     return _sign("abs", common_type((x,), _SIGNED), ftz=False)
 
 
-@operation(Sample(Float32, Float32), Sample(Float64, Float64))
+@hooked_operation(Sample(Float32, Float32), Sample(Float64, Float64), on_host=_host.through_math("copysign"))
 def copysign(magnitude: Operand, sign: Operand) -> Form:
     """Return `magnitude` with the sign of `sign`. The order is Python's; PTX has the reverse."""
     dtype = common_type((magnitude, sign), _WIDE_FLOATS)

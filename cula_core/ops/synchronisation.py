@@ -28,6 +28,7 @@ __all__ = [
     "barrier_cluster_arrive",
     "barrier_cluster_wait",
     "barrier_sync",
+    "clusterlaunchcontrol_try_cancel",
     "elect_sync",
     "exit_thread",
     "fence",
@@ -371,5 +372,25 @@ def _named_barrier(action: str, threads: Any, aligned: bool) -> Form:
         f"{'bar' if aligned else 'barrier'}.{action} {operands};",
         slots,
         targets=targets.ALL,
+        effect="effectful",
+    )
+
+
+@operation(Sample(Int32, Int32), Sample(Int32, Int32, multicast=True))
+def clusterlaunchcontrol_try_cancel(response: Operand, mbar: Operand, *, multicast: bool = False) -> Form:
+    """Ask for the work of a cluster that has not started yet, and count the answer's 16 bytes off on `mbar`.
+
+    The answer goes to `response` in shared memory, where `cute.arch.clc_response` reads it. With `multicast` every
+    block of this cluster gets it, at the same offsets.
+    """
+    name = mnemonic(
+        "clusterlaunchcontrol.try_cancel.async.shared::cta.mbarrier::complete_tx::bytes",
+        multicast and "multicast::cluster::all",
+        "b128",
+    )
+    return Form(
+        f"{name} [$response], [$mbar];",
+        {"response": address("shared"), "mbar": address("shared")},
+        targets=targets.BLACKWELL_SPECIFIC if multicast else targets.SM100_UP,
         effect="effectful",
     )

@@ -26,6 +26,7 @@ from cula_core.spec import (
     targets,
     words,
 )
+from cula_core.spec.operands import PointerKind
 from cula_core.spec.slots import packed_kinds
 
 __all__ = [
@@ -254,9 +255,10 @@ def tcgen05_mma(
 ) -> Form:
     """Start `D = A B`, plus `D` if `accumulate`, with D in tensor memory.
 
-    `a` is a matrix descriptor, or a tensor-memory address with `a_from="tmem"`. `disable_output_lane` has one
-    bit per lane of D, in four words per CTA: a set bit leaves that lane as it is.
+    `a` is a matrix descriptor, a pointer into tensor memory, or an address there with `a_from="tmem"`.
+    `disable_output_lane` has one bit per lane of D, in four words per CTA: a set bit leaves that lane as it is.
     """
+    a_from = _source(a, a_from)
     operands, matrices = _mma_operands(a_from)
     if disable_output_lane is not None:
         operands["disable_output_lane"] = group(Int32, 4 * cta_group)
@@ -264,7 +266,13 @@ def tcgen05_mma(
     name = mnemonic(
         f"tcgen05.mma.cta_group::{cta_group}.kind::{kind}", collector and f"collector::{collector}"
     )
-    return Form(f"{name} {matrices}, $accumulate;", operands, targets=_mma_targets(kind), effect="effectful")
+    return Form(
+        f"{name} {matrices}, $accumulate;",
+        operands,
+        targets=_mma_targets(kind),
+        effect="effectful",
+        inferred={"a_from": a_from},
+    )
 
 
 @operation(
@@ -288,13 +296,18 @@ def tcgen05_mma_ws(
     zero_column_mask: Operand | None = None,
 ) -> Form:
     """Start a weight-stationary MMA. `collector` keeps B in a buffer from one MMA to the next."""
+    a_from = _source(a, a_from)
     operands, matrices = _mma_operands(a_from)
     mask = ""
     if zero_column_mask is not None:
         operands["zero_column_mask"], mask = scalar(Int64), ", $zero_column_mask"
     name = mnemonic(f"tcgen05.mma.ws.cta_group::1.kind::{kind}", collector and f"collector::{collector}")
     return Form(
-        f"{name} {matrices}, $accumulate{mask};", operands, targets=_mma_targets(kind), effect="effectful"
+        f"{name} {matrices}, $accumulate{mask};",
+        operands,
+        targets=_mma_targets(kind),
+        effect="effectful",
+        inferred={"a_from": a_from},
     )
 
 
@@ -327,6 +340,7 @@ def tcgen05_mma_block_scale(
     """
     require(block or kind != "mxf4nvf4", "mxf4nvf4 needs block=16 (as in NVFP4) or block=32")
     require(block != 16 or kind == "mxf4nvf4", f"{kind} scales blocks of 32; only mxf4nvf4 has block=16")
+    a_from = _source(a, a_from)
     operands, matrices = _mma_operands(a_from)
     operands |= {"scale_a": address("tmem"), "scale_b": address("tmem")}
     name = mnemonic(
@@ -338,7 +352,7 @@ def tcgen05_mma_block_scale(
         operands,
         targets=targets.TCGEN05,
         effect="effectful",
-        inferred={"block": block or 32},
+        inferred={"block": block or 32, "a_from": a_from},
     )
 
 
@@ -348,6 +362,11 @@ def _half_split(shape: str, offset: Any) -> str:
     )
     require(offset is None or 0 <= offset < 1 << 31, f"`half_split_offset` cannot be {offset}")
     return "" if offset is None else f", {offset}"
+
+
+def _source(a: Any, a_from: Source) -> Source:
+    """A pointer into tensor memory brings its own `a_from`."""
+    return "tmem" if isinstance(a, PointerKind) and a.space == "tmem" else a_from
 
 
 def _mma_operands(a_from: str) -> tuple[dict[str, Slot], str]:

@@ -12,9 +12,8 @@ from cula_core.binary import probe
 from cula_core.binary.probe import Probe
 from cula_core.spec import Form, Slot
 from cula_core.spec.op import Request
-from cula_core.testing import spelling
 from cula_core.testing.context import Context, contexts, turns
-from cula_core.testing.evaluate import Event, Machine
+from cula_core.testing.evaluate import Event, Machine, spelled
 
 # The value of the kernels' first parameter. Results are stored from there on, and the marker lies past them.
 _OUT = 0x7000_0000
@@ -175,7 +174,7 @@ def _expect(form: Form, values: Values) -> tuple[list[Event], dict[int, int]]:
 
 
 def _machine(form: Form, parameters: list[int]) -> Machine:
-    return Machine(parameters, keep="" if form.composite else spelling.canonical(form.instruction))
+    return Machine(parameters, keep="" if form.composite else spelled(form.instruction))
 
 
 def _values(form: Form, seed: int) -> Values:

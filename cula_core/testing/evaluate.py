@@ -12,8 +12,8 @@ import struct
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
+from cula_core.binary import opcodes
 from cula_core.binary.ptx import Argument, Statement, statements
-from cula_core.testing import spelling
 
 _INTEGER = re.compile(r"[bsu]\d+|pred")
 _GLUE: dict[str, Callable[..., int]] = {
@@ -105,7 +105,7 @@ class Machine:
     def _declare(self, statement: Statement) -> None:
         ptx_type, names = statement.rest.split(maxsplit=1)
         for name in re.findall(r"[%\w$]+(?:<\d+>)?", names):
-            self.widths[name.partition("<")[0]] = spelling.width(ptx_type.lstrip("."))
+            self.widths[name.partition("<")[0]] = opcodes.width(ptx_type.lstrip("."))
             self.registers.pop(name, None)
 
     def _width(self, register: str) -> int | None:
@@ -125,7 +125,7 @@ class Machine:
         root, *parts = statement.opcode.split(".")
         destination, *sources = statement.arguments
         terms = [term for source in sources for term in source.terms]
-        values, width = [self.read(term) for term in terms], spelling.width(parts[-1]) if parts else 0
+        values, width = [self.read(term) for term in terms], opcodes.width(parts[-1]) if parts else 0
         name = ".".join([root, *parts[:-1]])
         if name.startswith("ld.param") and "_param_" in terms[0]:
             index, offset = re.findall(r"_param_(\d+)(?:\+(\d+))?$", terms[0])[0]
@@ -134,7 +134,7 @@ class Machine:
             if any(re.match(r"%[a-z]", term) and self._width(term) is None for term in terms):
                 return False
             self._write(destination, _join(values, width // len(values)), width // len(destination.terms))
-        elif spelling.canonical(statement.opcode) == self.keep:
+        elif spelled(statement.opcode) == self.keep:
             return False
         elif root == "cvta":
             self._write(destination, values[0])
@@ -160,13 +160,13 @@ class Machine:
             if writes or statement in self._writers or all(map(self._is_unwritten, arguments[0].terms)):
                 self._writers.add(statement)
                 destination = arguments.pop(0)
-        opcode = ("@" if statement.guard else "") + spelling.canonical(statement.opcode)
+        opcode = ("@" if statement.guard else "") + spelled(statement.opcode)
         is_store = statement.opcode.startswith("st.")
         inputs: list[int] = []
         for position, argument in enumerate(arguments):
             values = [self.read(term) for term in argument.terms]
             if is_store and position == 1:  # the same bits may be stored as elements of any width
-                width = spelling.width(statement.opcode.rpartition(".")[2])
+                width = opcodes.width(statement.opcode.rpartition(".")[2])
                 bits = _join(values, width)
                 inputs += [bits >> shift & 0xFFFFFFFF for shift in range(0, width * len(values), 32)]
             else:
@@ -181,9 +181,19 @@ class Machine:
         return term == "_" or (self._width(term) is not None and term not in self.registers)
 
 
+def spelled(opcode: str) -> str:
+    """What `opcode` means. A copy counts by its bits, since they are followed whatever elements they travel in."""
+    meaning = opcodes.meaning(opcodes.split(opcode))
+    vector = {each for each in meaning.modifiers if re.fullmatch(r"v\d", each)}
+    if meaning.name in ("ld", "st", "mov") and vector:
+        bits = int(min(vector)[1]) * opcodes.width(meaning.types[0])
+        meaning = meaning._replace(modifiers=meaning.modifiers - vector, types=(f"b{bits}",))
+    return str(meaning)
+
+
 def _as_type(bits: int, ptx_type: str) -> int:
     """The number that the low `bits` stand for in an integer type."""
-    width = spelling.width(ptx_type)
+    width = opcodes.width(ptx_type)
     value = bits % (1 << width)
     return value - (value >> width - 1 << width) if ptx_type[0] == "s" else value
 

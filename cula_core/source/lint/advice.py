@@ -4,12 +4,13 @@ import re
 from collections.abc import Iterable, Sequence
 from functools import cache
 
+from cula_core.source.analysis.strings import HOLE
+from cula_core.source.finding import Advice, Caveat
 from cula_core.source.lint import ptx
-from cula_core.source.lint.bindings import INLINE_ASM, ops_for_call
+from cula_core.source.lint.bindings import INLINE_ASM, ops_of
 from cula_core.source.lint.equivalents import equivalent
-from cula_core.source.lint.finding import Advice, Caveat
 from cula_core.source.lint.instructions import CARRIED, OpCall, read_constraints, recognise, serve
-from cula_core.source.lint.private import DIALECTS
+from cula_core.source.private import DIALECTS
 
 INLINE_PTX = "cula_core.inline_ptx"
 
@@ -20,7 +21,7 @@ _MOST_LISTED = 4
 def for_name(name: str, *, is_called: bool) -> Advice:
     """The advice for a use of the private `name` that is not inline asm."""
     binding = name.removeprefix(DIALECTS)
-    if public := equivalent(binding) or tuple(f"ops.{op}" for op in ops_for_call(binding)):
+    if public := equivalent(binding) or tuple(f"ops.{op}" for op in ops_of(binding)):
         return Advice(public)
     if not is_called:
         return Advice()
@@ -38,7 +39,7 @@ def for_asm(templates: Sequence[str], constraints: Sequence[str], effects: Seque
             return Advice((f"ops.{call.op}",), _shown(call, constraints[0]))
     served = [serve(template, effect) for template in templates for effect in effects]
     if lacking := [opcode for each in served for opcode in each.lacking]:
-        known = [opcode for opcode in lacking if opcode.strip(ptx.HOLE)]
+        known = [opcode for opcode in lacking if opcode.strip(HOLE)]
         return _inline(
             "lacking", f"no op has {listed(known)} in this form" if known else "the template is computed"
         )
@@ -54,7 +55,7 @@ def for_asm(templates: Sequence[str], constraints: Sequence[str], effects: Seque
         )
     statements = [each for template in templates for each in ptx.parse(template).statements]
     notes: list[tuple[Caveat, str]] = []
-    if any(ptx.HOLE in each.opcode + "".join(map("".join, each.operands)) for each in statements):
+    if any(HOLE in each.opcode + "".join(map("".join, each.operands)) for each in statements):
         notes.append(("computed", "if it takes the computed values"))
     if True in effects and all(each.pure for each in served):
         notes.append(("pure", "the same values, but pure, so free to move or merge"))

@@ -9,11 +9,14 @@ from pathlib import Path
 from typing import Any
 
 from cula_core.errors import ArgumentError
-from cula_core.source.lint.finding import Finding
+from cula_core.source.finding import Finding
 
 FORMAT = "cula-lint-baseline"
-VERSION = 1
+VERSION = 2
 MOST_BYTES = 64 << 20
+
+# For each distinct use in a file, the scope of every occurrence.
+_Uses = dict[str, list[str]]
 
 
 class Baseline:
@@ -24,11 +27,15 @@ class Baseline:
 
     def __init__(self, path: Path, *, create: bool) -> None:
         self.path = path
-        self.files = {} if create and not os.path.lexists(path) else _read(path)
+        # The entries of the files in `outdated` are those of version 1, until their uses have been seen.
+        self.files, self.outdated = ({}, set()) if create and not os.path.lexists(path) else _read(path)
 
     def new(self, file: Path, findings: list[Finding]) -> list[Finding]:
         """Those of `findings` that go beyond the baseline."""
-        accepted, new = self.files.get(self._name(file), {}), []
+        if (name := self._name(file)) in self.outdated:
+            self.files[name] = _upgraded(self.files[name], findings)
+            self.outdated.remove(name)
+        accepted, new = self.files.get(name, {}), []
         for use, group in _by_use(findings).items():
             scopes = Counter(accepted.get(use, ()))
             moved = []
@@ -47,6 +54,7 @@ class Baseline:
     def accept(self, file: Path, findings: list[Finding]) -> None:
         """Make `findings` the accepted uses of `file`."""
         groups = _by_use(findings).items()
+        self.outdated.discard(self._name(file))
         self.files[self._name(file)] = {use: sorted(each.scope for each in group) for use, group in groups}
 
     def save(self) -> None:
@@ -56,7 +64,8 @@ class Baseline:
             for name, uses in sorted(self.files.items())
             if uses and os.path.lexists(self.path.parent / name)
         }
-        text = json.dumps({"format": FORMAT, "version": VERSION, "files": kept}, indent=2) + "\n"
+        outdated = {"outdated": sorted(self.outdated & kept.keys())} if self.outdated & kept.keys() else {}
+        text = json.dumps({"format": FORMAT, "version": VERSION, "files": kept, **outdated}, indent=2) + "\n"
         target = self.path.resolve()
         draft = target.with_name(f".{target.name}.{os.getpid()}")
         try:
@@ -82,7 +91,37 @@ def _by_use(findings: list[Finding]) -> dict[str, list[Finding]]:
     return groups
 
 
-def _read(path: Path) -> dict[str, dict[str, list[str]]]:
+def _upgraded(old: _Uses, findings: list[Finding]) -> _Uses:
+    """A file's entries of version 1, for the uses that it has now.
+
+    That version named a computed template by other guesses, and did not list every binding that is passed on. So a
+    computed template takes the place of an asm entry that matches nothing, in its own scope if there is one.
+    """
+    unmatched = Counter((use, scope) for use, scopes in old.items() for scope in scopes)
+    uses, lacking = {use: list(scopes) for use, scopes in old.items()}, []
+    for use, group in _by_use(findings).items():
+        for finding in sorted(group, key=lambda each: (each.scope not in old.get(use, ()), each.is_inferred)):
+            if entries := [entry for entry in +unmatched if entry[0] == use]:
+                unmatched[min(entries, key=lambda entry: entry[1] != finding.scope)] -= 1
+            elif finding.is_inferred:
+                lacking.append((use, finding))
+    for use, finding in lacking:
+        if finding.kind == "asm":
+            entries = [entry for entry in +unmatched if entry[0].startswith("asm ")]
+            if not entries:
+                continue
+            replaced = min(entries, key=lambda entry: entry[1] != finding.scope)
+            unmatched[replaced] -= 1
+            uses[replaced[0]].remove(replaced[1])
+        elif use in old:
+            continue
+        uses.setdefault(use, []).append(finding.scope)
+    return uses
+
+
+def _read(path: Path) -> tuple[dict[str, _Uses], set[str]]:
+    """The entries of each file, and the files whose entries are of version 1."""
+
     def damaged(cause: object) -> ArgumentError:
         return ArgumentError(
             f"The baseline {path} is damaged ({cause}), and was left untouched. "
@@ -116,7 +155,12 @@ def _read(path: Path) -> dict[str, dict[str, list[str]]]:
     files = data.get("files")
     if not isinstance(files, dict) or not all(map(_are_uses, files.values())):
         raise damaged("`files` must give a list of scopes for each file and use")
-    return files
+    outdated = list(files) if version == 1 else data.get("outdated", [])
+    if not isinstance(outdated, list) or not all(
+        isinstance(name, str) and name in files for name in outdated
+    ):
+        raise damaged("`outdated` must list some of `files`")
+    return files, set(outdated)
 
 
 def _are_uses(uses: Any) -> bool:

@@ -11,9 +11,12 @@ _SAME_NAME = """
     griddepcontrol ldmatrix mapa mbarrier_arrive mbarrier_expect_tx mbarrier_init mma_sync movmatrix nanosleep
     prefetch prmt red rsqrt stmatrix tcgen05_alloc tcgen05_commit tcgen05_cp tcgen05_dealloc tcgen05_fence
     tcgen05_ld tcgen05_mma tcgen05_mma_block_scale tcgen05_mma_ws tcgen05_st tcgen05_wait tensormap_replace
+    bar_warp_sync clusterlaunchcontrol_try_cancel cos cp_async_bulk_prefetch fabs fma match_sync mbarrier_test_wait
+    multimem_ld_reduce multimem_red multimem_st sin
 """
 # A binding that is listed twice stands for either op, according to its arguments.
 _OTHER_NAMES = {
+    "add": "addf",
     "atom": "atomicrmw",
     "barrier_arrive": "barrier_cta_arrive",
     "barrier_cluster_arrive": "cluster_arrive cluster_arrive_relaxed",
@@ -24,8 +27,10 @@ _OTHER_NAMES = {
         cp_async_bulk_shared_cluster_shared_cta""",
     "cp_async_mbarrier_arrive": "cp_async_mbarrier_arrive_shared",
     "cvt_tf32": "convert_float_to_tf32 cvt_float_to_tf32",
+    "dp4a": "dot_accumulate_4way",
+    "exit_thread": "exit",
     "fence": """fence_acq_rel_cluster fence_acq_rel_cta fence_acq_rel_gpu fence_acq_rel_sys fence_sc_cluster
-        fence_sc_cta fence_sc_gpu fence_sc_sys memory_barrier""",
+        fence_sc_cta fence_sc_gpu fence_sc_sys fence_sync_restrict memory_barrier""",
     "fence_tensormap": "fence_proxy_acquire fence_proxy_release",
     "griddepcontrol": "griddepcontrol_launch_dependents griddepcontrol_wait",
     "ld_global": "load_ext",
@@ -42,6 +47,9 @@ _OTHER_NAMES = {
     "pack": """convert_f32x2_to_bf16x2 convert_f32x2_to_f16x2 convert_f32x2_to_f4x2 convert_f32x2_to_f8x2
         cvt_packfloat_f32""",
     "packed_add": "add_packed_f32x2",
+    "packed_cvt": """convert_bf16x2_to_f4x2 convert_bf16x2_to_f6x2 convert_bf16x2_to_f8x2 convert_f16x2_to_f4x2
+        convert_f16x2_to_f6x2 convert_f16x2_to_f8x2 convert_f32x2_to_f6x2 convert_f6x2_to_f16x2
+        convert_f8x2_to_bf16x2""",
     "packed_fma": "fma_packed_f32x2",
     "packed_mul": "mul_packed_f32x2",
     "packed_sub": "sub_packed_f32x2",
@@ -54,10 +62,12 @@ _OTHER_NAMES = {
     "st_async": "store_async",
     "st_global": "store_ext",
     "st_shared": "store_ext",
+    "sub": "subf",
     "tcgen05_commit": "tcgen05_commit_arrive",
     "tcgen05_matrix_descriptor": "tcgen05_mma_smem_desc",
     "tcgen05_relinquish": "tcgen05_relinquish_alloc_permit",
     "tma_load": "cp_async_bulk_tensor_shared_cluster_global cp_async_bulk_tensor_shared_cta_global",
+    "tma_prefetch": "cp_async_bulk_tensor_prefetch",
     "tma_store": "cp_async_bulk_tensor_global_shared_cta cp_async_bulk_tensor_reduce",
     "unpack": "convert_f4x2_to_f16x2 convert_f8x2_to_bf16x2 convert_f8x2_to_f16x2",
     "vote": "vote_ballot_sync vote_sync",
@@ -72,25 +82,7 @@ def _table() -> dict[str, tuple[str, ...]]:
     return table | {f"{dialect}.bitcast": ("bitcast",) for dialect in ("arith", "llvm", "vector")}
 
 
-# Lint reports a mention of one of these as well as a call, so a stored baseline depends on which they are.
 BINDINGS = _table()
-
-# For further ops, the NVVM bindings whose calls they replace.
-CALLED = {
-    **{
-        name: name
-        for name in ["bar_warp_sync", "cos", "cp_async_bulk_prefetch", "fabs", "fma", "match_sync", "sin"]
-    },
-    **{name: name for name in ["mbarrier_test_wait", "multimem_ld_reduce", "multimem_red", "multimem_st"]},
-    "add": "addf",
-    "dp4a": "dot_accumulate_4way",
-    "exit_thread": "exit",
-    "packed_cvt": """convert_bf16x2_to_f4x2 convert_bf16x2_to_f6x2 convert_bf16x2_to_f8x2 convert_f16x2_to_f4x2
-        convert_f16x2_to_f6x2 convert_f16x2_to_f8x2 convert_f32x2_to_f6x2 convert_f6x2_to_f16x2
-        convert_f8x2_to_bf16x2""",
-    "sub": "subf",
-    "tma_prefetch": "cp_async_bulk_tensor_prefetch",
-}
 
 # The bindings that take PTX as text, with the position and the keyword of that argument.
 INLINE_ASM = {
@@ -108,9 +100,3 @@ def ops_of(binding: str) -> tuple[str, ...]:
     if binding.endswith("Op"):
         return _BY_LETTERS.get(binding.removesuffix("Op").replace("_", "").lower(), ())
     return BINDINGS.get(binding, ())
-
-
-def ops_for_call(binding: str) -> tuple[str, ...]:
-    """`ops_of`, with the ops in `CALLED`."""
-    further = (op for op, names in CALLED.items() if binding in (f"nvvm.{name}" for name in names.split()))
-    return (*ops_of(binding), *further)

@@ -21,6 +21,7 @@ from itertools import product
 from pathlib import Path
 from typing import Any
 
+from cula_core.binary import opcodes
 from cula_core.source.lint import ptx
 
 TABLE = Path(__file__).with_name("forms.json")
@@ -44,10 +45,10 @@ class TabledForm:
         return self.facts["effect"]
 
     @cached_property
-    def parts(self) -> ptx.Opcode:
+    def parts(self) -> opcodes.Opcode:
         """The main instruction's opcode."""
         modifiers = frozenset(fact[1:] for fact in self.facts if fact.startswith("."))
-        return ptx.Opcode(self.facts["name"], modifiers, self._series("place"), self._series("type"))
+        return opcodes.Opcode(self.facts["name"], modifiers, self._series("place"), self._series("type"))
 
     @cached_property
     def code(self) -> tuple[ptx.Code, int]:
@@ -100,9 +101,9 @@ class TabledForm:
 @lru_cache(4096)
 def forms_of(opcode: str) -> tuple[TabledForm, ...]:
     """The forms whose main instruction means the same as `opcode`."""
-    parts = ptx.split(opcode)
-    wanted = ptx.meaning(parts)
-    permitted = {f".{modifier}" for modifier in parts.modifiers | ptx.defaults(parts)}
+    parts = opcodes.split(opcode)
+    wanted = opcodes.meaning(parts)
+    permitted = {f".{modifier}" for modifier in parts.modifiers | opcodes.defaults(parts)}
     permitted |= {f"place{i}={each}{end}" for i, each in enumerate(wanted.places) for end in ("", "::cta")}
     for index, written in enumerate(parts.types):
         permitted |= {f"type{index}={start}{written[1:]}" for start in (written[0], *"bsuf")}
@@ -112,7 +113,20 @@ def forms_of(opcode: str) -> tuple[TabledForm, ...]:
         return all(fact in permitted for fact in facts if fact.startswith((".", "place", "type")))
 
     rows = [row for row in _rows().get(wanted.name, ()) if fits(row[1])]
-    return tuple(form for row in rows for form in _expand(*row, fits) if ptx.meaning(form.parts) == wanted)
+    return tuple(
+        form for row in rows for form in _expand(*row, fits) if opcodes.meaning(form.parts) == wanted
+    )
+
+
+def choices_of(op: str, parameter: str) -> list[str] | None:
+    """The values of an op's modifier, each as source, or None if it is no modifier with a few values."""
+    values = _table()[op]["choices"].get(parameter)
+    return values and list(values)
+
+
+def parameters_of(op: str) -> dict[str, str | None]:
+    """An op's parameters in order, each with its default as source if it has one."""
+    return {name: default for name, default, _ in _table()[op]["parameters"]}
 
 
 @cache

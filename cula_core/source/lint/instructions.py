@@ -7,12 +7,15 @@ from dataclasses import dataclass
 from functools import lru_cache
 from typing import NamedTuple
 
+from cula_core.binary import opcodes
+from cula_core.source.analysis.strings import HOLE
 from cula_core.source.lint import ptx
 from cula_core.source.lint.forms import TabledForm
 from cula_core.source.lint.matching import Match, instruction_forms, slot_of, whole_forms
 
 # The DSL class that each constraint letter usually carries. `n` and `i` are constants of any width.
 CARRIED = {"b": "Boolean", "h": "Int16", "r": "Int32", "l": "Int64", "f": "Float32", "d": "Float64"}
+DSL_CLASS = re.compile(r"(B?Float|Int|Uint)\d+|Boolean")
 
 # An argument: source text, the number of one of the site's inputs, or a tuple of those.
 _Argument = str | int | tuple[str | int, ...]
@@ -34,6 +37,12 @@ class OpCall:
     returns: str | None
     returns_tuple: bool
 
+    @property
+    def order(self) -> list[int]:
+        """The site's inputs, as the call evaluates them."""
+        groups = (value if isinstance(value, tuple) else (value,) for _, value in self.arguments)
+        return [each for group in groups for each in group if isinstance(each, int)]
+
     def source(self, inputs: Sequence[str], classes: str = "") -> str:
         """The call, given the source of each input. `classes` goes before a DSL class, as `cutlass.` does."""
 
@@ -42,7 +51,7 @@ class OpCall:
                 return f"({', '.join(map(spell, argument))}{',' * (len(argument) == 1)})"
             if isinstance(argument, int):
                 return inputs[argument]
-            return classes + argument if re.match(r"(B?Float|Int|Uint)\d|Boolean", argument) else argument
+            return classes + argument if DSL_CLASS.match(argument) else argument
 
         listed = (f"{name}={spell(value)}" if name else spell(value) for name, value in self.arguments)
         return f"ops.{self.op}({', '.join(listed)})"
@@ -73,7 +82,7 @@ class Served(NamedTuple):
 def recognise(template: str, constraints: str, side_effects: bool) -> OpCall | None:
     """The one op call with the instructions, the operand widths and the effect of this site, if there is one."""
     code, letters = ptx.parse(template), read_constraints(constraints)
-    if letters is None or ptx.HOLE in template or any(each.lead for each in code.statements):
+    if letters is None or HOLE in template or any(each.lead for each in code.statements):
         return None
     if not code.statements:
         return _register_fence(letters) if side_effects else None
@@ -103,12 +112,12 @@ def serve(template: str, side_effects: bool) -> Served:
                 chosen |= {each: match.form for each in match.span if each == index or each not in chosen}
                 break
 
-    def opcodes(indices: Iterable[int]) -> tuple[str, ...]:
+    def named(indices: Iterable[int]) -> tuple[str, ...]:
         return tuple(dict.fromkeys(code.statements[index].opcode for index in indices))
 
-    if lacking := opcodes(index for index in essential if index not in existing):
+    if lacking := named(index for index in essential if index not in existing):
         return Served(lacking=lacking)
-    if other := opcodes(index for index in essential if index not in chosen):
+    if other := named(index for index in essential if index not in chosen):
         return Served(other_effect=other)
     forms = [chosen[index] for index in essential]
     return Served(
@@ -232,7 +241,7 @@ def _bits(dtype: str | None) -> int:
 
 def _rank(match: Match, code: ptx.Code, letters: Constraints, call: OpCall) -> tuple[int, ...]:
     """Of the calls that mean the same, the one nearest to the site's own spelling and types, then the shortest."""
-    written = ptx.split(code.statements[match.form.code[1]].opcode)
+    written = opcodes.split(code.statements[match.form.code[1]].opcode)
     results = sum(
         ("Float" in CARRIED[letter]) != ("Float" in str(call.returns)) for letter in letters.outputs
     )

@@ -5,9 +5,11 @@ from collections.abc import Iterator, Sequence
 from itertools import islice, product
 from typing import NamedTuple
 
+from cula_core.binary import opcodes
+from cula_core.source.analysis.strings import HOLE
 from cula_core.source.lint import ptx
 from cula_core.source.lint.forms import TabledForm, forms_of, vocabulary
-from cula_core.source.lint.ptx import HOLE, Code, Statement
+from cula_core.source.lint.ptx import Code, Statement
 
 _LONGEST_OPCODE = 256
 _MOST_GUESSES = 2000
@@ -77,7 +79,7 @@ def _bind(
     for position, (wanted, found) in enumerate(zip(own, given, strict=True)):
         if len(wanted.operands) != len(found.operands) or (position and found.lead != wanted.lead):
             return None
-        if ptx.meaning(ptx.split(wanted.opcode)) != ptx.meaning(ptx.split(found.opcode)):
+        if opcodes.meaning(opcodes.split(wanted.opcode)) != opcodes.meaning(opcodes.split(found.opcode)):
             return None
         for pattern, tokens in zip(wanted.operands, found.operands, strict=True):
             if HOLE in "".join(tokens):

@@ -1,14 +1,16 @@
 """One run of the linter: paths in, and out what is neither allowed nor in a baseline."""
 
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 
 from cula_core.errors import ArgumentError
+from cula_core.source.files import python_files
+from cula_core.source.finding import Finding
 from cula_core.source.lint.baseline import Baseline
-from cula_core.source.lint.files import python_files
-from cula_core.source.lint.finding import Finding
-from cula_core.source.lint.scan import Unreadable, scan, uses
-from cula_core.source.lint.settings import Settings, nearest
+from cula_core.source.lint.search import find
+from cula_core.source.scan import Unreadable, scan, searched
+from cula_core.source.settings import Settings, nearest
 
 
 @dataclass
@@ -45,7 +47,7 @@ def lint(paths: list[Path], baseline: Path | None = None, update: bool = False) 
     baselines = _baselines(projects, baseline, update)
     allowed = {file for file, project in projects.items() if project and project.allows(file)}
     read = [file for file in files if file not in allowed]
-    outcomes = dict(zip(read, scan(read, uses), strict=True))
+    outcomes = dict(zip(read, scan(read, partial(searched, find)), strict=True))
 
     report = Report(files, allowed=len(allowed))
     for file in files:

@@ -2,7 +2,7 @@
 
 import re
 
-from cula_core.source.lint.private import ONLY_IN, REEXPORTS, private
+from cula_core.source.private import ONLY_IN, REEXPORTS, private
 
 _FROM_IMPORT = re.compile(r"from\s+(cutlass[\w.]*)\s+import\b\s*(\((?:#.*|[^)#]+)*|.*)")
 _PUBLIC = ("cutlass.cute", "cute.math")

@@ -11,13 +11,14 @@ from pathlib import Path
 
 from cula_core.dsl.directories import replace_bytes
 from cula_core.errors import ArgumentError
-from cula_core.source.lint import notebook
-from cula_core.source.lint.files import python_files
-from cula_core.source.lint.finding import Finding
-from cula_core.source.lint.scan import Unreadable, read, scan
-from cula_core.source.lint.settings import Settings, nearest
-from cula_core.source.migrate.borrowing import Borrowed
+from cula_core.source import notebook
+from cula_core.source.editing.borrowing import Borrowed
+from cula_core.source.files import python_files
+from cula_core.source.finding import Finding
+from cula_core.source.lint.search import find
 from cula_core.source.migrate.convert import Left, convert, converted
+from cula_core.source.scan import Unreadable, read, scan
+from cula_core.source.settings import Settings, nearest
 
 
 @dataclass
@@ -42,7 +43,12 @@ class Report:
 def migrate(paths: list[Path], *, ops: bool = False, write: bool = True) -> Report:
     """Convert the files under `paths`, or without `write` only work out the diffs."""
     found = (file for path in paths for file in python_files(path, notebooks=True))
-    files = list({os.path.realpath(file): file for file in found}.values())
+    names = list(dict.fromkeys(found))
+    # A file that links lead to is migrated once, under its own name if that is among them.
+    once = set(
+        {os.path.realpath(name): name for name in sorted(names, key=lambda n: not n.is_symlink())}.values()
+    )
+    files = [name for name in names if name in once]
     if not files:
         raise ArgumentError(
             f"No Python file is in {', '.join(map(str, paths))}. Name a file or a folder itself to migrate it "
@@ -52,7 +58,7 @@ def migrate(paths: list[Path], *, ops: bool = False, write: bool = True) -> Repo
     chosen = [file for file in files if not ((own := nearest(file.parent, known)) and own.allows(file))]
     report = Report(allowed=len(files) - len(chosen))
     work = partial(
-        _migrate_file, Borrowed(files), [Path(os.path.realpath(path)) for path in paths], ops, write
+        _migrate_file, Borrowed(names), [Path(os.path.realpath(path)) for path in paths], ops, write
     )
     for file, outcome in zip(chosen, scan(chosen, work), strict=True):
         if isinstance(outcome, Unreadable):
@@ -76,7 +82,9 @@ def _migrate_file(borrowed: Borrowed, roots: list[Path], ops: bool, write: bool,
     data = file.read_bytes()
     if file.suffix == notebook.SUFFIX:
         reason = "it is in cell {} of a notebook, and those are not rewritten"
-        return Outcome(left=[Left(use, use.line, reason.format(use.cell)) for use in notebook.find(data)])
+        return Outcome(
+            left=[Left(use, use.line, reason.format(use.cell)) for use in notebook.find(data, find)]
+        )
     encoding = tokenize.detect_encoding(BytesIO(data).readline)[0]
     source = data.decode(encoding)
     conversion = convert(source, ops=ops, borrowed=borrowed.from_file(file))
@@ -87,7 +95,7 @@ def _migrate_file(borrowed: Borrowed, roots: list[Path], ops: bool, write: bool,
         if write:
             replace_bytes(_writable(file, roots), conversion.source.encode(encoding))
         else:
-            outcome.diff = _diff(file, data, conversion.source.encode(encoding))
+            outcome.diff = _diff(file.resolve(), data, conversion.source.encode(encoding))
     return outcome
 
 

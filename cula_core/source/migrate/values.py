@@ -1,7 +1,9 @@
 """What is known of an expression, and the two ways to write it after the migration."""
 
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, NamedTuple
+
+from cula_core.source.editing.code import Code
 
 WIDTHS = {
     "Boolean": 1,
@@ -16,7 +18,7 @@ Kind = Literal[
     "integer",  # a scalar of unknown width, such as a pointer's `toint()`
     "vector",
     "elements",  # a scalar or a vector
-    "results",  # the struct of an asm with several outputs; `code` is a tuple
+    "results",  # a struct; `code` is a tuple
     "nothing",
     "pointer",  # an LLVM pointer; `code` is the `cute.Pointer`
     "address",  # an LLVM pointer; `code` is the integer
@@ -32,16 +34,29 @@ class Stays(Exception):
 class Type:
     """An MLIR type. `dtype` is the name of a DSL class, and `computed` the code for one that is not known.
 
-    `count` is the code for a vector's length. A struct has `members`, `count` times if that is set.
+    A vector has a `shape`. A struct has `members`, `times` over if that is set.
     """
 
     kind: Literal["scalar", "vector", "struct", "pointer", "tensor map"]
     dtype: str | None = None
-    computed: str | None = None
-    count: str | None = None
+    computed: Code | None = None
+    shape: tuple[Code, ...] = ()
     members: tuple["Type", ...] = ()
+    times: Code | None = None
     space: str | None = None
-    align: int | None = None
+    align: Code | None = None
+
+
+class Member(NamedTuple):
+    """A member of one of MLIR's enums."""
+
+    name: str
+
+
+class Number(NamedTuple):
+    """A literal number, as it is written."""
+
+    text: str
 
 
 @dataclass(frozen=True)
@@ -51,17 +66,28 @@ class Value:
     `same` gives just what the original gave, for all others; it is None if public names cannot give that.
     """
 
-    code: str
-    same: str | None
+    code: Code
+    same: Code | None
     kind: Kind = "unknown"
     dtype: str | None = None
-    exact: bool = False  # `code` is an instance of `dtype`, not a raw value or one of the other sign
-    declared: str | None = None  # the class that annotations give it, which nothing enforces
+    # `code` is an instance of `dtype` or a `TensorSSA`: not a raw value, nor one of the other sign.
+    exact: bool = False
+    # `code` is sure to hold a traced value. `Int32(3)` holds a Python number, and computes by Python's rules.
+    traced: bool = False
     converted: bool = False
-    members: tuple["Value", ...] = ()
+    members: tuple[str | None, ...] = ()  # the class of each of several results
     space: str | None = None
-    # What a consumer can write in place of a variable that holds it: a type, an enum's member or a number.
-    static: Type | str | None = None
+    # What a consumer can write in place of a variable that holds it.
+    static: Type | Member | Number | None = None
+
+
+def as_it_is(code: Code) -> Value:
+    return Value(code, code)
+
+
+def rewritten(code: Code) -> Value:
+    """The value of new code that gives just what the old code gave."""
+    return Value(code, code, converted=True)
 
 
 def is_float(dtype: str) -> bool:

@@ -1,6 +1,6 @@
 import pytest
 
-from cula_core.source.lint.source import find
+from cula_core.source.lint.search import find
 
 DIALECTS = "from cutlass._mlir.dialects import arith, cute_nvgpu, llvm, nvvm\n"
 INLINE = "cula_core.inline_ptx"
@@ -65,7 +65,7 @@ def test_calls_name_their_replacement(code, expected):
         ("'ex2.approx' + ('.ftz' if ftz else '') + '.f32 $0, $1;'", False, "ex2", ""),
         ("{1: 'ex2.approx.f32', 2: 'lg2.approx.f32'}[k] + ' $0, $1;'", False, "ex2 lg2", ""),
         ("' '.join(f'ex2.approx.f32 ${i}, ${i + n};' for i in range(n))", False, "ex2", "computed"),
-        ("f'cp.async.wait_group {2 + 1};'", True, "cp_async_wait_group", "computed"),
+        ("f'cp.async.wait_group {n + 1};'", True, "cp_async_wait_group", "computed"),
         ("'W: mbarrier.try_wait.parity.shared.b64 p, [$0], $1; @!p bra W;'", True, "", "lacking"),
         ("f'{more}membar.gl;'", True, "", "lacking"),
         (r"f'membar.gl;\n{more}\nmembar.gl;'", True, "", "lacking"),

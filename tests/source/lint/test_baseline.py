@@ -69,7 +69,7 @@ def test_an_update_keeps_what_it_did_not_read_and_drops_deleted_files(project, a
         (HEAD + '"version": 1, "files": {', "damaged"),
         (HEAD + '"version": true, "files": {}}', "damaged"),
         (HEAD + '"version": 1, "files": {"k.py": {"import x": 1}}}', "damaged"),
-        (HEAD + '"version": 2}', "Upgrade cula-core"),
+        (HEAD + '"version": 3}', "Upgrade cula-core"),
         ('{"version": 1, "files": {}}', "not a baseline"),
     ],
 )
@@ -118,3 +118,21 @@ def f(kind, n):
     project.write("b.json", json.dumps(stored))
     report = project.report("--baseline", "b.json", status=0)
     assert (report["accepted"], report["fixed"]) == (6, 0)
+    # An update of another file leaves these entries as they were, and they still count.
+    project.write("other.py", IMPORT)
+    project.lint("other.py", "--baseline", "b.json", "--update-baseline", status=0)
+    assert json.loads((project.root / "b.json").read_text())["version"] == 2
+    assert project.report("--baseline", "b.json", status=0)["accepted"] == 7
+    # They accept no more than they did: not a further computed template, nor another literal one.
+    project.write("k.py", source + '    llvm.inline_asm(t, [], f"exit{n};", c)\n')
+    assert len(project.places("--baseline", "b.json")) == 1
+    project.write("k.py", source.replace('[], "", c', '[], "exit;", c'))
+    assert project.places("--baseline", "b.json") == [("k.py", 7)]
+
+
+def test_a_binding_that_the_first_release_did_not_list_is_accepted(project):
+    project.write("k.py", "from cutlass._mlir.dialects import nvvm\nleave = nvvm.exit\n")
+    project.write(
+        "b.json", HEAD + '"version": 1, "files": {"k.py": {"import cutlass._mlir.dialects.nvvm": [""]}}}'
+    )
+    assert project.report("--baseline", "b.json", status=0)["accepted"] == 2

@@ -3,7 +3,7 @@ from pathlib import Path
 
 import pytest
 
-from cula_core.source.lint import scan
+from cula_core.source import scan
 from tests.support import python
 
 ROOT = Path(__file__).parents[3]
@@ -118,9 +118,7 @@ def test_any_line_of_a_gitignore_leaves_the_others_working(project, line):
 def test_several_processes_give_the_same_report(project):
     for index in range(6):
         project.write(f"k{index}.py", "\n" * index + PRIVATE)
-    code = (
-        "from cula_core.source.lint import scan; scan._FILES_PER_PROCESS = 1; from cula_core.cli import app"
-    )
+    code = "from cula_core.source import scan; scan._FILES_PER_PROCESS = 1; from cula_core.cli import app"
     assert python(f"{code}; app(['lint'])").stdout == project.lint(status=1).stdout
 
 

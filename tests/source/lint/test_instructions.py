@@ -12,6 +12,7 @@ import cutlass
 import pytest
 
 from cula_core import ops
+from cula_core.binary import opcodes
 from cula_core.source.lint import forms, ptx
 from cula_core.source.lint.instructions import CARRIED, read_constraints, recognise, serve
 from cula_core.spec.operands import kind_of
@@ -153,7 +154,10 @@ def assert_same(call, template, constraints, effect):
     form, text = emitted(call, constraints)
 
     def plain(text):
-        return [(ptx.meaning(ptx.split(each.opcode)), each.operands) for each in ptx.parse(text).statements]
+        return [
+            (opcodes.meaning(opcodes.split(each.opcode)), each.operands)
+            for each in ptx.parse(text).statements
+        ]
 
     assert has_side_effects(form) == effect
     assert plain(text) == plain(template) or form.also, (template, text)

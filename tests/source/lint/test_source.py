@@ -1,7 +1,7 @@
 import pytest
 
 from cula_core.source.lint import screen
-from cula_core.source.lint.source import ALWAYS_PARSED, find
+from cula_core.source.lint.search import ALWAYS_PARSED, find
 
 # The source, then the kind and the name of the finding on its last line.
 WAYS = [

@@ -4,14 +4,12 @@ import json
 import re
 from pathlib import Path
 
-import pytest
-
 from cula_core import ops
 from cula_core.dsl import mlir
 from cula_core.dsl.build import current_build
 from cula_core.jobs.matrix.builds import BuildName
-from cula_core.source.lint.bindings import BINDINGS, CALLED
-from cula_core.source.lint.private import private
+from cula_core.source.lint.bindings import BINDINGS
+from cula_core.source.private import private
 from tests.support import python
 
 # The bindings that only some builds have, under one build that has them.
@@ -43,13 +41,7 @@ print(json.dumps(held))
 
 
 def test_each_binding_leads_to_an_op():
-    assert {op for names in BINDINGS.values() for op in names} | CALLED.keys() <= set(ops.__all__)
-
-
-def test_the_newest_build_has_each_called_binding():
-    if str(current_build().version) != "4.9.0":
-        pytest.skip("older builds lack some of them")
-    assert [name for names in CALLED.values() for name in names.split() if not hasattr(mlir.nvvm, name)] == []
+    assert {op for names in BINDINGS.values() for op in names} <= set(ops.__all__)
 
 
 def test_each_binding_exists_on_some_build():

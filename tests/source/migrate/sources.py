@@ -2,7 +2,12 @@
 
 import textwrap
 
+import cutlass
+from cutlass import cute
+
+from cula_core import compat
 from cula_core.source.migrate.convert import convert
+from tests.support import build
 
 HEADER = """\
 import cutlass
@@ -29,3 +34,18 @@ def converted(source, **options):
     conversion = convert(source, **options)
     assert convert(conversion.source, **options).source == conversion.source
     return conversion
+
+
+def compiled(source, **settings):
+    module = {}
+    exec(source, module)
+
+    def body(pointer, word):
+        for place, value in enumerate(module["f"](pointer, word, compat.bitcast(word, cutlass.Float32))):
+            cute.make_tensor(cute.recast_ptr(pointer + 16 + 2 * place, dtype=type(value)), 1)[0] = value
+
+    return build(body, arch="sm_100a", **settings)
+
+
+def code(artifact):
+    return [kernel.code for kernel in artifact.kernels]

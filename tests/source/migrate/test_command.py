@@ -175,12 +175,53 @@ def test_a_notebooks_uses_are_listed_and_stay(path):
 
 
 @pytest.mark.parametrize(
-    "user", ["from .a import llvm", "from pkg.a import *\nllvm.fence()", "a.llvm.fence()"]
+    "user",
+    [
+        "from .a import llvm",
+        "from pkg.a import *\nllvm.fence()",
+        "a.llvm.fence()",
+        "import pkg.a as c\nc.llvm.fence()",
+        "from . import a\nx = a.llvm",
+        "from pkg import a as c\ngetattr(c, 'llvm')",
+        "c = importlib.import_module('pkg.a')\nc.llvm",
+        "from .a import (  # (the dialect)\n    llvm,\n)",
+        "from .middle import llvm",
+        "patch('pkg.a.llvm')",
+    ],
 )
 def test_an_import_that_another_file_takes_stays(user):
-    file, _ = write("a.py"), write("b.py", user)
+    file, _, _ = write("a.py"), write("b.py", user), write("middle.py", "from .a import *")
     assert "other code may take `llvm`" in migrate(".", status=1).stdout
     assert "import llvm" in file.read_text()
+
+
+@pytest.mark.parametrize(
+    ("name", "others"),
+    [
+        ("a.py", {"b.py": "from .util import inline_ptx\nfrom .a import *\n"}),
+        ("pkg/__init__.py", {"pkg/inline_ptx.py": ""}),
+    ],
+)
+def test_a_new_import_hides_none_of_the_librarys_own_names(name, others):
+    Path(name).parent.mkdir(exist_ok=True)
+    file = write(name)
+    for other, content in others.items():
+        write(other, content)
+    migrate(".")
+    assert "import inline_ptx as cula_inline_ptx" in file.read_text()
+
+
+def test_a_later_star_import_cannot_replace_a_new_name():
+    file = write("a.py", BEFORE + "from .util import *\n")
+    migrate(".")
+    assert "import inline_ptx as cula_inline_ptx" in file.read_text()
+
+
+def test_the_diff_of_a_file_with_a_link_to_it_applies():
+    file = write("a.py")
+    Path("old_name.py").symlink_to("a.py")
+    subprocess.run(["git", "apply", "-"], input=migrate("--diff", ".").stdout, text=True, check=True)
+    assert file.read_text() == AFTER
 
 
 def test_an_allowed_file_is_not_touched():
@@ -195,7 +236,7 @@ def test_a_bad_path_is_a_usage_error(path, cause):
 
 
 def test_it_imports_neither_the_library_nor_cutedsl():
-    file = write("libcst.py", f"raise SystemExit(7)\n{BEFORE}")
+    file = write("pathspec.py", f"raise SystemExit(7)\n{BEFORE}")
     done = python(
         "import sys; sys.path.remove(''); sys.modules['cutlass'] = None; sys.argv[1:] = ['migrate', '.']\n"
         "from cula_core.cli import main; main()",

@@ -2,7 +2,7 @@
 
 import pytest
 
-from cula_core.source.lint.source import find
+from cula_core.source.lint.search import find
 from cula_core.source.migrate import convert
 from tests.source.migrate.sources import HEADER, body_of, converted, function
 
@@ -63,7 +63,24 @@ return inline_ptx(
             "r = arith.bitcast(T.i32(), x)\nreturn lambda: r.type",
             "r = compat.bitcast(x, Int32).ir_value()\nreturn lambda: r.type",
         ),
-        ("return 2 * Int32(arith.addi(Int32(i).ir_value(), i))", "return 2 * (Int32(i) + Int32(i))"),
+        (
+            "return 2 * Int32(arith.addi(Int32(i).ir_value(), i))",
+            "return 2 * (Int32(Int32(i).ir_value()) + Int32(i))",
+        ),
+        ("return arith.andi(p, i)", 'return compat.raw(compat.elementwise("andi", p, i))'),
+        ("return Int64(arith.extui(T.i64(), i))", 'return compat.elementwise("extui", i, to=Int64)'),
+        (
+            "return Int32(arith.addi(Int32(i).ir_value(), i, ip=p.start))",
+            'return compat.elementwise("addi", Int32(i), i, ip=p.start)',
+        ),
+        ("nvvm.tcgen05_dealloc(p, i)", "ops.tcgen05_dealloc(compat.pointer(p), i)"),
+        ("return [nvvm.ReduxKind.MAX]", "return [compat.enums.ReduxKind.MAX]"),
+        (
+            'if i:\n    r = llvm.inline_asm(ir.Type.parse("!llvm.struct<(i32, i32)>"), [], "a $0 $1;", "=r,=r")\n'
+            "    return Int32(llvm.extractvalue(T.i32(), r, [1]))\nr = [x]\nreturn r",
+            'if i:\n    r = inline_ptx("a $0 $1;", outputs=(Int32, Int32), pure=True)\n'
+            "    return r[1]\nr = [x]\nreturn r",
+        ),
         ("return nvvm.Tcgen05MMACollectorOp", "return compat.CollectorOp"),
         ("g(nvvm.Tcgen05MMACollectorBBuffer.B1)", "g(compat.CollectorBBuffer.B1)"),
         ("return isinstance(x, ir.Value)", "return compat.is_raw(x)"),
@@ -100,13 +117,11 @@ def test_the_converted_text(body, expected):
         ('llvm.inline_asm(T.i32(), [], "a;", "=r", **p)', "unpacked"),
         ('llvm.inline_asm(T.i32(), [], "a;", "=r", operand_attrs=p)', "`operand_attrs` has no public"),
         ('llvm.inline_asm(T.i32(), [], "a;", "=r", asm_dialect=1)', "dialect"),
-        ('return llvm.inline_asm(ir.Type.parse("!llvm.struct<(i32, i32)>"), [], "a $0 $1;", "=r,=r")', "raw"),
-        ("return arith.andi(p, i)", "of which type"),
-        ("return arith.extui(T.i64(), i)", "width"),
-        ("return arith.addi(Int32(i).ir_value(), i, ip=p.start)", "insertion point"),
-        ("return arith.addf(Float32(x).ir_value(), x, fastmath=p)", "`fastmath`"),
-        ("return nvvm.tcgen05_dealloc(p, i)", "behind its LLVM pointer"),
-        ("return nvvm.fmax(p, x)", "Float32"),
+        ("return arith.constant(T.i32(), 1, ip=p.start)", "insertion point"),
+        ("return arith.addf(Float32(x).ir_value(), x, fastmath=p)", "which member"),
+        ("return nvvm.redux_sync(x, p, i)", "which member"),
+        ("return nvvm.mbarrier_arrive(p)", "raw MLIR value"),
+        ("nvvm.barrier_cta_sync(i)", "`aligned`"),
         ('return f"{arith.bitcast(T.i32(), x)}"', "inside an f-string"),
         ("return llvm.alloca(p, i, x)", "no public counterpart"),
     ],

@@ -1,13 +1,11 @@
 """Each rule, on a wrapper as libraries write them: no private use is left, and the machine code is the same."""
 
-import cutlass
 import pytest
-from cutlass import cute
 
-from cula_core import compat, current_build
-from cula_core.source.lint.source import find
-from tests.source.migrate.sources import converted, function
-from tests.support import build, served
+from cula_core import current_build
+from cula_core.source.lint.search import find
+from tests.source.migrate.sources import code, compiled, converted, function
+from tests.support import served
 
 VECTOR = "v = cute.make_tensor(p, 8).load().ir_value()\n"
 TMEM = "t = llvm.inttoptr(llvm.PointerType.get(6), i.ir_value())\n"
@@ -186,21 +184,6 @@ AS_OPS = """
     llvm.inline_asm(None, [a, i.ir_value()], "red.release.gpu.global.add.s32 [$0], $1;", "l,r", has_side_effects=True)
     return [Int64(r), Int32(h), Float32(llvm.inline_asm(T.f32(), [e.ir_value()], "abs.f32 $0, $1; neg.f32 $0, $0;", "=f,f"))]
 """  # noqa: E501
-
-
-def compiled(source, **settings):
-    module = {}
-    exec(source, module)
-
-    def body(pointer, word):
-        for place, value in enumerate(module["f"](pointer, word, compat.bitcast(word, cutlass.Float32))):
-            cute.make_tensor(cute.recast_ptr(pointer + 16 + 2 * place, dtype=type(value)), 1)[0] = value
-
-    return build(body, arch="sm_100a", **settings)
-
-
-def code(artifact):
-    return [kernel.code for kernel in artifact.kernels]
 
 
 @pytest.mark.parametrize("name", CASES)

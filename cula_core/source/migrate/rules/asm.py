@@ -2,17 +2,26 @@
 
 import ast
 import re
+from dataclasses import replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
 from cula_core.dsl import template
 from cula_core.errors import ArgumentError
-from cula_core.source.lint.instructions import CARRIED, recognise
-from cula_core.source.migrate.code import sequence, tight, visible
-from cula_core.source.migrate.literals import HOLE, constant, outlines
-from cula_core.source.migrate.rules.operands import Operand, fits, in_register, operands_of, parts_of
+from cula_core.source.analysis.strings import HOLE
+from cula_core.source.editing.code import Code, Piece, fill, join, sequence
+from cula_core.source.lint.instructions import CARRIED, DSL_CLASS, recognise
+from cula_core.source.migrate.rules.operands import (
+    Operand,
+    as_class,
+    fits,
+    in_register,
+    in_registers,
+    operands_of,
+    parts_of,
+)
 from cula_core.source.migrate.site import Site
-from cula_core.source.migrate.values import Stays, Type, Value, signed
+from cula_core.source.migrate.values import Member, Number, Stays, Type, Value, rewritten, signed
 
 _OPERAND = re.compile(r"\$\$|\$(\d+)|\$\{(\d+)\}")
 
@@ -35,9 +44,12 @@ class _Asm:
         given = site.arguments(
             "res operands_ asm_string constraints", "has_side_effects is_align_stack asm_dialect"
         )
-        if given["is_align_stack"] and constant(site.flow, given["is_align_stack"]) is not False:
+        if given["is_align_stack"] and site.strings.constant(given["is_align_stack"]) is not False:
             raise Stays("it may ask for an aligned stack")
-        if given["asm_dialect"] and site.value(given["asm_dialect"]).static not in ("0", "ad_att"):
+        if given["asm_dialect"] and site.value(given["asm_dialect"]).static not in (
+            Number("0"),
+            Member("AD_ATT"),
+        ):
             raise Stays("the source does not show that its dialect is AT&T")
         self.result, self.listed, self.effects = given["res"], given["operands_"], given["has_side_effects"]
         self.template, self.constraints = given["asm_string"], given["constraints"]
@@ -65,7 +77,7 @@ class _Asm:
             return self._with_constraints()
 
     def _constraints(self) -> _Constraints:
-        text = constant(self.site.flow, self.constraints)
+        text = self.site.strings.constant(self.constraints)
         if not isinstance(text, str):
             raise _Unfit
         parts = [part.strip() for part in text.split(",") if part.strip()]
@@ -87,8 +99,8 @@ class _Asm:
         if not isinstance(self.type, Type) or self.type.kind not in ("scalar", "struct"):
             raise _Unfit
         members = [self.type] if self.type.kind == "scalar" else list(self.type.members)
-        if self.type.count and members:
-            count = visible(self.type.count)
+        if self.type.times and members:
+            count = self.type.times.text
             members *= (
                 min(int(count), len(letters) + 1) if count.isdecimal() else len(letters) // len(members)
             )
@@ -99,8 +111,8 @@ class _Asm:
 
     def _as_inline_ptx(self, constraints: _Constraints, operands: list[Operand], outputs: list[str]) -> Value:
         site, (_, letters, tied) = self.site, constraints
-        plain = len(outputs) - len(tied)
-        if sorted(tied.values()) != list(range(plain, len(outputs))) or (
+        untied = len(outputs) - len(tied)
+        if sorted(tied.values()) != list(range(untied, len(outputs))) or (
             not outputs and not self.is_effectful
         ):
             raise _Unfit
@@ -110,13 +122,11 @@ class _Asm:
         inputs, comments, inout, keep, first = [], [self._comments(self.template)], {}, [], 0
         for operand in operands:
             if first in tied:
-                inout[tied[first]] = _as_class(site, operand.node, outputs[tied[first]], letters[first])
-            elif (code := in_register(site, operand, letters[first : first + operand.size])) is None:
-                raise _Unfit
+                inout[tied[first]] = as_class(site, operand.node, outputs[tied[first]], letters[first])
             elif first in unused:
-                keep.append(code)
+                keep.append(self._input(operand, letters[first:]))
             else:
-                inputs.append(code)
+                inputs.append(self._input(operand, letters[first:]))
                 comments.append(self._comments(operand.node))
             first += operand.size
         is_single = isinstance(self.type, Type) and self.type.kind == "scalar"
@@ -125,19 +135,26 @@ class _Asm:
             text,
             *inputs,
             comments=comments,
-            outputs=self._classes(outputs[:plain], is_single),
+            outputs=self._classes(outputs[:untied], is_single),
             inout=sequence([inout[number] for number in sorted(inout)]) if tied else None,
             keep=sequence(keep) if keep else None,
             pure=self._purity(),
         )
-        return self._result(f"{code}[0]" if is_single and tied else code, outputs)
+        return self._result(fill("{}[0]", code) if is_single and tied else code, outputs)
 
-    def _template(self, outputs: int, inputs: int, tied: dict[int, int]) -> tuple[str, list[int]]:
+    def _input(self, operand: Operand, letters: list[str]) -> Code:
+        if not operand.unpacked:
+            return in_register(self.site, operand.node, letters[0])
+        if code := in_registers(self.site, operand.node, letters[: operand.size]):
+            return code
+        raise _Unfit
+
+    def _template(self, outputs: int, inputs: int, tied: dict[int, int]) -> tuple[Code, list[int]]:
         """The template with `inline_ptx`'s numbers, and the inputs that it never names."""
-        text, code = constant(self.site.flow, self.template), self.site.same(self.template)
+        text, code = self.site.strings.constant(self.template), self.site.same(self.template)
         if not isinstance(text, str):
             if tied or not all(
-                _is_valid(each, outputs + inputs) for each in outlines(self.site.flow, self.template)
+                _is_valid(each, outputs + inputs) for each in self.site.strings.texts(self.template)
             ):
                 raise _Unfit
             return code, []
@@ -153,11 +170,8 @@ class _Asm:
 
         wanted = _OPERAND.sub(renumbered, text)
         if wanted != text:
-            code = _OPERAND.sub(renumbered, code)
-            if (
-                not isinstance(self.template, ast.Constant)
-                or ast.literal_eval(f"({visible(code)})") != wanted
-            ):
+            code = replace(code, parts=tuple(type(p)(_OPERAND.sub(renumbered, p)) for p in code.parts))
+            if not isinstance(self.template, ast.Constant) or ast.literal_eval(f"({code.text})") != wanted:
                 raise _Unfit
         if max(named, default=-1) >= outputs + inputs:
             raise Stays("its template names an operand that it does not have")
@@ -166,10 +180,10 @@ class _Asm:
         return code, unused
 
     def _as_op(self, constraints: _Constraints, operands: list[Operand], outputs: list[str]) -> Value | None:
-        site, text = self.site, constant(self.site.flow, self.template)
+        site, text = self.site, self.site.strings.constant(self.template)
         if not isinstance(text, str) or self.is_effectful is None or any(each.unpacked for each in operands):
             return None
-        op = recognise(text, constant(site.flow, self.constraints), bool(self.is_effectful))
+        op = recognise(text, site.strings.constant(self.constraints), bool(self.is_effectful))
         is_single = isinstance(self.type, Type) and self.type.kind == "scalar"
         if (
             op is None
@@ -180,80 +194,77 @@ class _Asm:
         if any(signed(dtype) != signed(op.returns or "") for dtype in outputs):
             return None
         inputs = [
-            _as_class(site, operand.node, op.inputs[i], letter)
-            if i in op.inputs
-            else in_register(site, operand, [letter])
-            for i, (operand, letter) in enumerate(zip(operands, constraints.inputs, strict=True))
+            as_class(site, node, op.inputs[i], letter) if i in op.inputs else in_register(site, node, letter)
+            for i, ((node, _, _), letter) in enumerate(zip(operands, constraints.inputs, strict=True))
         ]
-        stand_ins = [f"_{i}_" for i in range(len(inputs))]
-        call: Any = ast.parse(op.source(stand_ins, "_dsl_"), mode="eval").body
-        order = [int(i) for i in re.findall(r"\b_(\d+)_\b", ast.unparse(call))]
-        if None in inputs or (order != list(range(len(inputs))) and site.has_effects(self.listed)):
+        if op.order != list(range(len(inputs))) and site.has_effects(self.listed):
             return None
 
-        def filled(match: re.Match[str]) -> str:
-            return site.dsl(match[2]) if match[2] else str(inputs[int(match[1])])
+        def spelled(argument: Any) -> Code:
+            if isinstance(argument, tuple):
+                return sequence(list(map(spelled, argument)))
+            if isinstance(argument, int):
+                return inputs[argument]
+            dtype = DSL_CLASS.match(argument)
+            return join(
+                "", [site.dsl(dtype[0]), argument[dtype.end() :]] if dtype else [argument.replace("'", '"')]
+            )
 
-        listed = (ast.unparse(each).replace("'", '"') for each in [*call.args, *call.keywords])
-        code = site.call(
-            f"ops.{op.op}", *(re.sub(r"\b_(\d+)_\b|_dsl_(\w+)", filled, each) for each in listed)
+        listed = (
+            fill("{}={}", name, spelled(each)) if name else spelled(each) for name, each in op.arguments
         )
-        return self._result(
-            code + "[0]" * (is_single and op.returns_tuple), [op.returns or ""] * len(outputs)
-        )
+        code = fill("{}[0]" if is_single and op.returns_tuple else "{}", site.call(f"ops.{op.op}", *listed))
+        return self._result(code, [op.returns or ""] * len(outputs))
 
     def _with_constraints(self) -> Value:
         site, of = self.site, self.type
-        operands = parts_of(self.listed)
+        if not isinstance(of, Type) or of.kind not in ("scalar", "struct"):
+            return rewritten(self._generic(site.same(self.result)))
+        if of.kind == "scalar":
+            dtype = of.dtype and site.preferred(of.dtype)
+            code = self._generic(site.dsl(dtype) if dtype else site.element(of))
+            return self._result(code if dtype else site.helper("typed", code), [dtype])
+        classes = [site.element(member) for member in of.members]
+        outputs = fill("{} * {}", sequence(classes), of.times) if of.times else sequence(classes)
+        dtypes = [member.dtype for member in of.members]
+        code = self._generic(outputs if classes else None)
+        return self._result(code, dtypes if not of.times or len(set(dtypes)) == 1 else [None])
+
+    def _generic(self, outputs: Code | None) -> Code:
+        """A call of `compat.inline_asm`, which takes all that LLVM does."""
+        site, operands = self.site, parts_of(self.listed)
         inputs = [
-            f"*{tight(site.same(node))}" if unpacked else site.operand(node) for node, _, unpacked in operands
+            fill("*{}", site.same(node).tight) if unpacked else site.operand(node)
+            for node, _, unpacked in operands
         ]
         comments = [self._comments(self.template), [], *(self._comments(each.node) for each in operands)]
-        dtypes: list[Any] = []
-        outputs: str | None
-        if not isinstance(of, Type):
-            outputs = site.same(self.result)
-        elif of.kind == "scalar":
-            dtypes = [of.dtype and site.preferred(of.dtype)]
-            outputs = of.computed or site.dsl(dtypes[0])
-        elif of.kind == "struct":
-            classes = [site.element(member) for member in of.members]
-            outputs = (
-                f"{sequence(classes)} * {of.count}" if of.count else sequence(classes) if classes else None
-            )
-            dtypes = [member.dtype for member in of.members]
-        else:
-            raise Stays(f"its result is a {of.kind}, and PTX has only scalar registers")
         arguments = (site.same(self.template), site.same(self.constraints), *inputs)
-        code = site.call(
+        return site.call(
             "compat.inline_asm", *arguments, comments=comments, outputs=outputs, pure=self._purity()
         )
-        if not isinstance(of, Type):
-            return Value(code, code, converted=True)
-        return self._result(code, dtypes if not of.count or len(set(dtypes)) == 1 else [None])
 
-    def _result(self, code: str, dtypes: list[Any]) -> Value:
+    def _result(self, code: Code, dtypes: list[Any]) -> Value:
         if not dtypes:
             return self.site.effect(code)
         if isinstance(self.type, Type) and self.type.kind == "scalar":
             return self.site.scalar(code, dtypes[0])
-        members = tuple(Value("", "", "scalar", dtype) for dtype in dtypes)
-        return Value(code, None, "results", converted=True, members=members)
+        struct = self._generic(self.site.same(self.result))
+        return Value(code, struct, "results", converted=True, members=tuple(dtypes))
 
-    def _classes(self, dtypes: list[str], is_single: bool) -> str | None:
+    def _classes(self, dtypes: list[str], is_single: bool) -> Code | None:
         classes = list(map(self.site.dsl, dtypes))
         if len(classes) > 2 and len(set(dtypes)) == 1:
-            return f"({classes[0]},) * {len(classes)}"
+            return fill("({},) * {}", classes[0], str(len(classes)))
         return None if not classes else classes[0] if is_single else sequence(classes)
 
-    def _purity(self) -> str | None:
+    def _purity(self) -> Piece | None:
         if self.is_effectful is None:
-            return f"not {tight(self.site.same(self.effects))}"
+            return fill("not {}", self.site.same(self.effects).tight)
         return None if self.is_effectful else "True"
 
     def _comments(self, node: ast.expr) -> list[str]:
         """The comments on the lines just above an argument, and last the one after it."""
-        source = self.site.rewriter.source
+        source = self.site.rewriter.text
         if node.lineno == self.site.node.lineno or not (found := dict(self.all_comments)):
             return []
         above: list[str] = []
@@ -268,7 +279,7 @@ class _Asm:
 
     @cached_property
     def all_comments(self) -> list[tuple[int, str]]:
-        return self.site.rewriter.source.comments(self.site.node)
+        return self.site.rewriter.text.comments(self.site.node)
 
 
 def _is_valid(text: str, operands: int, optional: range = range(0)) -> bool:
@@ -280,34 +291,18 @@ def _is_valid(text: str, operands: int, optional: range = range(0)) -> bool:
     return bool(expanded or not text) and not re.search(rf"\$\d*{re.escape(HOLE)}", text)
 
 
-def _as_class(site: Site, node: ast.expr, dtype: str, letter: str) -> str:
-    """An operand as exactly a `dtype`, with the bits that it has in its register."""
-    value = site.value(node, dtype)
-    if value.kind == "scalar" and value.dtype and signed(value.dtype) == signed(dtype):
-        return site.cast(node, dtype)
-    code = str(in_register(site, Operand(node, 1), [letter]))
-    # An operand that goes in as it is has only its annotation to vouch for its class.
-    is_bare = code == value.code
-    held = (value.dtype or value.declared or "") if is_bare else CARRIED[letter]
-    if held == dtype and not is_bare:
-        return code
-    if signed(held) == signed(dtype):
-        return f"{site.dsl(dtype)}({code})"
-    return f"{site.public('cula_core.compat')}.bitcast({code}, {site.dsl(dtype)})"
-
-
 def _extracted(site: Site) -> Value:
-    given = site.arguments("res container position")
-    results, index = site.value(given["container"]), site.index(given["position"])
+    result, container, position = site.arguments("res container position").values()
+    results, index, stated = site.value(container), site.index(position), site.value(result).static
+    dtype = stated.dtype if isinstance(stated, Type) and stated.kind == "scalar" else None
     if results.kind != "results":
-        raise Stays("the struct that it reads stays raw")
-    dtypes = [member.dtype for member in results.members]
-    dtype = dtypes[0] if len(set(dtypes)) == 1 else None
-    if visible(index).isdecimal() and int(visible(index)) < len(dtypes):
-        dtype = dtypes[int(visible(index))]
-    if dtype is None and isinstance(stated := site.value(given["res"]).static, Type):
-        return site.scalar(f"{results.code}[{index}]", stated.dtype, exact=False)
-    return site.scalar(f"{results.code}[{index}]", dtype)
+        code = site.call("compat.extract", site.same(container), index)
+        return site.scalar(code, dtype) if dtype else site.vector(code, None, "elements")
+    code, members = fill("{}[{}]", results.code, index), results.members
+    known = members[0] if len(set(members)) == 1 else None
+    if index.text.isdecimal() and int(index.text) < len(members):
+        known = members[int(index.text)]
+    return site.scalar(code, known) if known else site.scalar(site.helper("typed", code), dtype)
 
 
 RULES = {"llvm.inline_asm": lambda site: _Asm(site).convert(), "llvm.extractvalue": _extracted}

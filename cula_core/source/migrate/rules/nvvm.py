@@ -1,246 +1,279 @@
-"""NVVM calls become ops. A parameter is listed with its names in every release."""
+"""NVVM's calls become ops. `templates` explains the table; `matrices` has the calls for tensor cores."""
 
 import ast
 from functools import partial
 from typing import Any
 
-from cula_core.source.migrate.site import Site, is_none
-from cula_core.source.migrate.values import Stays, Value, is_float, signed, unsigned
+from cula_core.source.editing.code import fill, sequence
+from cula_core.source.lint import forms
+from cula_core.source.migrate.rules import templates
+from cula_core.source.migrate.rules.templates import Template, arguments, op_call, written
+from cula_core.source.migrate.site import Site, quoted
+from cula_core.source.migrate.values import Stays, Value
 
-# The calls that take nothing, with the op's arguments.
-_PLAIN = {
-    "cp_async_commit_group": ("cp_async_commit_group",),
-    "cp_async_bulk_commit_group": ("cp_async_bulk_commit_group",),
-    "fence_mbarrier_init": ("fence_mbarrier_init",),
-    "griddepcontrol_wait": ("griddepcontrol", '"wait"'),
-    "griddepcontrol_launch_dependents": ("griddepcontrol", '"launch_dependents"'),
+_INTEGER_OPS = {name: (name.lower(), "signed") for name in ("ADD", "AND", "OR", "XOR", "MIN", "MAX")} | {
+    "UMIN": ("min", "unsigned"),
+    "UMAX": ("max", "unsigned"),
+}
+_ATOMIC_OPS = _INTEGER_OPS | {"FADD": ("add", "signed"), "EXCH": ("exch", "signed")}
+_ATOMIC_OPS |= {"INC": ("inc", "unsigned"), "DEC": ("dec", "unsigned")}
+_REDUCTIONS = _INTEGER_OPS | {"FMIN": ("min", "signed"), "FMAX": ("max", "signed")}
+_RED_TYPES = {
+    **dict.fromkeys(("S32", "S64", "B32", "B64", "F32", "F64"), "signed"),
+    **dict.fromkeys(("U32", "U64"), "unsigned"),
+}
+_WIDE = {"clock64": "Int64", "globaltimer": "Int64"}
+_WAIT = "({addr:shared}, {phase}, sem={order:word}, scope={scope:word}) -> Boolean"
+_ARRIVE = "sem={order:word}, scope={scope:word})"
+_HINT = "cache_policy={l2_cache_hint}"
+_TILE = "{tma_descriptor:pointer}, {coordinates:same}"
+
+_ARITHMETIC: dict[str, Template] = {
     **{
-        f"fence_{sem}_{scope}": ("fence", f'"{sem}"', f'scope="{scope}"')
+        f"{name}(..., a, b, *, c, ftz, nan, abs)": f"{name}({{a}}, {{b}}, {{c}}, ftz={{ftz:flag}}, nan={{nan:flag}}, "
+        "abs={abs:flag}) -> Float32"
+        for name in ("fmin", "fmax")
+    },
+    **{
+        f"{name}(..., src, *, ftz)": f"{op}({{src:signed}}, ftz={{ftz:flag}}) -> like"
+        for name, op in {"sin": "sin", "cos": "cos", "ex2": "ex2", "log2": "lg2", "rsqrt": "rsqrt"}.items()
+    },
+    "fabs(..., value, *, ftz)": "fabs({value:signed}, ftz={ftz:flag}) -> like",
+    "rcp_approx_ftz_f(..., arg)": "rcp({arg}, ftz=True) -> Float32",
+    "fma(..., a, b, c, rnd, *, ftz)": "fma({a:signed}, {b:signed}, {c:signed}, rnd={rnd:word}, ftz={ftz:flag}) -> like",
+    "prmt(..., lo, selector, mode, *, hi)": "prmt({lo}, {hi|0}, {selector}, mode={mode:word}) -> Int32",
+    "convert_float_to_tf32/cvt_float_to_tf32(..., src, rnd, *, sat, relu)": (
+        "cvt_tf32({src}, rnd={rnd:word}, satfinite={sat:saturation}, relu={relu:flag}) -> Int32"
+    ),
+}
+_WARP: dict[str, Template] = {
+    "redux_sync(..., val, kind, mask_and_clamp, *, abs, nan)": (
+        "kind",
+        {
+            name: f'redux({{val:{sign}}}, op="{op}", abs={{abs:flag}}, nan={{nan:flag}}, '
+            "membermask={mask_and_clamp}) -> like"
+            for name, (op, sign) in _REDUCTIONS.items()
+        },
+    ),
+    "vote_sync(..., mask, pred, kind)": (
+        "kind",
+        {
+            mode: f'vote({{pred}}, mode="{mode}", membermask={{mask}}) -> {"Int32" if mode == "ballot" else "Boolean"}'
+            for mode in ("any", "all", "uni", "ballot")
+        },
+    ),
+    "vote_ballot_sync(..., mask, pred)": 'vote({pred}, mode="ballot", membermask={mask}) -> Int32',
+    "match_sync(..., thread_mask, val, kind)": (
+        "kind",
+        {"any": "match_sync({val}, membermask={thread_mask}) -> Int32"},
+    ),
+    "elect_sync(..., *, membermask)": "elect_sync(mask={membermask}) -> Boolean",
+    "bar_warp_sync(mask)": "bar_warp_sync({mask})",
+    "nanosleep(duration)": "nanosleep({duration})",
+    "exit()": "exit_thread()",
+    **{
+        f"read_ptx_sreg_{name}(...)": f'special_register("{name}") -> {_WIDE.get(name, "Int32")}'
+        for name in map(ast.literal_eval, forms.choices_of("special_register", "name") or ())
+    },
+}
+_SYNCHRONISATION: dict[str, Template] = {
+    "barrier0()": "barrier_sync(0)",
+    "barrier(*, barrier_id, number_of_threads)": "barrier_sync({barrier_id|0}, {number_of_threads})",
+    "barrier_arrive(number_of_threads, *, barrier_id)": "barrier_arrive({barrier_id|0}, {number_of_threads})",
+    # Whether these two are aligned by default differs between releases, so the call must say.
+    "barrier_cta_sync(barrier_id, aligned, *, thread_count)": (
+        "barrier_sync({barrier_id}, {thread_count}, aligned={aligned:aligned})"
+    ),
+    "barrier_cta_arrive(barrier_id, thread_count, aligned)": (
+        "barrier_arrive({barrier_id}, {thread_count}, aligned={aligned:aligned})"
+    ),
+    "cluster_arrive(*, aligned)": "barrier_cluster_arrive(aligned={aligned:aligned|False})",
+    "cluster_arrive_relaxed(*, aligned)": 'barrier_cluster_arrive(sem="relaxed", aligned={aligned:aligned|False})',
+    "cluster_wait(*, aligned)": "barrier_cluster_wait(aligned={aligned:aligned|False})",
+    "memory_barrier(scope)": 'fence("sc", scope={scope:word})',
+    **{
+        f"fence_{sem}_{scope}()": f'fence("{sem}", scope="{scope}")'
         for sem in ("acq_rel", "sc")
         for scope in ("cta", "cluster", "gpu", "sys")
     },
+    "fence_sync_restrict(order)": 'fence({order:word}, scope="cluster", sync_restrict=True)',
+    "fence_mbarrier_init()": "fence_mbarrier_init()",
+    "fence_proxy(kind, *, space)": (
+        "kind",
+        {
+            "alias": 'fence_proxy("alias")',
+            "async_": 'fence_proxy("async")',
+            "async_global": 'fence_proxy("async", space="global")',
+            "async_shared": 'fence_proxy("async", space={space:word|"shared"})',
+        },
+    ),
+    "fence_proxy_release(scope)": 'fence_tensormap("release", scope={scope:word})',
+    "fence_proxy_acquire(scope, addr, size)": 'fence_tensormap("acquire", {addr:pointer}, scope={scope:word})',
+    "griddepcontrol(kind)": "griddepcontrol({kind:word})",
+    "griddepcontrol_wait()": 'griddepcontrol("wait")',
+    "griddepcontrol_launch_dependents()": 'griddepcontrol("launch_dependents")',
+    "setmaxregister(reg_count, action)": "setmaxnreg({action:word}, {reg_count:same})",
+    "mbarrier_init/mbarrier_init_shared(addr, count)": "mbarrier_init({addr:shared}, {count})",
+    "mbarrier_arrive/mbarrier_arrive_shared(..., addr, *, count, scope, relaxed)": (
+        "mbarrier_arrive({addr:pointer}, count={count}, sem={relaxed:relaxed}, scope={scope:word}) -> unused"
+    ),
+    "mbarrier_arrive_expect_tx/mbarrier_arrive_expect_tx_shared(addr, txcount, *, scope, relaxed)": (
+        "mbarrier_arrive({addr:pointer}, expect_tx={txcount}, sem={relaxed:relaxed}, scope={scope:word}) -> unused"
+    ),
+    "mbarrier_expect_tx(addr, txcount, *, scope)": "mbarrier_expect_tx({addr:pointer}, {txcount}, scope={scope:word})",
+    "mbarrier_txn(addr, count, kind, *, scope, order)": (
+        "kind",
+        {
+            "ARRIVE": "mbarrier_arrive({addr:pointer}, count={count}, " + _ARRIVE,
+            "ARRIVE_EXPECT_TX": "mbarrier_arrive({addr:pointer}, expect_tx={count}, " + _ARRIVE,
+            "EXPECT_TX": "mbarrier_expect_tx({addr:pointer}, {count}, scope={scope:word})",
+        },
+    ),
+    "mbarrier_wait_parity(..., addr, phase, kind, *, scope, order)": (
+        "kind",
+        {"TRY": "mbarrier_try_wait" + _WAIT, "TEST": "mbarrier_test_wait" + _WAIT},
+    ),
+    "mbarrier_try_wait_parity_timelimit(..., addr, phase, time_limit, *, scope, order)": (
+        "mbarrier_try_wait" + _WAIT.replace("{phase}", "{phase}, time_limit={time_limit}")
+    ),
 }
-_ATOMIC = {name: name for name in ("add", "and", "or", "xor", "exch", "min", "max")}
-_ATOMIC |= {"fadd": "add", "umin": "min", "umax": "max", "inc": "inc", "dec": "dec"}
-_MMA_KINDS = {"f16": "f16", "tf32": "tf32", "f8f6f4": "f8f6f4", "int8": "i8", "i8": "i8"}
-
-
-def _word(site: Site, node: ast.expr | None, known: Any = None) -> str | None:
-    """An enum's member as the string that an op takes. `known` maps the members that have one."""
-    if node is None:
-        return None
-    member = site.member(node).removeprefix("shape_")
-    if known is not None and member not in known:
-        raise Stays(f"the op has no form for `{member.upper()}`")
-    return f'"{known[member] if isinstance(known, dict) else member}"'
-
-
-def _flag(site: Site, node: ast.expr | None) -> str | None:
-    if node is None or isinstance(node, ast.Constant):
-        return "True" if node and node.value else None
-    return f"bool({site.same(node)})"
-
-
-def _group(site: Site, node: ast.expr | None) -> str | None:
-    return "2" if node and _word(site, node, ("cta_1", "cta_2")) == '"cta_2"' else None
-
-
-def _optional(site: Site, node: ast.expr | None) -> str | None:
-    """An operand that may be written `x if condition else None`."""
-    if isinstance(node, ast.IfExp) and is_none(node.orelse):
-        parts = [(node.body, site.operand(node.body)), (node.test, site.same(node.test))]
-        return site.rewriter.source.piece(node, parts)
-    return site.operand(node) if node else None
-
-
-def _address(site: Site, node: ast.expr, space: str | None = None) -> str:
-    value = site.value(node)
-    if value.kind == "pointer" or (value.kind == "address" and value.space == space):
-        return value.code
-    raise Stays("the source does not show the address or the `cute.Pointer` behind its LLVM pointer")
-
-
-def _plain(name: str, site: Site) -> Value:
-    site.arguments("")
-    op, *arguments = _PLAIN[name]
-    return site.effect(site.call(f"ops.{op}", *arguments))
-
-
-def _extremum(name: str, site: Site) -> Value:
-    given = site.arguments("a b", "c ftz nan abs", typed=True)
-    if "Float32" not in (site.value(given[each]).dtype for each in "ab"):
-        raise Stays("the source does not show that its operands are Float32")
-    operands = filter(None, (_optional(site, given[each]) for each in "abc"))
-    flags = {each: _flag(site, given[each]) for each in ("ftz", "nan", "abs")}
-    return site.scalar(site.call(f"ops.{name}", *operands, **flags), "Float32")  # type: ignore[arg-type]
-
-
-def _atomic(site: Site) -> Value:
-    given = site.arguments("op ptr a", "mem_order syncscope", typed=True)
-    op, value = site.member(given["op"]), site.value(given["a"])
-    if value.kind != "scalar" or value.dtype is None or is_float(value.dtype) != (op == "fadd"):
-        raise Stays("the source does not show the type of its operand, or the op has no such form")
-    dtype = (unsigned if op in ("umin", "umax", "inc", "dec") else signed)(value.dtype)
-    code = site.call(
-        "ops.atom",
-        _address(site, given["ptr"]),
-        site.cast(given["a"], dtype),
-        op=_word(site, given["op"], _ATOMIC),
-        sem=_word(site, given["mem_order"], ("relaxed", "acquire", "release", "acq_rel")),
-        scope=_word(site, given["syncscope"]),
-    )
-    return site.scalar(code, dtype)
-
-
-def _aligned(site: Site, node: ast.expr | None) -> str | None:
-    """Ops are aligned unless told otherwise, and NVVM's calls the other way round."""
-    flag = _flag(site, node)
-    return None if flag == "True" else flag or "False"
-
-
-def _barrier(site: Site) -> Value:
-    given = site.arguments("barrier_id", "thread_count aligned")
-    if given["aligned"] is None:
-        raise Stays("whether it is aligned by default differs between releases")
-    operands = filter(None, (_optional(site, given[each]) for each in ("barrier_id", "thread_count")))
-    return site.effect(site.call("ops.barrier_sync", *operands, aligned=_aligned(site, given["aligned"])))
-
-
-def _cluster(op: str, sem: str | None, site: Site) -> Value:
-    aligned = _aligned(site, site.arguments("", "aligned")["aligned"])
-    return site.effect(site.call(f"ops.barrier_cluster_{op}", sem=sem, aligned=aligned))
-
-
-def _membar(site: Site) -> Value:
-    return site.effect(site.call("ops.fence", '"sc"', scope=_word(site, site.arguments("scope")["scope"])))
-
-
-def _tcgen05_word(op: str, known: Any, site: Site) -> Value:
-    return site.effect(site.call(f"ops.{op}", str(_word(site, site.arguments("kind")["kind"], known))))
-
-
-def _with_count(site: Site, before: str, after: str, keywords: str) -> dict[str, Any]:
-    """Some builds take `num` between the two groups of parameters."""
-    call: Any = site.node
-    has_count = len(call.args) > len(f"{before} {after}".split()) or any(
-        k.arg == "num" for k in call.keywords
-    )
-    return site.arguments(f"{before} {'num' * has_count} {after}", keywords)
-
-
-def _load(site: Site) -> Value:
-    given = _with_count(site, "res shape", "tmem_addr", "pack")
-    result, shape = site.type(given["res"], "scalar", "vector"), _word(site, given["shape"])
-    registers = {'"32x32b"': 1, '"16x64b"': 1, '"16x128b"': 2, '"16x256b"': 4}.get(str(shape))
-    if registers is None or result.dtype not in ("Int32", "Float32"):
-        raise Stays("only loads of 32-bit registers without a half-split offset are converted")
-    num = result.count or "1"
-    code = site.call(
-        "ops.tcgen05_ld",
-        _address(site, given["tmem_addr"], "tmem"),
-        num=num if registers == 1 else f"({num}) // {registers}",
-        shape=shape,
-        dtype=site.dsl("Float32") if result.dtype == "Float32" else None,
-        pack=_flag(site, given["pack"]),
-    )
-    if result.kind == "scalar":
-        return site.scalar(f"{code}[0]", result.dtype)
-    site.require_current_place()
-    return site.vector(site.layout(f"{site.public('cula_core.ops')}.tensor_ssa", [code]), result.dtype)
-
-
-def _store(site: Site) -> Value:
-    given = _with_count(site, "shape", "tmem_addr val/r", "unpack")
-    values, is_scalar = site.operand(given["val"]), site.value(given["val"]).kind == "scalar"
-    code = site.call(
-        "ops.tcgen05_st",
-        _address(site, given["tmem_addr"], "tmem"),
-        f"({values},)" if is_scalar else _registers(site, given["val"]),
-        shape=_word(site, given["shape"], ("32x32b", "16x64b", "16x128b", "16x256b")),
-        unpack=_flag(site, given["unpack"]),
-    )
-    return site.effect(code)
-
-
-def _registers(site: Site, node: ast.expr) -> str:
-    code = site.operand(node)
-    return code if site.value(node).kind == "vector" else f"{site.public('cula_core.compat')}.flat({code})"
-
-
-def _copy(site: Site) -> Value:
-    given = site.arguments("shape taddr smem_desc", "group/cta_group")
-    operands = (_address(site, given["taddr"], "tmem"), site.operand(given["smem_desc"]))
-    shape = _word(site, given["shape"], ("128x256b", "4x256b", "128x128b"))
-    return site.effect(
-        site.call("ops.tcgen05_cp", *operands, shape=shape, cta_group=_group(site, given["group"]))
-    )
-
-
-def _with_group(op: str, parameters: str, space: str, site: Site) -> Value:
-    *operands, group = site.arguments(parameters, "group").values()
-    codes = [site.operand(each) if i else _address(site, each, space) for i, each in enumerate(operands)]
-    return site.effect(site.call(f"ops.{op}", *codes, cta_group=_group(site, group)))
-
-
-def _mma_operands(site: Site, given: dict[str, Any]) -> tuple[list[str], dict[str, Any]]:
-    a = site.value(given["a"])
-    in_tmem = a.kind in ("address", "pointer")
-    operands = [
-        _address(site, given["d"], "tmem"),
-        _address(site, given["a"], "tmem") if in_tmem else site.operand(given["a"]),
-        *(site.operand(given[each]) for each in ("b", "idesc", "enable_input_d")),
-    ]
-    return operands, {"kind": _word(site, given["kind"], _MMA_KINDS), "a_from": '"tmem"' if in_tmem else None}
-
-
-_MATRICES = "d/matrix_d a/matrix_a b/matrix_b idesc enable_input_d"
-
-
-def _mma(site: Site) -> Value:
-    given = site.arguments(f"kind/mma_kind cta_group {_MATRICES}", "disable_output_lane/write_disable_mask")
-    operands, keywords = _mma_operands(site, given)
-    mask = given["disable_output_lane"] and _registers(site, given["disable_output_lane"])
-    keywords |= {"cta_group": _group(site, given["cta_group"]), "disable_output_lane": mask}
-    return site.effect(site.call("ops.tcgen05_mma", *operands, **keywords))
-
-
-def _mma_ws(site: Site) -> Value:
-    optional = "collector_b_buffer collector_op zero_col_mask/col_b_zero_mask"
-    given = site.arguments(f"kind/mma_kind {_MATRICES}", optional)
-    operands, keywords = _mma_operands(site, given)
-    parts = [given["collector_b_buffer"], given["collector_op"]]
-    if any(part and not site.value(part).static for part in parts):
-        codes = (site.same(part) if part else "None" for part in parts)
-        keywords["collector"] = f"{site.public('cula_core.compat')}.collector({', '.join(codes)})"
-    elif any(parts):
-        buffer, use = (
-            site.member(p) if p else default for p, default in zip(parts, ("b0", "discard"), strict=True)
-        )
-        keywords["collector"] = f'"{buffer}::{use}"'
-    keywords["zero_column_mask"] = _optional(site, given["zero_col_mask"])
-    return site.effect(site.call("ops.tcgen05_mma_ws", *operands, **keywords))
-
-
-_RULES = {
-    **{name: partial(_plain, name) for name in _PLAIN},
-    **{name: partial(_extremum, name) for name in ("fmin", "fmax")},
-    "atomicrmw": _atomic,
-    "barrier_cta_sync": _barrier,
-    "cluster_arrive": partial(_cluster, "arrive", None),
-    "cluster_arrive_relaxed": partial(_cluster, "arrive", '"relaxed"'),
-    "cluster_wait": partial(_cluster, "wait", None),
-    "memory_barrier": _membar,
-    "tcgen05_alloc": partial(_with_group, "tcgen05_alloc", "addr n_cols", "shared"),
-    "tcgen05_dealloc": partial(_with_group, "tcgen05_dealloc", "taddr/tmem_addr n_cols", "tmem"),
-    "tcgen05_commit": partial(_with_group, "tcgen05_commit", "addr", "shared"),
-    "tcgen05_commit_arrive": partial(_with_group, "tcgen05_commit", "addr", "shared"),
-    "tcgen05_relinquish_alloc_permit": partial(_with_group, "tcgen05_relinquish", "", ""),
-    "tcgen05_fence": partial(_tcgen05_word, "tcgen05_fence", ("before_thread_sync", "after_thread_sync")),
-    "tcgen05_wait": partial(_tcgen05_word, "tcgen05_wait", {"load": "ld", "store": "st"}),
-    "tcgen05_ld": _load,
-    "tcgen05_st": _store,
-    "tcgen05_cp": _copy,
-    "tcgen05_mma": _mma,
-    "tcgen05_mma_ws": _mma_ws,
+_MEMORY: dict[str, Template] = {
+    "atomicrmw(..., op, ptr, a, *, mem_order, syncscope)": (
+        "op",
+        {
+            name: f'atom({{ptr:pointer}}, {{a:{sign}}}, op="{op}", sem={{mem_order:word}}, '
+            "scope={syncscope:word}) -> like"
+            for name, (op, sign) in _ATOMIC_OPS.items()
+        },
+    ),
+    "red(op, type_, a, b, *, mem_order, mem_scope)": (
+        "type_",
+        {
+            name: f"red({{a:pointer}}, {{b:{sign}}}, op={{op:word}}, sem={{mem_order:word}}, scope={{mem_scope:word}})"
+            for name, sign in _RED_TYPES.items()
+        },
+    ),
+    "prefetch_tensormap(tma_descriptor)": 'prefetch({tma_descriptor:pointer}, kind="tensormap")',
+    "store_async(addr, value, mbarrier)": "st_async({addr:pointer}, {value:registers}, {mbarrier:pointer})",
+    "cp_async_shared_global(dst, src, size, modifier, *, cp_size)": (
+        "cp_async({dst:shared}, {src:pointer}, size={size:same}, cop={modifier:word}, src_size={cp_size})"
+    ),
+    "cp_async_commit_group()": "cp_async_commit_group()",
+    "cp_async_wait_group(n)": "cp_async_wait_group({n:same})",
+    "cp_async_mbarrier_arrive/cp_async_mbarrier_arrive_shared(addr, *, noinc)": (
+        "cp_async_mbarrier_arrive({addr:shared}, noinc={noinc:flag})"
+    ),
+    "cp_async_bulk_commit_group()": "cp_async_bulk_commit_group()",
+    "cp_async_bulk_wait_group(group, *, read)": "cp_async_bulk_wait_group({group:same}, read={read:flag})",
+    "cp_async_bulk_prefetch(src_mem, size, *, l2_cache_hint)": (
+        f"cp_async_bulk_prefetch({{src_mem:pointer}}, {{size}}, {_HINT})"
+    ),
+    "cp_async_bulk_global_shared_cta(dst_mem, src_mem, size, *, l2_cache_hint)": (
+        f"cp_async_bulk({{dst_mem:pointer}}, {{src_mem:pointer}}, {{size}}, {_HINT})"
+    ),
+    "cp_async_bulk_shared_cluster_global/cp_async_bulk_shared_cluster_shared_cta"
+    "(dst_mem, src_mem, mbar, size, *, multicast_mask, l2_cache_hint)": (
+        "cp_async_bulk({dst_mem:pointer}, {src_mem:pointer}, {size}, {mbar:pointer}, multicast={multicast_mask}, "
+        f"{_HINT})"
+    ),
+    "cp_async_bulk_tensor_shared_cluster_global"
+    "(dst_mem, tma_descriptor, coordinates, mbar, im2col_offsets, *, multicast_mask, l2_cache_hint, group)": (
+        f"tma_load({{dst_mem:pointer}}, {_TILE}, {{mbar:pointer}}, {{im2col_offsets:empty}}, "
+        f"multicast={{multicast_mask}}, {_HINT}, cta_group={{group:word}})"
+    ),
+    "cp_async_bulk_tensor_global_shared_cta(tma_descriptor, src_mem, coordinates, *, l2_cache_hint)": (
+        f"tma_store({_TILE}, {{src_mem:shared}}, {_HINT})"
+    ),
+    "cp_async_bulk_tensor_reduce(tma_descriptor, src_mem, red_kind, coordinates, *, l2_cache_hint)": (
+        f"tma_store({_TILE}, {{src_mem:shared}}, op={{red_kind:word}}, {_HINT})"
+    ),
+    "cp_async_bulk_tensor_prefetch(tma_descriptor, coordinates, im2col_offsets, *, l2_cache_hint)": (
+        f"tma_prefetch({_TILE}, {{im2col_offsets:empty}}, {_HINT})"
+    ),
+    "clusterlaunchcontrol_try_cancel(addr/smem_address, mbar/mbarrier, *, multicast)": (
+        "clusterlaunchcontrol_try_cancel({addr:shared}, {mbar:shared}, multicast={multicast:flag})"
+    ),
 }
-RULES = {f"nvvm.{name}": rule for name, rule in _RULES.items()}
+
+
+def _prefetch(site: Site) -> Value:
+    given = arguments(site, "addr, *, cache_level, tensormap")
+    if given["cache_level"] and not given["tensormap"]:
+        return written(site, "prefetch({addr:pointer}, kind={cache_level:word})", given)
+    if site.strings.constant(given["tensormap"]) is not True:
+        raise Stays("the source does not show what it prefetches")
+    return written(site, 'prefetch({addr:pointer}, kind="tensormap")', given)
+
+
+def _shuffle(site: Site) -> Value:
+    """NVVM packs the width of a segment and the last lane into one number."""
+    given = arguments(site, "..., thread_mask, val, offset, mask_and_clamp, kind")
+    mode, packed = site.member(given["kind"]), site.number(given["mask_and_clamp"])
+    widths = {(32 - width) << 8 | (0 if mode == "up" else 31): width for width in (2, 4, 8, 16, 32)}
+    if packed not in widths:
+        raise Stays(f"the op has no form for a mask and clamp of {packed}")
+    width = f"width={widths[packed]}, " * (widths[packed] != 32)
+    return written(
+        site,
+        f'shfl({{val:signed}}, {{offset}}, mode="{mode}", {width}membermask={{thread_mask}}) -> like',
+        given,
+    )
+
+
+def _rounded(op: str, site: Site) -> Value:
+    """Without a rounding mode, the assembler may fuse the instruction with its neighbour."""
+    given = arguments(site, "..., lhs, rhs, *, rnd, ftz")
+    rounding = "rnd={rnd:word}" if given["rnd"] and site.member(given["rnd"]) != "NONE" else "fuse=True"
+    return written(site, f"{op}({{lhs:signed}}, {{rhs:signed}}, {rounding}, ftz={{ftz:flag}}) -> like", given)
+
+
+def _mapa(site: Site) -> Value:
+    given = arguments(site, "res, a, b")
+    space = site.type(given["res"], "pointer").space
+    if space not in ("shared", "shared::cluster"):
+        raise Stays("the op gives only addresses in the cluster's shared memory")
+    code = op_call(site, "mapa({a:shared}, {b})", given)
+    return Value(code, site.helper("llvm_pointer", code, quoted(space)), "pointer", converted=True)
+
+
+def _packed(fmt: str | None, site: Site) -> Value:
+    """Two floats as a narrower pair. NVVM takes the high one first."""
+    given: dict[str, Any] = arguments(
+        site, f"dst, a/src_hi, b/src_lo, {'' if fmt else 'dst_ty,'} rnd, *, sat, relu"
+    )
+    if fmt is None:
+        element = site.module.path(getattr(given["dst_ty"], "value", site.node)) or ""
+        fmt = {"Float8E4M3FN": "e4m3x2", "Float8E5M2": "e5m2x2"}.get(element.rpartition(".")[2])
+    if fmt is None:
+        raise Stays("the source does not show which format it converts to")
+    to = site.type(given["dst"], "scalar", "vector")
+    options = "rnd={rnd:word}, satfinite={sat:saturation|False}, relu={relu:flag}"
+    code = op_call(site, f'pack({{b}}, {{a}}, fmt="{fmt}", {options})', given)
+    bits = site.helper("register", code, quoted("h")) if fmt.startswith("e") else code
+    code = site.helper("bitcast", bits, site.element(to), fill("shape={}", sequence(to.shape)))
+    return site.vector(code, to.dtype) if to.shape else site.scalar(code, to.dtype)
+
+
+def _fence(site: Site) -> Value:
+    given = arguments(site, "ordering, *, syncscope")
+    sem = {"seq_cst": "sc", "acq_rel": "acq_rel", "acquire": "acquire", "release": "release"}
+    scopes = {"block": "cta", "cluster": "cluster", "device": "gpu", "": "sys"}
+    scope = scopes.get(site.strings.constant(given["syncscope"]) if given["syncscope"] else "")
+    if scope is None or site.member(given["ordering"]) not in sem:
+        raise Stays("the source does not show an ordering and a scope that the op has")
+    return written(site, f'fence("{sem[site.member(given["ordering"])]}", scope="{scope}")', given)
+
+
+RULES = {
+    **templates.rules("nvvm", _ARITHMETIC | _WARP | _SYNCHRONISATION | _MEMORY),
+    **templates.rules("llvm", {"intr_trap()": "trap()"}),
+    "llvm.fence": _fence,
+    "nvvm.prefetch": _prefetch,
+    "nvvm.shfl_sync": _shuffle,
+    "nvvm.addf": partial(_rounded, "add"),
+    "nvvm.subf": partial(_rounded, "sub"),
+    **dict.fromkeys(("nvvm.mapa", "nvvm.mapa_shared_cluster"), _mapa),
+    "nvvm.convert_f32x2_to_f16x2": partial(_packed, "f16x2"),
+    "nvvm.convert_f32x2_to_bf16x2": partial(_packed, "bf16x2"),
+    "nvvm.convert_f32x2_to_f8x2": partial(_packed, None),
+}

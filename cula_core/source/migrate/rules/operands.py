@@ -3,10 +3,10 @@
 import ast
 from typing import NamedTuple
 
+from cula_core.source.editing.code import Code, fill
 from cula_core.source.lint.instructions import CARRIED
-from cula_core.source.migrate.code import tight
-from cula_core.source.migrate.site import Site
-from cula_core.source.migrate.values import WIDTHS, is_float
+from cula_core.source.migrate.site import Site, quoted
+from cula_core.source.migrate.values import WIDTHS, is_float, signed
 
 
 class Operand(NamedTuple):
@@ -34,24 +34,39 @@ def operands_of(node: ast.expr, count: int) -> list[Operand] | None:
     return [part._replace(size=rest) if part.unpacked else part for part in parts]
 
 
-def in_register(site: Site, operand: Operand, letters: list[str]) -> str | None:
-    """The code for an operand as a DSL value of its register's class, or None for a list of mixed letters."""
-    node = operand.node
-    if operand.unpacked:
-        if len(set(letters)) != 1 or not isinstance(node, (ast.ListComp, ast.GeneratorExp)):
-            return None
-        parts = [(node.elt, in_register(site, Operand(node.elt, 1), letters) or "")]
-        for loop in node.generators:
-            parts += ((each, site.same(each)) for each in (loop.iter, *loop.ifs))
-        return f"*{site.rewriter.source.piece(node, parts)}"
-    value, letter = site.value(node), letters[0]
-    dtype = value.dtype if value.kind == "scalar" else value.declared if value.kind == "unknown" else None
-    if fits(dtype, letter):
+def in_register(site: Site, node: ast.expr, letter: str) -> Code:
+    """An operand as a DSL value of a class that fits its register."""
+    value = site.value(node)
+    if value.kind == "scalar" and fits(value.dtype, letter):
         return value.code
     if value.kind in ("pointer", "integer") and letter in "rl":
-        address = f"{tight(value.code)}.toint()" if value.kind == "pointer" else value.code
-        return f"{site.dsl(CARRIED[letter])}({address})"
-    return f'{site.public("cula_core.compat")}.register({site.operand(node)}, "{letter}")'
+        address = fill("{}.toint()", value.code.tight) if value.kind == "pointer" else value.code
+        return fill("{}({})", site.dsl(CARRIED[letter]), address)
+    return site.helper("register", site.operand(node), quoted(letter))
+
+
+def in_registers(site: Site, node: ast.expr, letters: list[str]) -> Code | None:
+    """A list of operands, unpacked, or None unless it is a comprehension whose registers are alike."""
+    if len(set(letters)) != 1 or not isinstance(node, (ast.ListComp, ast.GeneratorExp)):
+        return None
+    parts = [(node.elt, in_register(site, node.elt, letters[0]))]
+    for loop in node.generators:
+        parts += ((each, site.same(each)) for each in (loop.iter, *loop.ifs))
+    return fill("*{}", site.rewriter.text.piece(node, parts))
+
+
+def as_class(site: Site, node: ast.expr, dtype: str, letter: str) -> Code:
+    """An operand as exactly a `dtype`, with the bits that it has in its register."""
+    value = site.value(node, dtype)
+    if value.kind == "scalar" and value.dtype and signed(value.dtype) == signed(dtype):
+        return site.cast(node, dtype)
+    code = in_register(site, node, letter)
+    held = value.dtype if code == value.code else CARRIED[letter]
+    if held == dtype:
+        return code
+    if signed(held or "") == signed(dtype):
+        return fill("{}({})", site.dsl(dtype), code)
+    return site.helper("bitcast", code, site.dsl(dtype))
 
 
 def parts_of(node: ast.expr) -> list[Operand]:

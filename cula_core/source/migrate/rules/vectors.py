@@ -1,34 +1,38 @@
-"""Vectors. They stay vectors, as `TensorSSA`s, so that the callers of a wrapper need not change."""
+"""Vectors, which become `TensorSSA`s."""
 
 import ast
 from dataclasses import replace
+from functools import partial
 
-from cula_core.source.migrate.literals import constant
+from cula_core.source.editing.code import Code, fill, plain, sequence
 from cula_core.source.migrate.rules.arithmetic import number_of
 from cula_core.source.migrate.site import Site
-from cula_core.source.migrate.values import Stays, Value
+from cula_core.source.migrate.values import Number, Stays, Value, signed
 
 
-def _position(site: Site, given: dict[str, ast.expr]) -> str:
+def _position(site: Site, given: dict[str, ast.expr]) -> Code:
     if "position" in given:
         node = given["position"]
-        if site.rewriter.references.get(getattr(node, "func", node)) == "arith.constant":
-            return site.same(number_of(Site(site.rewriter, node)))
+        if constant := site.inner(node, "arith.constant"):
+            return site.same(number_of(constant))
         number = site.value(node).static
-        return number if isinstance(number, str) else site.operand(node)
-    if getattr(given["dynamic_position"], "elts", None) != []:
+        return plain(number.text) if isinstance(number, Number) else site.operand(node)
+    if site.items(given["dynamic_position"]):
         raise Stays("only a position that is known while tracing is converted")
     return site.index(given["static_position"])
 
 
-def _element(site: Site, given: dict[str, ast.expr]) -> Value:
-    site.require_current_place()
-    vector = site.value(given["vector"])
-    flat = f"{site.public('cula_core.compat')}.flat({site.operand(given['vector'])})"
-    return site.scalar(f"{flat}[{_position(site, given)}]", vector.dtype if vector.kind == "vector" else None)
+def _extracted(parameters: str, site: Site) -> Value:
+    given = site.arguments(parameters)
+    code = site.call("compat.extract", site.operand(given["vector"]), _position(site, given))
+    dtype = site.value(given["vector"]).dtype
+    if "position" in given:
+        return site.scalar(code, dtype and signed(dtype))
+    return site.vector(code, dtype and signed(dtype), "elements")  # it is a row, if the vector has rows
 
 
-def _inserted(site: Site, given: dict[str, ast.expr]) -> Value:
+def _inserted(parameters: str, site: Site) -> Value:
+    given = site.arguments(parameters)
     site.keep_order(given["vector"], given.get("position") or given["static_position"], given["value"])
     arguments = (site.operand(given["vector"]), _position(site, given), site.operand(given["value"]))
     value = site.vector(site.call("compat.insert", *arguments), site.value(given["vector"]).dtype)
@@ -37,7 +41,7 @@ def _inserted(site: Site, given: dict[str, ast.expr]) -> Value:
 
 def _slice(site: Site) -> Value:
     _, vector, offsets, sizes, strides = site.arguments("result vector/source offsets sizes strides").values()
-    if [constant(site.flow, each) for each in getattr(strides, "elts", ())] != [1]:
+    if site.strings.constant(strides) != (1,):
         raise Stays("only a stride of 1 is converted")
     code = site.call("compat.subvector", site.operand(vector), site.index(offsets), site.index(sizes))
     return site.vector(code, site.value(vector).dtype)
@@ -46,33 +50,38 @@ def _slice(site: Site) -> Value:
 def _from_elements(site: Site) -> Value:
     result, elements = site.arguments("result/dest elements").values()
     of = site.type(result, "vector")
+    if len(of.shape) > 1:
+        raise Stays("only one dimension is converted")
     return site.vector(site.call("compat.from_elements", site.same(elements)), of.dtype)
+
+
+def _shaped(function: str, site: Site) -> Value:
+    result, node = site.arguments("result/vector/aggregate source/input").values()
+    of = site.type(result, "vector")
+    return site.vector(site.call(f"compat.{function}", site.operand(node), sequence(of.shape)), of.dtype)
 
 
 def _zeros(site: Site) -> Value:
     """An undefined vector may hold anything, so it may hold zeros."""
     of = site.type(site.arguments("res")["res"], "vector")
-    placement = [f"{name}={code}" for name, code in site.placement.items()]
-    full = f"{site.public('cutlass.cute')}.full"
-    return site.vector(site.layout(full, [f"({of.count},)", "0", site.element(of), *placement]), of.dtype)
+    return site.vector(
+        site.call("compat.broadcast", fill("{}(0)", site.element(of)), sequence(of.shape)), of.dtype
+    )
 
+
+_AT = "dynamic_position static_position"
 
 RULES = {
-    "vector.extract": lambda site: _element(
-        site, site.arguments("vector/source dynamic_position static_position")
-    ),
+    "vector.extract": partial(_extracted, f"vector/source {_AT}"),
+    **dict.fromkeys(("vector.extractelement", "llvm.extractelement"), partial(_extracted, "vector position")),
+    "vector.insert": partial(_inserted, f"value/source/value_to_store vector/dest {_AT}"),
+    "vector.insertelement": partial(_inserted, "value/source vector/dest position"),
     **dict.fromkeys(
-        ("vector.extractelement", "llvm.extractelement"),
-        lambda site: _element(site, site.arguments("vector position")),
-    ),
-    "vector.insert": lambda site: _inserted(
-        site, site.arguments("value/source/value_to_store vector/dest dynamic_position static_position")
-    ),
-    **dict.fromkeys(
-        ("llvm.insertelement", "llvm.InsertElementOp"),
-        lambda site: _inserted(site, site.arguments("vector value position")),
+        ("llvm.insertelement", "llvm.InsertElementOp"), partial(_inserted, "vector value position")
     ),
     "vector.extract_strided_slice": _slice,
     "vector.from_elements": _from_elements,
+    "vector.shape_cast": partial(_shaped, "reshape"),
+    **dict.fromkeys(("vector.broadcast", "vector.splat"), partial(_shaped, "broadcast")),
     **dict.fromkeys(("llvm.mlir_undef", "llvm.mlir_zero"), _zeros),
 }

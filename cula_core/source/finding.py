@@ -31,4 +31,6 @@ class Finding:
     name: str
     scope: str = ""
     instructions: tuple[str, ...] = ()
+    # Whether the finding rests on more than the text of a call: a computed template, or a function that is passed on.
+    is_inferred: bool = field(default=False, compare=False)
     advice: Advice = field(default=Advice(), compare=False)

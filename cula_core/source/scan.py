@@ -13,9 +13,8 @@ from pathlib import Path
 from typing import NamedTuple, TypeVar
 
 from cula_core.errors import CulaError
-from cula_core.source.lint import notebook
-from cula_core.source.lint.finding import Finding
-from cula_core.source.lint.source import find
+from cula_core.source import notebook
+from cula_core.source.finding import Finding
 
 MOST_BYTES = 16 << 20
 _FILES_PER_PROCESS = 100
@@ -36,9 +35,9 @@ def read(file: Path) -> str:
     return decode_source(file.read_bytes())
 
 
-def uses(file: Path) -> list[Finding]:
-    """The private uses in a Python file or a notebook."""
-    return notebook.find(file.read_bytes()) if file.suffix == notebook.SUFFIX else find(read(file))
+def searched(search: Callable[[str], list[Finding]], file: Path) -> list[Finding]:
+    """What `search` finds in the source of a Python file or a notebook."""
+    return notebook.find(file.read_bytes(), search) if file.suffix == notebook.SUFFIX else search(read(file))
 
 
 def scan(files: list[Path], work: Callable[[Path], T]) -> list[T | Unreadable]:

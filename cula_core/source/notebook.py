@@ -1,13 +1,14 @@
-"""Find the private uses in a Jupyter notebook, whose code cells share their names."""
+"""Search a Jupyter notebook, whose code cells share their names."""
 
 import json
 import re
 from bisect import bisect_right
+from collections.abc import Callable
 from dataclasses import replace
 from itertools import accumulate
 
-from cula_core.source.lint import source
-from cula_core.source.lint.finding import Finding
+from cula_core.source.analysis.module import parse
+from cula_core.source.finding import Finding
 
 SUFFIX = ".ipynb"
 # Outputs make a notebook much larger than its code.
@@ -26,15 +27,15 @@ class NotebookError(Exception):
     """Why a notebook cannot be checked."""
 
 
-def find(content: bytes) -> list[Finding]:
-    """The private uses in the code cells of the notebook `content`."""
+def find(content: bytes, search: Callable[[str], list[Finding]]) -> list[Finding]:
+    """What `search` finds in the code cells of the notebook `content`."""
     cells = _code_cells(content)
     if not any("cutlass" in text for text in cells.values()):
         return []
     numbers, texts = list(cells), [_python(text, number) for number, text in cells.items()]
     starts = list(accumulate((text.count("\n") + 1 for text in texts), initial=0))
     found = []
-    for finding in source.find("\n".join(texts)):
+    for finding in search("\n".join(texts)):
         index = bisect_right(starts, finding.line - 1) - 1
         found.append(replace(finding, cell=numbers[index], line=finding.line - starts[index]))
     return found
@@ -59,7 +60,7 @@ def _python(cell: str, number: int) -> str:
     problem = None
     for text in (cell, plain):
         try:
-            source.parse(text)
+            parse(text)
         except SyntaxError as error:
             problem = error
         else:

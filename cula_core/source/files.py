@@ -11,7 +11,7 @@ from typing import Any
 from pathspec import GitIgnoreSpec
 
 from cula_core.errors import ArgumentError
-from cula_core.source.lint import notebook
+from cula_core.source import notebook
 
 _MOST_WILDCARDS = 6
 

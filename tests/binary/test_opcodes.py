@@ -1,10 +1,10 @@
 import pytest
 
-from cula_core.source.lint import ptx
+from cula_core.binary import opcodes
 
 
 def same(first, second):
-    return ptx.meaning(ptx.split(first)) == ptx.meaning(ptx.split(second))
+    return opcodes.meaning(opcodes.split(first)) == opcodes.meaning(opcodes.split(second))
 
 
 @pytest.mark.parametrize(
@@ -15,6 +15,8 @@ def same(first, second):
         "st.global.s8 st.global.b8",
         "add.s32 add.u32",
         "shr.b32 shr.u32",
+        "ld.global.L1::evict_normal.b32 ld.global.b32",
+        "tcgen05.mma.kind::f16.collector::a::discard tcgen05.mma.kind::f16",
         "barrier.cta.sync.aligned bar.sync",
         "mbarrier.arrive.expect_tx.release.cta.b64 mbarrier.arrive.expect_tx.b64",
     ],

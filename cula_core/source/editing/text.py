@@ -1,18 +1,21 @@
-"""A file's text: the pieces that its nodes span, its comments, and edits that leave all else as it is.
-
-Python's parser finds what to change, and LibCST reads only those statements: it is some twenty times slower,
-and libraries ship many megabytes of generated kernels.
-"""
+"""A file's text: the pieces that its nodes span, its comments, and edits that leave all else as it is."""
 
 import ast
 import re
+import tokenize
 from bisect import bisect_right
 from collections.abc import Iterable, Iterator
+from io import StringIO
 from itertools import accumulate
 from typing import Any, NamedTuple
 
-from cula_core.source.lint.source import parse
-from cula_core.source.migrate.code import STRING_NEWLINE, indented, visible
+from cula_core.source.analysis.module import expressions
+from cula_core.source.editing.code import Code, Piece, Verbatim, join, plain
+
+ATOMS = (
+    *(ast.Name, ast.Attribute, ast.Call, ast.Subscript, ast.Starred),
+    *(ast.List, ast.Tuple, ast.ListComp, ast.GeneratorExp),
+)
 
 
 class Edit(NamedTuple):
@@ -20,15 +23,14 @@ class Edit(NamedTuple):
 
     start: int
     end: int
-    code: str
+    code: Piece
     line: int = 0
 
 
-class Source:
+class Text:
     """Offsets count bytes of UTF-8, as the parser's columns do."""
 
     def __init__(self, text: str) -> None:
-        self.tree = parse(text)
         self.data = text.encode()
         self.lines = self.data.splitlines(keepends=True)
         self._starts = [0, *accumulate(map(len, self.lines))]
@@ -55,16 +57,32 @@ class Source:
     def lines_with(self, pattern: str) -> list[int]:
         return [self.line_at(match.start()) for match in re.finditer(pattern.encode(), self.data)]
 
-    def piece(self, node: Any, parts: Iterable[tuple[Any, str]] = ()) -> str:
+    def piece(self, node: Any, parts: Iterable[tuple[Any, Code]] = ()) -> Code:
         """The text of `node`, with each of `parts` in the place of the node that it names."""
-        position, text = self.start(node), ""
+        position = self.start(node)
+        pieces: list[Piece] = []
         for part, code in sorted(parts, key=lambda pair: self.start(pair[0])):
-            text += self.between(position, self.start(part)) + indented(code, self.indent(part.lineno))
+            pieces += [self.between(position, self.start(part)), code.indented(self.indent(part.lineno))]
             position = self.end(part)
-        text += self.between(position, self.end(node))
-        if isinstance(node, (ast.Constant, ast.JoinedStr)) and re.search(r"'''|\"\"\"|\\\n", text):
-            return text.replace("\n", STRING_NEWLINE)
-        return re.sub(rf"\n[ \t]{{0,{len(self.indent(node.lineno))}}}", "\n", text)
+        code = join("", [*pieces, self.between(position, self.end(node))])
+        if "\n" not in code.text:
+            return code
+        if isinstance(node, (ast.Constant, ast.JoinedStr)) and re.search(r"'''|\"\"\"|\\\n", code.text):
+            return plain(Verbatim(code.text))
+        return code.substituted(rf"\n[ \t]{{0,{len(self.indent(node.lineno))}}}", "\n")
+
+    def untouched(self, node: ast.expr) -> Code:
+        """The text of `node`, in which the string literals of several lines are safe from indenting."""
+        strings, pending = [], [] if isinstance(node, ast.JoinedStr) else [node]
+        while pending:
+            for child in expressions(pending.pop()):
+                if child.lineno == child.end_lineno:
+                    continue
+                if isinstance(child, (ast.Constant, ast.JoinedStr)):
+                    strings.append((child, self.piece(child)))
+                else:
+                    pending.append(child)
+        return like(node, self.piece(node, strings))
 
     def comments(self, node: ast.expr) -> list[tuple[int, str]]:
         """The line and the text of each comment inside an expression."""
@@ -101,10 +119,10 @@ class Source:
     def edited(self, edits: Iterable[Edit]) -> str:
         """The text after `edits`. New lines end as their edit's own line does."""
         position, parts = 0, []
-        for start, end, code, line in sorted(edits):
+        for start, end, code, line in sorted(edits, key=lambda edit: edit[:2]):
             line = line or self.line_at(start)
             ending = re.search(rb"\r\n?|\n", self.lines[line - 1] + self.lines[0] + b"\n")
-            text = visible(indented(code, self.indent(line))).encode()
+            text = join("", [code]).indented(self.indent(line)).text.encode()
             parts += [self.data[position:start], text.replace(b"\n", ending[0] if ending else b"\n")]
             position = end
         return b"".join([*parts, self.data[position:]]).decode()
@@ -114,11 +132,15 @@ def comments_in(expression: str) -> list[tuple[int, str]]:
     """The comments in the text of an expression, each with its line, counted from 0."""
     if "#" not in expression or "\n" not in expression:
         return []
-    import libcst
-    from libcst.metadata import MetadataWrapper, PositionProvider
+    tokens = tokenize.generate_tokens(StringIO(f"({expression}\n)").readline)
+    return [(token.start[0] - 1, token.string) for token in tokens if token.type == tokenize.COMMENT]
 
-    places = MetadataWrapper(libcst.parse_module(f"({expression})"), unsafe_skip_copy=True).resolve(
-        PositionProvider
-    )
-    comments = (node for node in places if isinstance(node, libcst.Comment))
-    return sorted((places[comment].start.line - 1, comment.value) for comment in comments)
+
+def like(node: ast.expr, code: Code) -> Code:
+    """`code`, which has the form of `node`, as loose as that form is."""
+    is_atom = isinstance(node, ATOMS) or (isinstance(node, ast.Constant) and not _has_line_break(code))
+    return code if is_atom else code.loose
+
+
+def _has_line_break(code: Code) -> bool:
+    return any("\n" in part for part in code.parts if not isinstance(part, Verbatim))
