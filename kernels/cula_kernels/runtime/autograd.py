@@ -14,7 +14,7 @@ from cula_core.errors import ArgumentError
 from cula_kernels.runtime.arguments import Arguments
 from cula_kernels.runtime.backward import BackwardCall, Gradients
 from cula_kernels.runtime.chunked import ChunkedCall, ForwardCall
-from cula_kernels.runtime.entry import DerivativeError, Entry, Returned, autocast
+from cula_kernels.runtime.entry import DerivativeError, Entry, Returned, autocast, count_modes
 from cula_kernels.runtime.launch import OutputAndState
 from cula_kernels.runtime.memory import is_lazy
 from cula_kernels.runtime.operators import (
@@ -24,6 +24,7 @@ from cula_kernels.runtime.operators import (
     Interface,
     Result,
     Values,
+    refuse_gradients,
     requires_grad,
 )
 from cula_kernels.runtime.parallel import Backflow, Rank
@@ -60,9 +61,7 @@ class DifferentiableEntry(Entry[Returned]):
         results = tuple(Result(partial(_new_gradient, name), needs=name) for name in differentiated)
         backward = f"{self.name}_backward", {**_SEEDS, **self.parameters}
         self._backward: Entry[Any] = Entry(backward, Interface(results), self._prepare_backward)
-        torch.library.register_autograd(
-            self.operator.qualified, self._operator_backward, setup_context=self._keep
-        )
+        torch.library.impl(f"cula::{self.name}", "Autograd", self._operator_with_gradients)
 
     def call(self, *values: Any) -> Returned:
         """A traced graph can neither hold a context nor know how many states are kept, so such a call ends it."""
@@ -123,15 +122,20 @@ class DifferentiableEntry(Entry[Returned]):
             call, self._gradients, [roles.get(name, name) for name in self.interface.differentiated]
         )
 
-    def _keep(self, ctx: Any, inputs: Values, output: Any) -> None:
-        self.keep(ctx, inputs, self.tensor_places, [inputs[place] for place in self.tensor_places])
-
-    def _operator_backward(self, ctx: Any, do: Any, d_final: Any) -> Values:
-        values = _kept(ctx)
-        has_final = values[self.names.index("output_final_state")]
-        return tuple(
-            map(self.differentiate(values, do, d_final if has_final else None).get, range(len(values)))
+    def _operator_with_gradients(self, *given: Any) -> Any:
+        """`register_autograd` would send every call of a compiled graph through the dispatcher a second time."""
+        values = self.operator.with_defaults(given)
+        if not (torch.is_grad_enabled() and any(map(requires_grad, values))):
+            return self._below_autograd(values) if count_modes() else self.operator.launch(*values)
+        refuse_gradients(self.name, dict(zip(self.names, values, strict=True)), self.interface.constants)
+        tensors = [values[place] for place in self.tensor_places]
+        return _Recorded.apply(
+            self, values, self.tensor_places, lambda _: self._below_autograd(values), *tensors
         )
+
+    def _below_autograd(self, values: Values) -> Any:
+        with torch._C._AutoDispatchBelowAutograd():
+            return self.operator.overload(*values)
 
 
 class _Recorded(torch.autograd.Function):
@@ -149,6 +153,8 @@ class _Recorded(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, do: Any, d_final: Any) -> Values:
+        if d_final is not None and d_final.ndim == 1:  # of what stands for None among an operator's results
+            d_final = None
         found = ctx.variables.copy().run(ctx.entry.differentiate, _kept(ctx), do, d_final)
         return None, None, None, None, *map(found.get, ctx.places)
 

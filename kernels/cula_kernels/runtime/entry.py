@@ -35,7 +35,8 @@ prepared_calls: dict[Hashable, list[PreparedCall]] = {}
 """By the function, the policy, the card's pose, the arguments' classes, and the values of those that are no tensors."""
 
 _has_grad: Final = torch.is_grad_enabled
-_count_modes: Final = torch._C._len_torch_dispatch_stack
+count_modes: Final = torch._C._len_torch_dispatch_stack
+"""The dispatch modes in force, such as those of fake tensors and of tracing."""
 _is_jit_tracing: Final = torch._C._is_tracing
 _increment_versions: Final = torch._C._increment_version
 """Tells autograd that tensors have been written in place, in half the time of the public function."""
@@ -69,7 +70,7 @@ class Entry(Generic[Returned]):
             self.refuse_tangents(values)
         if self.interface.autocasts and torch.is_autocast_enabled("cuda"):
             values = autocast(values)
-        is_traced = is_dynamo_compiling() or _count_modes() or _is_jit_tracing()
+        is_traced = is_dynamo_compiling() or count_modes() or _is_jit_tracing()
         returned: Returned = self.operator.call(values) if is_traced else self.run(values)
         return returned
 

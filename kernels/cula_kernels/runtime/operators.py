@@ -80,14 +80,12 @@ class Operator:
         self._defaults = tuple(each.default for each in parameters.values())
         places = {name: place for place, name in enumerate(parameters)}
         self._buffers = [places.get(each.buffer) for each in interface.results]
-        self.qualified = f"cula::{name}"
+        qualified = f"cula::{name}"
         # `custom_op` takes longer to call, and in torch 2.11 fails where a written argument is left at its default.
-        torch.library.define(
-            self.qualified, _schema(parameters, interface), tags=(torch.Tag.pt2_compliant_tag,)
-        )
-        torch.library.impl(self.qualified, "CompositeExplicitAutograd", self._launch)
-        torch.library.register_fake(self.qualified, self._describe)
-        self._overload = getattr(torch.ops.cula, name).default
+        torch.library.define(qualified, _schema(parameters, interface), tags=(torch.Tag.pt2_compliant_tag,))
+        torch.library.impl(qualified, "CompositeExplicitAutograd", self.launch)
+        torch.library.register_fake(qualified, self._describe)
+        self.overload = getattr(torch.ops.cula, name).default
 
     def call(self, values: Values) -> Any:
         """Takes and returns what the public function does. torch's compiler traces this, so it is plain Python."""
@@ -99,16 +97,19 @@ class Operator:
             if not interface.differentiated and name not in interface.written and requires_grad(value):
                 value = given[name].detach()
             operands.append(value)
-        returned = self._overload(*operands)
+        returned = self.overload(*operands)
         results = []
         for index, result in enumerate(interface.results):
             tensor = returned if len(interface.results) == 1 else returned[index]
             results.append(tensor if result.is_new(given) else given.get(result.buffer))
         return _packed(results)
 
-    def _launch(self, *values: Any) -> Any:
+    def with_defaults(self, values: Values) -> Values:
         """The dispatcher leaves out the last arguments where they are the defaults."""
-        values += self._defaults[len(values) :]
+        return values + self._defaults[len(values) :]
+
+    def launch(self, *values: Any) -> Any:
+        values = self.with_defaults(values)
         returned, results = self._run(values), []
         for index, place in enumerate(self._buffers):
             tensor = returned if len(self._buffers) == 1 else returned[index]
@@ -117,7 +118,7 @@ class Operator:
         return _packed(results)
 
     def _describe(self, *values: Any) -> Any:
-        given = dict(zip(self._names, values + self._defaults[len(values) :], strict=True))
+        given = dict(zip(self._names, self.with_defaults(values), strict=True))
         results = self._interface.results
         return _packed(
             [each.new(given) if each.is_new(given) else values[0].new_empty(0) for each in results]
@@ -134,14 +135,14 @@ def refuse_gradients(function: str, given: Mapping[str, Any], constants: Sequenc
 
 
 def _schema(parameters: Parameters, interface: Interface) -> str:
-    """Defaults keep a recorded call valid when a function gains a keyword. torch's autograd glue takes none."""
+    """Defaults keep a recorded call valid when a function gains a keyword."""
     declarations = []
     for name, parameter in parameters.items():
         kind = _TYPES[parameter.annotation]
         if name in interface.written:
             kind = kind.replace("Tensor", f"Tensor(a{interface.written.index(name)}!)")
         is_optional = parameter.default is not inspect.Parameter.empty and kind != "Tensor"
-        default = f"={parameter.default!r}" if is_optional and not interface.differentiated else ""
+        default = f"={parameter.default!r}" if is_optional else ""
         declarations.append(f"{kind} {name}{default}")
     return f"({', '.join(declarations)}) -> ({', '.join(['Tensor'] * len(interface.results))})"
 
