@@ -60,7 +60,7 @@ class DifferentiableEntry(Entry[Returned]):
         self._keeps_place = self.names.index(keeps) if keeps in self.names else None
         results = tuple(Result(partial(_new_gradient, name), needs=name) for name in differentiated)
         backward = f"{self.name}_backward", {**_SEEDS, **self.parameters}
-        self._backward: Entry[Any] = Entry(backward, Interface(results), self._prepare_backward)
+        self._backward: Entry[Any] = Entry(backward, Interface(results, as_list=True), self._prepare_backward)
         torch.library.impl(f"cula::{self.name}", "Autograd", self._operator_with_gradients)
 
     def call(self, *values: Any) -> Returned:
@@ -122,20 +122,18 @@ class DifferentiableEntry(Entry[Returned]):
             call, self._gradients, [roles.get(name, name) for name in self.interface.differentiated]
         )
 
-    def _operator_with_gradients(self, *given: Any) -> Any:
+    def _operator_with_gradients(self, *operands: Any) -> Any:
         """`register_autograd` would send every call of a compiled graph through the dispatcher a second time."""
-        values = self.operator.with_defaults(given)
-        if not (torch.is_grad_enabled() and any(map(requires_grad, values))):
-            return self._below_autograd(values) if count_modes() else self.operator.launch(*values)
+        if not (torch.is_grad_enabled() and any(map(requires_grad, operands))):
+            return self._below_autograd(operands) if count_modes() else self.operator.launch(*operands)
+        values = self.operator.values_of(operands)
         refuse_gradients(self.name, dict(zip(self.names, values, strict=True)), self.interface.constants)
-        tensors = [values[place] for place in self.tensor_places]
-        return _Recorded.apply(
-            self, values, self.tensor_places, lambda _: self._below_autograd(values), *tensors
-        )
+        places, tensors = self.tensor_places, [values[place] for place in self.tensor_places]
+        return _Recorded.apply(self, values, places, lambda _: self._below_autograd(operands), *tensors)
 
-    def _below_autograd(self, values: Values) -> Any:
+    def _below_autograd(self, operands: Values) -> Any:
         with torch._C._AutoDispatchBelowAutograd():
-            return self.operator.overload(*values)
+            return self.operator.overload(*operands)
 
 
 class _Recorded(torch.autograd.Function):

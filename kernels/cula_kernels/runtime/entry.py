@@ -23,7 +23,7 @@ from cula_core.errors import ArgumentError
 from cula_kernels.runtime.arguments import Arguments, Parameters
 from cula_kernels.runtime.launch import copied
 from cula_kernels.runtime.memory import disguise_of, is_lazy
-from cula_kernels.runtime.operators import HINTS, Interface, Operator, Values, refuse_gradients
+from cula_kernels.runtime.operators import HOST_HINT, Interface, Operator, Values, refuse_gradients
 from cula_kernels.runtime.prepared import Admitted, KernelCall, Overwritten, PreparedCall, address_of
 
 Returned = TypeVar("Returned")
@@ -133,7 +133,7 @@ class Entry(Generic[Returned]):
         plain, seen, written = list(values), set(), self.interface.written
         for place in sorted(self.tensor_places, key=lambda place: self.names[place] not in written):
             name, tensor = self.names[place], values[place]
-            if name in HINTS or not isinstance(tensor, torch.Tensor):
+            if name == HOST_HINT or not isinstance(tensor, torch.Tensor):
                 continue
             if disguise := disguise_of(tensor):
                 if name in written or not is_lazy(tensor) or disguise_of(copy := tensor.clone()):

@@ -15,8 +15,8 @@ Values = tuple[Any, ...]
 Given = dict[str, Any]
 """The same, by name."""
 
-HINTS: Final = ("cu_seqlens_cpu", "chunk_indices")
-"""Tensors that no kernel reads. An operator gets None: a CPU tensor among a graph's inputs turns CUDA graphs off."""
+HOST_HINT: Final = "cu_seqlens_cpu"
+"""Left out of the operators: a CPU tensor among a graph's inputs would turn CUDA graphs off."""
 
 _TYPES: Final = {
     torch.Tensor: "Tensor",
@@ -60,6 +60,8 @@ class Interface(NamedTuple):
     """The arguments that get gradients. With none, the results carry no gradient."""
     constants: tuple[str, ...] = ()
     """Those that may not require one."""
+    as_list: bool = False
+    """Whether its operator returns a list of only the results that are not None."""
 
 
 def _new_final_state(given: Given) -> torch.Tensor:
@@ -71,20 +73,27 @@ FINAL_STATE: Final = Result(_new_final_state, needs="output_final_state")
 
 
 class Operator:
-    """`torch.ops.cula.<name>`. It may return neither None nor an argument, so an empty tensor stands for those."""
+    """`torch.ops.cula.<name>`. It may return neither None nor an argument, so an empty tensor stands for those.
+
+    Inductor's cache on disk holds calls of it that outlive an upgrade. So it may gain arguments only at its end, with
+    defaults, and keeps its results.
+    """
 
     def __init__(
         self, name: str, parameters: Parameters, interface: Interface, run: Callable[[Values], Any]
     ) -> None:
         self._name, self._names, self._interface, self._run = name, tuple(parameters), interface, run
-        self._defaults = tuple(each.default for each in parameters.values())
+        operands = {name: each for name, each in parameters.items() if name != HOST_HINT}
+        self._defaults = tuple(each.default for each in operands.values())
+        self._hint_place = self._names.index(HOST_HINT) if HOST_HINT in parameters else None
         places = {name: place for place, name in enumerate(parameters)}
         self._buffers = [places.get(each.buffer) for each in interface.results]
-        qualified = f"cula::{name}"
         # `custom_op` takes longer to call, and in torch 2.11 fails where a written argument is left at its default.
-        torch.library.define(qualified, _schema(parameters, interface), tags=(torch.Tag.pt2_compliant_tag,))
-        torch.library.impl(qualified, "CompositeExplicitAutograd", self.launch)
-        torch.library.register_fake(qualified, self._describe)
+        torch.library.define(
+            f"cula::{name}", _schema(operands, interface), tags=(torch.Tag.pt2_compliant_tag,)
+        )
+        torch.library.impl(f"cula::{name}", "CompositeExplicitAutograd", self.launch)
+        torch.library.register_fake(f"cula::{name}", self._describe)
         self.overload = getattr(torch.ops.cula, name).default
 
     def call(self, values: Values) -> Any:
@@ -92,36 +101,42 @@ class Operator:
         given, interface = dict(zip(self._names, values)), self._interface  # noqa: B905
         refuse_gradients(self._name, given, interface.constants)
         operands = []
-        for name in self._names:
-            value = None if name in HINTS else given[name]
-            if not interface.differentiated and name not in interface.written and requires_grad(value):
-                value = given[name].detach()
-            operands.append(value)
+        for name, value in given.items():
+            if name != HOST_HINT:
+                detaches = not interface.differentiated and name not in interface.written
+                operands.append(value.detach() if detaches and requires_grad(value) else value)
         returned = self.overload(*operands)
+        tensors = list(returned) if len(interface.results) > 1 else [returned]
         results = []
-        for index, result in enumerate(interface.results):
-            tensor = returned if len(interface.results) == 1 else returned[index]
+        for result in interface.results:
+            tensor = tensors.pop(0) if result.is_new(given) or not interface.as_list else None
             results.append(tensor if result.is_new(given) else given.get(result.buffer))
         return _packed(results)
 
-    def with_defaults(self, values: Values) -> Values:
-        """The dispatcher leaves out the last arguments where they are the defaults."""
-        return values + self._defaults[len(values) :]
+    def values_of(self, operands: Values) -> Values:
+        """The dispatcher leaves out the last operands where they are the defaults."""
+        operands, place = operands + self._defaults[len(operands) :], self._hint_place
+        return operands if place is None else (*operands[:place], None, *operands[place:])
 
-    def launch(self, *values: Any) -> Any:
-        values = self.with_defaults(values)
-        returned, results = self._run(values), []
+    def launch(self, *operands: Any) -> Any:
+        returned, results = self._run(values := self.values_of(operands)), []
+        if self._interface.as_list:
+            return [each for each in returned if each is not None]
         for index, place in enumerate(self._buffers):
             tensor = returned if len(self._buffers) == 1 else returned[index]
             is_new = tensor is not None and (place is None or values[place] is None)
             results.append(tensor if is_new else values[0].new_empty(0))
         return _packed(results)
 
-    def _describe(self, *values: Any) -> Any:
-        given = dict(zip(self._names, self.with_defaults(values), strict=True))
-        results = self._interface.results
+    def _describe(self, *operands: Any) -> Any:
+        given, results = (
+            dict(zip(self._names, self.values_of(operands), strict=True)),
+            self._interface.results,
+        )
+        if self._interface.as_list:
+            return [each.new(given) for each in results if each.is_new(given)]
         return _packed(
-            [each.new(given) if each.is_new(given) else values[0].new_empty(0) for each in results]
+            [each.new(given) if each.is_new(given) else operands[0].new_empty(0) for each in results]
         )
 
 
@@ -135,7 +150,6 @@ def refuse_gradients(function: str, given: Mapping[str, Any], constants: Sequenc
 
 
 def _schema(parameters: Parameters, interface: Interface) -> str:
-    """Defaults keep a recorded call valid when a function gains a keyword."""
     declarations = []
     for name, parameter in parameters.items():
         kind = _TYPES[parameter.annotation]
@@ -144,7 +158,8 @@ def _schema(parameters: Parameters, interface: Interface) -> str:
         is_optional = parameter.default is not inspect.Parameter.empty and kind != "Tensor"
         default = f"={parameter.default!r}" if is_optional else ""
         declarations.append(f"{kind} {name}{default}")
-    return f"({', '.join(declarations)}) -> ({', '.join(['Tensor'] * len(interface.results))})"
+    results = "Tensor[]" if interface.as_list else f"({', '.join(['Tensor'] * len(interface.results))})"
+    return f"({', '.join(declarations)}) -> {results}"
 
 
 def requires_grad(value: Any) -> bool:
