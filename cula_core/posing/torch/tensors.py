@@ -45,13 +45,17 @@ def pose(patches: Patches) -> None:
 
 def storage_of(tensor: Any) -> Any:
     """The storage of a tensor that has plain memory on the CPU, or None."""
-    plain = type(tensor) in (torch.Tensor, torch.nn.Parameter) and tensor.is_cpu
+    dispatch = getattr(
+        type(tensor), "__torch_dispatch__", None
+    )  # a subclass that has its own may have no memory
+    plain = dispatch is torch.Tensor.__torch_dispatch__ and tensor.is_cpu
     has_memory = plain and tensor.layout == torch.strided and torch._C._has_storage(tensor)
     return tensor.untyped_storage() if has_memory and not torch._is_functional_tensor(tensor) else None
 
 
 def _is_card(device: Any) -> bool:
-    return isinstance(device, str | torch.device) and str(device).startswith(("cuda", "cpu:0"))
+    kinds = (str, torch.device)  # torch 2.6 cannot trace a union
+    return isinstance(device, kinds) and str(device).startswith(("cuda", "cpu:0"))
 
 
 def _on_cpu(value: Any) -> Any:

@@ -75,7 +75,7 @@ def test_a_lazy_input_gives_the_bits_of_its_value(kind):
     assert torch.equal(pool_cases.decode(**call | {"dt_bias": LAZY[kind](call["dt_bias"])}), expected)
 
 
-@pytest.mark.gpu
+@on_a_card
 def test_a_subclass_with_plain_memory_is_read_as_it_is():
     call = make_call("kda", 5)
     assert same(run(call | {"A_log": Weight(call["A_log"], requires_grad=False)}), run(call))
