@@ -17,6 +17,7 @@ from cula_core.jobs.compare.values import Outcome, Tensor
 from cula_core.jobs.subject.arguments import tensors_in
 from cula_core.jobs.subject.load import find
 from cula_core.jobs.subject.stage import empty_caches
+from cula_core.simulator import ledger
 from cula_core.simulator.session import simulate
 from cula_core.spec import targets
 
@@ -38,12 +39,15 @@ def run(job: Job) -> Outcome:
     device = torch.cuda.get_device_name() if on_gpu else "simulator"
     try:
         with ExitStack() as stack:
+            notes = stack.enter_context(ledger.opened())
             if not on_gpu:
                 stack.enter_context(simulate(subject.arch))
             stack.enter_context(empty_caches())
             stack.enter_context(use(job.policy))
             torch.manual_seed(0)
             tensors = _tensors_of(subject.load(), subject.arch, job.options)
+            if faults := notes.faults():  # the target caught it, or met it in a thread
+                return Outcome(device, error=describe(faults[0].error))
             return Outcome(device, [_plain(each) for each in tensors])
     except (Exception, SystemExit) as error:
         return Outcome(device, error=describe(error))
