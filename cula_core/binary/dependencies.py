@@ -88,7 +88,7 @@ class Dependencies:
         try:
             for binding, expected in self.bindings.items():
                 if _as_it_started(binding, binding.read(speller)) != expected:
-                    return f"{binding.module}.{binding.name} differs".lstrip(".")
+                    return f"{'.'.join(filter(None, binding[1:]))} differs"
             for file, expected in self.files.items():
                 if file.read() != expected:
                     return f"{file.path} differs"
@@ -135,7 +135,7 @@ class Witness:
                 if not is_given(opener := _caller()):
                     with suppress(OSError):
                         read = File.opened_by(opener, os.fsdecode(file))
-                        self._opened.setdefault((opener, read), read.read())
+                        self._opened[opener, read] = read.read()
             return open_file(file, mode, *args, **kwargs)
 
         def importing(*args: Any, **kwargs: Any) -> Any:

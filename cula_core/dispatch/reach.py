@@ -1,5 +1,6 @@
 """All that some code can read: the globals of its functions, and so on through what those hold, in any package."""
 
+import builtins
 import dis
 import os
 import re
@@ -21,7 +22,10 @@ _ABSENT = "absent"
 
 
 class Binding(NamedTuple):
-    """A `global` or a `class` of a module, or an environment `variable`."""
+    """A `global` or a `class` of a module, or an environment `variable`.
+
+    A new global can matter too, so there are also a module's `names`, and the built-in ones that it `shadows`.
+    """
 
     kind: str
     module: str
@@ -32,6 +36,11 @@ class Binding(NamedTuple):
         if self.kind == "variable":
             return digest(repr(os.environ.get(self.name)))
         namespace = vars(sys.modules.get(self.module) or import_module(self.module))
+        if self.kind == "shadows":
+            return digest(repr(sorted(filter(_is_own, namespace.keys() & vars(builtins)))))
+        if self.kind == "names":  # but for its submodules, which anyone may have imported
+            own = (name for name in list(namespace) if f"{self.module}.{name}" not in sys.modules)
+            return digest(repr(sorted(filter(_is_own, own))))
         if self.kind == "class":
             found = class_at(self.module, self.name)
             return digest(speller.body(found)) if isinstance(found, type) else _ABSENT
@@ -78,7 +87,7 @@ class Reach:
             self._read(self._read_by(function))
         self._read([Binding("class", each.__module__, each.__qualname__) for each in self._speller.classes])
         for module in list(self._speller.modules):  # any function may have been handed it
-            self._read(_globals(module, self._names))
+            self._read([Binding("names", module, ""), *_globals(module, self._names)])
         return (len(self.bindings), self._followed) != known
 
     def _read(self, bindings: Iterable[Binding]) -> None:
@@ -97,6 +106,7 @@ class Reach:
             )
         if (home := home_of(function)) is not None:
             self.homes.add(home)
+            yield Binding("shadows", home, "")
             yield from _globals(home, function.__globals__ if "globals" in names else names)
         modules = [self._loaded(name) for name in _imports(function) if not is_given(name)]
         if "getattr" in names:  # with a name that is computed
@@ -114,9 +124,13 @@ class Reach:
 
 
 def _globals(module: str, names: Iterable[str]) -> list[Binding]:
-    """Python's own, such as `__file__`, say only where a module is installed."""
     present = sorted(vars(sys.modules[module]).keys() & set(names))
-    return [Binding("global", module, name) for name in present if name == "__getattr__" or name[:2] != "__"]
+    return [Binding("global", module, name) for name in present if _is_own(name)]
+
+
+def _is_own(name: str) -> bool:
+    """Python's globals, such as `__file__`, say only where a module is installed."""
+    return name == "__getattr__" or not name.startswith("__")
 
 
 def _imports(function: FunctionType) -> Iterator[str]:

@@ -245,7 +245,7 @@ def _parts(value: Any, kind: type) -> tuple[Any, ...] | None:
     """What decides a value that pickling would misjudge or refuse."""
     if value is os.environ:  # `reach` reads the variables that the code names
         return ()
-    if str(kind.__module__).startswith("triton."):  # its kernels hold every global of their modules
+    if str(kind.__module__).startswith(("triton.", "torch._ops", "torch._library")):  # kernels of other kinds
         return ()
     if issubclass(kind, enum.Enum):
         return value.name, value.value

@@ -186,6 +186,17 @@ def test_an_environment_variable_that_the_code_reads(project, monkeypatch, head)
     assert results == [True, False, True]
 
 
+@pytest.mark.parametrize("added", ["FACTOR = 3.0", "def float(_):\n    return 3.0"])
+def test_a_global_that_a_neighbour_gains(project, added):
+    helper = "def act(x):\n    return x * float(2)\n"
+    project.write({"main.py": kernel("import helper", "helper.act(x) * getattr(helper, 'FACTOR', 1)")})
+    results = []
+    for text in (helper, helper, helper + added):
+        project.write({"helper.py": text})
+        results.append(compiles(project.start()))
+    assert results == [True, False, True]
+
+
 def test_functions_in_a_key_that_share_a_name(project):
     project.write({"main.py": kernel(WRAPPED)})
     for expected in (True, False):
