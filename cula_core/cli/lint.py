@@ -1,4 +1,4 @@
-"""`cula lint`: find the uses of CuTeDSL's private modules."""
+"""`cula lint`: find the uses of CuTeDSL's private modules, and of public names that some build does not take."""
 
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -11,6 +11,16 @@ from cula_core.cli.output import count, print_json
 if TYPE_CHECKING:
     from cula_core.source.finding import Finding
     from cula_core.source.lint.report import Report
+
+Builds = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--build",
+        "-b",
+        metavar="BUILDS",
+        help="Also treat the public names that these CuTeDSL builds lack or deprecate: 4.4.2,4.9.1, all or installed.",
+    ),
+]
 
 
 def lint(
@@ -30,20 +40,21 @@ def lint(
     quick: Annotated[
         bool, typer.Option("--quick", help="Do not work out which uses `cula migrate` converts.")
     ] = False,
+    builds: Builds = None,
     json: Json = False,
 ) -> None:
     """Find uses of cutlass._mlir, say what replaces them, and mark those that `cula migrate` converts.
 
+    With --build, also find the public names, keywords and arities that one of those builds lacks or deprecates.
     Reads the source and never imports it. Settings are in [tool.cula.lint] of pyproject.toml.
     """
     from cula_core.source.lint import report as linter
 
-    report = linter.lint(paths or [Path()], baseline, update)
+    report = linter.lint(paths or [Path()], baseline, update, builds or ())
     if report.findings and not quick:
         from cula_core.source.migrate.project import convertible
 
-        files = list(dict.fromkeys(file for file, finding in report.findings if not finding.cell))
-        report.convertible = convertible(files, among=report.files)
+        report.convertible = convertible(report)
     if json:
         print_json(_as_json(report))
     else:
@@ -62,6 +73,7 @@ def _as_json(report: "Report") -> dict[str, Any]:
         "accepted": report.accepted,
         "fixed": report.fixed,
         "written": [_shown(file) for file in report.written],
+        **({"builds": report.build_names} if report.build_names else {}),
     }
 
 
@@ -74,6 +86,7 @@ def _finding_as_json(report: "Report", file: Path, finding: "Finding") -> dict[s
         "cell": finding.cell,
         "call": advice.call,
         "notes": dict(advice.notes),
+        "builds": finding.support and finding.support._asdict(),
         "migrate": report.converts(file, finding),
     }
     return {
@@ -111,12 +124,7 @@ def _message(finding: "Finding") -> str:
 
 
 def _summary(report: "Report") -> str:
-    noun = "new private use" if report.accepted and not report.written else "private use"
-    files = len({file for file, _ in report.findings})
-    found = f"{count(len(report.findings), noun)} in {count(files, 'file')}" if files else f"No {noun}s"
-    if report.written:
-        found = f"Wrote {count(report.accepted, noun)} to {', '.join(map(_shown, report.written))}"
-    parts = [f"{found}. Checked {count(report.checked, 'file')}"]
+    parts = [f"{_found(report)}. Checked {count(report.checked, 'file')}{against(report.build_names)}"]
     if report.allowed:
         parts.append(f"{report.allowed} more allowed")
     if report.unreadable:
@@ -131,6 +139,25 @@ def _summary(report: "Report") -> str:
         + (stale if report.fixed else "")
         + f" `cula migrate` converts the {marked} marked [migrate]." * bool(marked)
     )
+
+
+def _found(report: "Report") -> str:
+    if report.written:
+        accepted = count(report.accepted, "use" if report.build_names else "private use")
+        return f"Wrote {accepted} to {', '.join(map(_shown, report.written))}"
+    new = "new " if report.accepted else ""
+    public = sum(bool(finding.support) for _, finding in report.findings)
+    counts = {f"{new}private use": len(report.findings) - public}
+    counts |= {f"{new}public name": public} if report.build_names else {}
+    if not report.findings:
+        return f"No {new}private uses" + f", and no {new}public names to change" * bool(report.build_names)
+    files = count(len({file for file, _ in report.findings}), "file")
+    return f"{' and '.join(count(number, noun) for noun, number in counts.items())} in {files}"
+
+
+def against(builds: list[str]) -> str:
+    """The end of a summary's sentence, which names the builds if there are few."""
+    return f" for {' and '.join(builds) if len(builds) <= 2 else count(len(builds), 'build')}" * bool(builds)
 
 
 def _shown(file: Path) -> str:

@@ -1,4 +1,4 @@
-"""`cula migrate`: rewrite the uses of CuTeDSL's private modules."""
+"""`cula migrate`: rewrite the uses of CuTeDSL's private modules, and of public names that some build does not take."""
 
 import os
 from pathlib import Path
@@ -6,8 +6,10 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from cula_core.cli.lint import Builds, against
 from cula_core.cli.options import Json
 from cula_core.cli.output import count, print_json
+from cula_core.source.finding import PUBLIC_KINDS
 
 if TYPE_CHECKING:
     from cula_core.source.migrate.project import Report
@@ -21,15 +23,17 @@ def migrate(
     ops: Annotated[
         bool, typer.Option("--ops", help="Turn inline asm that is exactly one op into that op.")
     ] = False,
+    builds: Builds = None,
     json: Json = False,
 ) -> None:
     """Rewrite uses of cutlass._mlir in place, and list those that cannot be converted safely.
 
+    With --build, also rewrite public names and calls to a spelling that all of those builds take.
     Reads the source and never imports it. The exit status is 1 if a use is left.
     """
     from cula_core.source.migrate import project
 
-    report = project.migrate(paths, ops=ops, write=not diff)
+    report = project.migrate(paths, ops=ops, write=not diff, builds=builds or ())
     data = _as_json(report, diff)
     if json:
         print_json(data)
@@ -69,20 +73,32 @@ def _as_json(report: "Report", diff: bool) -> dict[str, Any]:
         "read": len(report.outcomes),
         "allowed": report.allowed,
     }
+    if report.builds:
+        data["builds"] = report.builds
     if diff:
         data["diff"] = b"".join(each.diff for each in report.outcomes.values()).decode(errors="replace")
     return data
 
 
 def _summary(data: dict[str, Any], diff: bool) -> str:
-    done, left = len(data["converted"]), len(data["left"])
-    read = f"Read {count(data['read'], 'file')}" + f"; {data['allowed']} more allowed" * bool(data["allowed"])
+    builds = data.get("builds", [])
+    read = f"Read {count(data['read'], 'file')}{against(builds)}"
+    read += f"; {data['allowed']} more allowed" * bool(data["allowed"])
     read += f"; could not migrate {len(data['failed'])}" * bool(data["failed"])
-    if not (done or left):
-        return f"No private uses. {read}."
+    if not (data["converted"] or data["left"]):
+        return f"No private uses{', and no public names to change' * bool(builds)}. {read}."
+    shares = _share(data, "private use", public=False)
+    shares += f" and {_share(data, 'public name', public=True)}" * bool(builds)
     verb = "Would convert" if diff else "Converted"
     files = count(len(data["changed"]), "file")
-    return f"{verb} {done} of {count(done + left, 'private use')} in {files}; {left or 'none'} left. {read}."
+    return f"{verb} {shares} in {files}; {len(data['left']) or 'none'} left. {read}."
+
+
+def _share(data: dict[str, Any], noun: str, public: bool) -> str:
+    done, left = (
+        sum((use["kind"] in PUBLIC_KINDS) == public for use in data[key]) for key in ("converted", "left")
+    )
+    return f"{done} of {count(done + left, noun)}"
 
 
 def _shown(file: Path) -> str:

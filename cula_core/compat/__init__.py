@@ -4,7 +4,6 @@ Each name is looked up at its first use, for the build at hand. `__all__` has on
 may lack a name of `moved.py`.
 """
 
-from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from cula_core.compat import moved
@@ -14,16 +13,21 @@ if TYPE_CHECKING:
     from cula_core.compat.operations import *  # noqa: F403
     from cula_core.compat.vectors import *  # noqa: F403
 
-_MODULES = ("operations", "vectors", "nvvm")
+# Python asks for these as attributes before it imports them.
+_MODULES = ("nvvm", "operations", "retired", "vectors")
 
 
 def __getattr__(name: str) -> Any:
     if name in moved.MOVED:
         value = moved.resolve(name)
     elif name in moved.RETIRED:
-        value = getattr(import_module(f"{__name__}.retired"), name)
+        import cula_core.compat.retired as retired
+
+        value = getattr(retired, name)
     elif name == "enums":
-        value = import_module(f"{__name__}.enums")
+        import cula_core.compat.enums as enums
+
+        value = enums
     elif name == "__all__":
         value = sorted([*_operations(), "enums"])
     elif not name.startswith("_") and name not in _MODULES and name in _operations():
@@ -39,5 +43,7 @@ def __dir__() -> list[str]:
 
 
 def _operations() -> dict[str, Any]:
-    modules = (import_module(f"{__name__}.{name}") for name in _MODULES)
+    from cula_core.compat import nvvm, operations, vectors
+
+    modules = (operations, vectors, nvvm)
     return {name: getattr(module, name) for module in modules for name in module.__all__}

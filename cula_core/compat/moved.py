@@ -16,9 +16,10 @@ MOVED = {
     **_moved("cutlass.cute", "cutlass", "AddressSpace"),
     **_moved("cutlass.base_dsl.arch", "cutlass", "Arch"),
     **_moved("cutlass.cute.nvgpu.cpasync", "cutlass.cute.nvgpu", "LoadCacheMode"),
+    **_moved("cutlass.utils.smem_allocator", "cutlass.cutlass_dsl", "SMEM_CAPACITY_MAP"),
     **_moved("cutlass.utils", "cutlass.block", "block_copy"),
     **_moved("cutlass.utils", "cutlass.tensor_utils", "LayoutEnum TensorMapManager TensorMapUpdateMode"),
-    **_moved("cutlass.utils", "cutlass.cute.viz", "Band print_latex print_latex_tv"),
+    **_moved("cutlass.utils", "cutlass.cute.viz", "print_latex print_latex_tv"),
     **_moved(
         "cutlass.utils",
         "cutlass.memory",
@@ -28,7 +29,7 @@ MOVED = {
     **_moved(
         "cutlass.utils.print_latex",
         "cutlass.cute.viz",
-        "tikz_color_bwx8 tikz_color_rainbow tikz_color_tv tikz_color_white tikz_escape",
+        "Band tikz_color_bwx8 tikz_color_rainbow tikz_color_tv tikz_color_white tikz_escape",
     ),
     **_moved(
         "cutlass.cute.testing",

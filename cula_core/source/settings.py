@@ -10,7 +10,7 @@ from pathspec import GitIgnoreSpec
 
 from cula_core.errors import ArgumentError, UnknownNameError
 
-_KEYS = ("allow", "baseline")
+_KEYS = ("allow", "baseline", "builds")
 
 
 @dataclass(frozen=True)
@@ -20,6 +20,7 @@ class Settings:
     root: Path
     allow: GitIgnoreSpec
     baseline: Path | None
+    builds: tuple[str, ...]
 
     def allows(self, file: Path) -> bool:
         return self.allow.match_file(file.relative_to(self.root))
@@ -46,7 +47,7 @@ def _read(file: Path) -> Settings | None:
         return None
     where = f"[tool.cula.lint] of {file}"
     if not isinstance(table, dict):
-        raise ArgumentError(f"{where} must be a table, with the keys {' and '.join(_KEYS)}.")
+        raise ArgumentError(f"{where} must be a table, with the keys {', '.join(_KEYS)}.")
     table = _lowered(table)
     for key in table:
         if key not in _KEYS:
@@ -55,16 +56,24 @@ def _read(file: Path) -> Settings | None:
     if baseline is not None and not (isinstance(baseline, str) and baseline.strip()):
         raise ArgumentError(f'`baseline` in {where} must be a file name, such as "cula-lint.json".')
     allow = _patterns(table.get("allow", []), where)
-    return Settings(file.parent, allow, file.parent / baseline.strip() if baseline else None)
+    builds = _strings(
+        table.get("builds", []), f'`builds` in {where} must be a list of builds, such as ["4.4.2", "4.9.1"].'
+    )
+    return Settings(file.parent, allow, file.parent / baseline.strip() if baseline else None, builds)
+
+
+def _strings(value: Any, complaint: str) -> tuple[str, ...]:
+    """A list of strings, or one by itself."""
+    items = [value] if isinstance(value, str) else value
+    if not isinstance(items, list) or not all(isinstance(each, str) for each in items):
+        raise ArgumentError(complaint)
+    return tuple(each.strip() for each in items)
 
 
 def _patterns(value: Any, where: str) -> GitIgnoreSpec:
-    patterns = [value] if isinstance(value, str) else value
-    if not isinstance(patterns, list) or not all(isinstance(each, str) for each in patterns):
-        raise ArgumentError(f'`allow` in {where} must be a list of patterns, such as ["src/compat.py"].')
-    stripped = (each.strip() for each in patterns)
+    patterns = _strings(value, f'`allow` in {where} must be a list of patterns, such as ["src/compat.py"].')
     try:
-        return GitIgnoreSpec.from_lines(each[1:] if each.startswith("./") else each for each in stripped)
+        return GitIgnoreSpec.from_lines(each[1:] if each.startswith("./") else each for each in patterns)
     except (ValueError, re.error) as error:
         raise ArgumentError(f"`allow` in {where}: {error}. Write patterns as in .gitignore.") from None
 

@@ -8,6 +8,7 @@ from cula_core.compat.moved import MOVED, RETIRED
 from cula_core.source.drift import calls
 from cula_core.source.drift.api import Api, Thing
 from cula_core.source.drift.spellings import Spellings
+from cula_core.source.private import private
 
 COMPAT = "cula_core.compat"
 
@@ -37,7 +38,11 @@ class Builds:
 
     def having(self, path: str) -> tuple[str, ...]:
         """The known builds that have `path`, named or not."""
-        return tuple(name for name, api in self.known.items() if api.find(path))
+        return tuple(name for name, api in self.known.items() if _find(api, path))
+
+    def varies(self, path: str) -> bool:
+        """Whether some known build lacks `path`."""
+        return len(self.having(path)) < len(self.known)
 
     def is_module(self, path: str) -> bool:
         things = (api.find(path) for api in self.known.values())
@@ -54,18 +59,22 @@ class Builds:
         things = (api.find(path) for api in self.known.values())
         return next((thing.entry.detail for thing in things if thing and thing.entry.kind == "value"), "")
 
-    def _subject(self, path: str, start: int) -> str | None:
-        """The shortest beginning of `path`, past `start` parts, that is in trouble. It goes on past modules."""
+    def _subject(self, path: str) -> str | None:
+        """The shortest beginning of `path` that is in trouble. It goes on past modules."""
         parts = path.split(".")
-        for length in range(start + 1, len(parts) + 1):
+        for length in range(2, len(parts) + 1):
             prefix = ".".join(parts[:length])
-            if self.trouble(prefix) and (length == len(parts) or not self.is_module(prefix)):
+            if (
+                covers(prefix)
+                and self.trouble(prefix)
+                and (length == len(parts) or not self.is_module(prefix))
+            ):
                 return prefix
         return None
 
     def _trouble(self, path: str, module: bool = False) -> Trouble:
         """With `module`, the name is imported as one."""
-        things = {name: api.module(path) if module else api.find(path) for name, api in self.named.items()}
+        things = {name: api.module(path) if module else _find(api, path) for name, api in self.named.items()}
         warnings = {name: thing.warning for name, thing in things.items() if thing and thing.warning}
         lacking = tuple(name for name, thing in things.items() if not thing)
         return Trouble(lacking, tuple(warnings), warning=["", *warnings.values()][-1])
@@ -88,8 +97,10 @@ class Builds:
                 return f"{COMPAT}.{ours}"
         return self.stand_in(path)
 
-    def stand_in(self, path: str) -> str | None:
-        """The function of compat that does what the function `path` did."""
+    def stand_in(self, path: str, call: calls.Call | None = None) -> str | None:
+        """The function of compat that does what the function `path` did, if some build ever took `call`."""
+        if call and not self._meant(path, call):
+            return None
         family = (path, *self._spellings.of(path))
         return next((f"{COMPAT}.{ours}" for ours, old in RETIRED.items() if old in family), None)
 
@@ -106,22 +117,47 @@ class Builds:
         return exported and "._" not in path
 
     def call_trouble(self, path: str, call: calls.Call) -> Trouble:
+        """What the builds make of the arguments, once the function has a name that they take."""
         readings = {name: calls.read(thing, call) for name, thing in self._things(path).items()}
-        refusals = {name: each.refusal for name, each in readings.items() if each.refusal}
+        taken = [each for each in readings.values() if not each.refusal]
+        refusals = {
+            name: why
+            for name, each in readings.items()
+            if (why := each.refusal or calls.shift(each, taken[-1]))
+        }
         warnings = {name: each.warning for name, each in readings.items() if each.warning}
         return Trouble((*refusals,), (*warnings,), ["", *refusals.values()][-1], ["", *warnings.values()][-1])
 
-    def plan(self, path: str, target: str, call: calls.Call) -> calls.Plan | None:
-        """How to write a call of `path` as one of `target`. It means what the newest build that takes it reads."""
-        things = (api.find(path) for api in [*self.known.values(), *self.named.values()])
-        readings = [reading for thing in things if thing and not (reading := calls.read(thing, call)).refusal]
-        return calls.plan(call, readings[-1], list(self._things(target).values())) if readings else None
+    def plan(self, path: str, call: calls.Call) -> calls.Plan | None:
+        """How to pass the arguments so that all the builds take them."""
+        meant = self._meant(path, call)
+        return calls.plan(call, meant, list(self._things(path).values())) if meant else None
+
+    def _meant(self, path: str, call: calls.Call) -> calls.Reading | None:
+        """How the newest build that takes a call reads it. A named one comes first."""
+        things = (_find(api, path) for api in reversed([*self.known.values(), *self.named.values()]))
+        readings = (calls.read(thing, call) for thing in things if thing)
+        return next((each for each in readings if not each.refusal), None)
 
     def _things(self, path: str) -> dict[str, Thing]:
-        """What `path` reaches in each named build that has it. It may be one of compat's."""
-        spellings = MOVED.get(path.removeprefix(f"{COMPAT}."), (path,))
-        found = {name: api.find(_first(api, spellings) or path) for name, api in self.named.items()}
-        return {name: thing for name, thing in found.items() if thing}
+        """What `path`, or its replacement, reaches in each named build that has it."""
+        if (old := self.subject(path)) and (new := self.replacement(old)):
+            path = new + path.removeprefix(old)
+        return {name: thing for name, api in self.named.items() if (thing := _find(api, path))}
+
+
+def covers(path: str) -> bool:
+    """Whether the facts speak of `path`: it is a public name of CuTeDSL's, or one that compat passes on."""
+    ours = path.startswith(f"{COMPAT}.") and path.split(".")[2] in MOVED
+    return ours or (path.startswith("cutlass.") and not private(path))
+
+
+def _find(api: Api, path: str) -> Thing | None:
+    if not path.startswith(f"{COMPAT}."):
+        return api.find(path)
+    name, *rest = path.split(".")[2:]
+    spelling = _first(api, MOVED.get(name, ()))
+    return api.find(".".join([spelling, *rest])) if spelling else None
 
 
 def _first(api: Api, spellings: Iterable[str]) -> str | None:

@@ -63,6 +63,18 @@ def _read(thing: Thing, overload: str, call: Call) -> Reading:
     return Reading("", overload, parameters, next(warnings, ""))
 
 
+def shift(reading: Reading, meant: Reading) -> str:
+    """How `reading` gives an argument to another parameter than was meant, if it does. A new name is no shift."""
+    for position, (name, other) in enumerate(zip(reading.parameters, meant.parameters, strict=False), 1):
+        if name != other and (name in _positional(meant.overload) or other in _positional(reading.overload)):
+            return (
+                f"it takes argument {position} for `{name}`, and not for `{other}`"
+                if "*" not in (name, other)
+                else ""
+            )
+    return ""
+
+
 def _likeness(reading: Reading, call: Call) -> int:
     pairs = zip(reading.parameters, call.arguments, strict=True)
     return sum(bool(_words(name) & _words(argument.text)) for name, argument in pairs)

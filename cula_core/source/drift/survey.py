@@ -19,8 +19,8 @@ from cula_core.source.drift.api import ANYTHING, BASES, ITSELF, Entry, Namespace
 
 # The facts must not depend on what else is installed, so these get stand-ins.
 _OPTIONAL = ("torch", "tvm_ffi", "tvm_ffi.core")
-# Modules whose names are not listed: those that need JAX, and the tracer's own machinery.
-_UNLISTED = ("cutlass.jax", "cutlass.base_dsl.pyir_")
+# Modules whose names are not listed: those that need JAX or NumPy, and the tracer's own machinery.
+_UNLISTED = ("cutlass.jax", "cutlass.base_dsl.utils.numpy", "cutlass.base_dsl.pyir_")
 _BINDINGS = "cutlass._mlir"
 
 

@@ -1,10 +1,12 @@
 """One run of the linter: paths in, and out what is neither allowed nor in a baseline."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 
 from cula_core.errors import ArgumentError
+from cula_core.source.drift import choice, rule
 from cula_core.source.files import python_files
 from cula_core.source.finding import Finding
 from cula_core.source.lint.baseline import Baseline
@@ -17,10 +19,12 @@ from cula_core.source.settings import Settings, nearest
 class Report:
     """`accepted` counts the uses that a baseline covers, and `fixed` its entries that are no longer needed.
 
-    `convertible` has the line and the column of each use that `cula migrate` converts.
+    `builds` has the files that were read for each choice of builds, and `convertible` has the line and the
+    column of each use that `cula migrate` converts.
     """
 
     files: list[Path] = field(default_factory=list)
+    builds: dict[tuple[str, ...], list[Path]] = field(default_factory=dict)
     findings: list[tuple[Path, Finding]] = field(default_factory=list)
     unreadable: list[tuple[Path, Unreadable]] = field(default_factory=list)
     checked: int = 0
@@ -30,12 +34,18 @@ class Report:
     written: list[Path] = field(default_factory=list)
     convertible: dict[Path, frozenset[tuple[int, int]]] = field(default_factory=dict)
 
+    @property
+    def build_names(self) -> list[str]:
+        return choice.names(self.builds)
+
     def converts(self, file: Path, finding: Finding) -> bool:
         return (finding.line, finding.column) in self.convertible.get(file, ())
 
 
-def lint(paths: list[Path], baseline: Path | None = None, update: bool = False) -> Report:
-    """Check `paths`. `baseline` overrides the projects' own, and `update` makes it accept what is found."""
+def lint(
+    paths: list[Path], baseline: Path | None = None, update: bool = False, builds: Sequence[str] = ()
+) -> Report:
+    """Check `paths`. `baseline` and `builds` override the projects' own, and `update` accepts what is found."""
     files = list(dict.fromkeys(file for path in paths for file in python_files(path, notebooks=True)))
     if not files:
         raise ArgumentError(
@@ -46,10 +56,12 @@ def lint(paths: list[Path], baseline: Path | None = None, update: bool = False) 
     projects = {file: nearest(file.parent, known) for file in files}
     baselines = _baselines(projects, baseline, update)
     allowed = {file for file, project in projects.items() if project and project.allows(file)}
-    read = [file for file in files if file not in allowed]
-    outcomes = dict(zip(read, scan(read, partial(searched, find)), strict=True))
+    groups = choice.by_builds({file: each for file, each in projects.items() if file not in allowed}, builds)
+    outcomes: dict[Path, list[Finding] | Unreadable] = {}
+    for words, group in groups.items():
+        outcomes |= zip(group, scan(group, partial(searched, partial(find_all, words))), strict=True)
 
-    report = Report(files, allowed=len(allowed))
+    report = Report(files, groups, allowed=len(allowed))
     for file in files:
         outcome = outcomes.get(file, [])
         if isinstance(outcome, Unreadable):
@@ -68,6 +80,11 @@ def lint(paths: list[Path], baseline: Path | None = None, update: bool = False) 
         each.save()
         report.written.append(each.path)
     return report
+
+
+def find_all(builds: tuple[str, ...], source: str) -> list[Finding]:
+    """The private uses in `source`, and the public names that one of `builds` does not take."""
+    return sorted([*find(source), *(rule.find(source, choice.chosen(builds)) if builds else ())])
 
 
 def _baselines(

@@ -4,6 +4,7 @@ import difflib
 import errno
 import os
 import tokenize
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from io import BytesIO
@@ -12,11 +13,13 @@ from pathlib import Path
 from cula_core.dsl.directories import replace_bytes
 from cula_core.errors import ArgumentError
 from cula_core.source import notebook
+from cula_core.source.drift import choice
 from cula_core.source.editing.borrowing import Borrowed
 from cula_core.source.files import python_files
 from cula_core.source.finding import Finding
-from cula_core.source.lint.search import find
-from cula_core.source.migrate.convert import Left, convert, converted
+from cula_core.source.lint import report as linter
+from cula_core.source.migrate import passes
+from cula_core.source.migrate.convert import Left
 from cula_core.source.scan import Unreadable, read, scan
 from cula_core.source.settings import Settings, nearest
 
@@ -38,10 +41,13 @@ class Report:
     outcomes: dict[Path, Outcome] = field(default_factory=dict)
     failed: dict[Path, Unreadable] = field(default_factory=dict)
     allowed: int = 0
+    builds: list[str] = field(default_factory=list)
 
 
-def migrate(paths: list[Path], *, ops: bool = False, write: bool = True) -> Report:
-    """Convert the files under `paths`, or without `write` only work out the diffs."""
+def migrate(
+    paths: list[Path], *, ops: bool = False, write: bool = True, builds: Sequence[str] = ()
+) -> Report:
+    """Convert the files under `paths`, or without `write` only work out the diffs. `builds` override the projects'."""
     found = (file for path in paths for file in python_files(path, notebooks=True))
     names = list(dict.fromkeys(found))
     # A file that links lead to is migrated once, under its own name if that is among them.
@@ -55,39 +61,52 @@ def migrate(paths: list[Path], *, ops: bool = False, write: bool = True) -> Repo
             "if it is hidden, is a virtual environment or is listed in .gitignore."
         )
     known: dict[Path, Settings | None] = {}
-    chosen = [file for file in files if not ((own := nearest(file.parent, known)) and own.allows(file))]
-    report = Report(allowed=len(files) - len(chosen))
+    projects = {file: nearest(file.parent, known) for file in files}
+    chosen = {file: own for file, own in projects.items() if not (own and own.allows(file))}
+    groups = choice.by_builds(chosen, builds)
+    report = Report(allowed=len(files) - len(chosen), builds=choice.names(groups))
     work = partial(
         _migrate_file, Borrowed(names), [Path(os.path.realpath(path)) for path in paths], ops, write
     )
-    for file, outcome in zip(chosen, scan(chosen, work), strict=True):
-        if isinstance(outcome, Unreadable):
-            report.failed[file] = outcome
-        else:
-            report.outcomes[file] = outcome
+    for words, group in groups.items():
+        for file, outcome in zip(group, scan(group, partial(work, words)), strict=True):
+            if isinstance(outcome, Unreadable):
+                report.failed[file] = outcome
+            else:
+                report.outcomes[file] = outcome
     return report
 
 
-def convertible(files: list[Path], among: list[Path]) -> dict[Path, frozenset[tuple[int, int]]]:
-    """The line and the column of each use in `files` that a migration of the files `among` would convert."""
-    outcomes = zip(files, scan(files, partial(_convertible, Borrowed(among))), strict=True)
-    return {file: places for file, places in outcomes if not isinstance(places, Unreadable)}
+def convertible(report: linter.Report) -> dict[Path, frozenset[tuple[int, int]]]:
+    """The line and the column of each of lint's findings that a migration of the same files would convert."""
+    wanted = {file for file, finding in report.findings if not finding.cell}
+    borrowed, found = Borrowed(report.files), {}
+    for words, group in report.builds.items():
+        files = [file for file in group if file in wanted]
+        outcomes = zip(files, scan(files, partial(_convertible, borrowed, words)), strict=True)
+        found |= {file: places for file, places in outcomes if not isinstance(places, Unreadable)}
+    return found
 
 
-def _convertible(borrowed: Borrowed, file: Path) -> frozenset[tuple[int, int]]:
-    return converted(read(file), borrowed.from_file(file))
+def _convertible(borrowed: Borrowed, builds: tuple[str, ...], file: Path) -> frozenset[tuple[int, int]]:
+    return passes.places(read(file), builds, borrowed.from_file(file))
 
 
-def _migrate_file(borrowed: Borrowed, roots: list[Path], ops: bool, write: bool, file: Path) -> Outcome:
+def _migrate_file(
+    borrowed: Borrowed, roots: list[Path], ops: bool, write: bool, builds: tuple[str, ...], file: Path
+) -> Outcome:
     data = file.read_bytes()
     if file.suffix == notebook.SUFFIX:
         reason = "it is in cell {} of a notebook, and those are not rewritten"
         return Outcome(
-            left=[Left(use, use.line, reason.format(use.cell)) for use in notebook.find(data, find)]
+            left=[
+                Left(use, use.line, reason.format(use.cell))
+                for use in notebook.find(data, partial(linter.find_all, builds))
+            ]
         )
     encoding = tokenize.detect_encoding(BytesIO(data).readline)[0]
     source = data.decode(encoding)
-    conversion = convert(source, ops=ops, borrowed=borrowed.from_file(file))
+    conversion = passes.migrated(source, builds, ops, borrowed.from_file(file))
     outcome = Outcome(conversion.source != source, conversion.converted, conversion.left)
     if outcome.changed:
         if source.encode(encoding) != data:
