@@ -34,6 +34,7 @@ TESTS = (
     "tests/dsl",
     "tests/backends/test_known_bugs.py",
     "tests/kernels/device/test_ptxas.py",
+    "tests/source/drift/test_facts.py",
     "tests/source/lint/test_tables.py",
 )
 
