@@ -1,4 +1,7 @@
+import ast
 import pickle
+import re
+from pathlib import Path
 
 import pytest
 
@@ -23,6 +26,28 @@ def test_what_a_kernel_needs_loads_no_tool():
     )
     rooms = {"binary", "compat", "dispatch", "dsl", "errors", "ops", "plugin", "spec", "tensor_map"}
     assert set(done.stdout.split()) == rooms, done.stderr
+
+
+def hidden_imports(source):
+    """The calls that look one of our own modules up by a name, which import-linter cannot follow."""
+    tree = ast.parse(source)
+    constants = {
+        ast.unparse(each.targets[0]): each.value for each in tree.body if isinstance(each, ast.Assign)
+    }
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Call | ast.Subscript):
+            if re.match(
+                r"(importlib\.)?import_module\(|__import__\(|sys\.modules(\.get\(|\[)", ast.unparse(node)
+            ):
+                parts = [constants.get(getattr(each, "id", None), each) for each in ast.walk(node)]
+                if re.search(r"cula_(core|kernels|backends)|__name__", " ".join(map(ast.unparse, parts))):
+                    yield ast.unparse(node)
+
+
+def test_the_core_has_no_dependency_that_import_linter_cannot_see():
+    assert list(hidden_imports('OPS = "cula_core.ops"\nimport_module(OPS)')) == ["import_module(OPS)"]
+    sources = {path: path.read_text() for path in Path(cula_core.__file__).parent.rglob("*.py")}
+    assert [(name, each) for name, source in sources.items() for each in hidden_imports(source)] == []
 
 
 def test_every_public_name_loads():
