@@ -3,8 +3,8 @@
 
 enum { UNIT = 32 };
 
-/* `allocated` has a bit for each `UNIT` columns. */
-static struct { u32 allocated, relinquished, line; } blocks[MAX_BLOCKS];
+/* `allocated` and `freed` have a bit for each `UNIT` columns. */
+static struct { u32 allocated, freed, relinquished, line; } blocks[MAX_BLOCKS];
 static u32 cells[MAX_BLOCKS][LANES][COLUMNS];
 
 static void clear(void) { memset(blocks, 0, sizeof blocks); }
@@ -41,18 +41,21 @@ void warp_tcgen05_alloc(u32 **lanes, u32 members) {
   if (block->relinquished) sim_fail("the block has given up its right to allocate tensor memory.");
   while (column + columns <= COLUMNS && block->allocated & units(column, columns)) column += columns;
   if (column + columns > COLUMNS) sim_fail("%u more columns of tensor memory would never be granted.", columns);
-  block->allocated |= units(column, columns), block->line = sim_line;
+  block->allocated |= units(column, columns), block->freed &= ~block->allocated, block->line = sim_line;
   for (u32 lane = 0; lane < LANES; lane++) memset(&cells[sim_thread->rank][lane][column], 255, 4 * columns);
   *(u32 *)sim_warp_access(sim_shared(lanes[0][0], 4, 4), 4, WRITE) = column;
 }
 
-/* Freeing columns must follow every use of them, as a write must. */
+/* Freeing columns must follow every use of them, as a write must. Several warps may free the same: cuDNN relies on that. */
 void warp_tcgen05_dealloc(u32 **lanes, u32 members) {
+  __auto_type block = &blocks[sim_thread->rank];
   Actor actor = thread_actor();
   actor.lanes = 1, actor.time = actor.synchronised;
   check_columns(lanes[0][1]);
+  u32 freed = units(lanes[0][0] % COLUMNS, lanes[0][1]);
+  if (lanes[0][0] < COLUMNS && !(freed & ~block->freed)) return;
   tmem_cells(&actor, sim_thread->rank, lanes[0][0], LANES, lanes[0][1], WRITE);
-  blocks[sim_thread->rank].allocated &= ~units(lanes[0][0], lanes[0][1]);
+  block->allocated &= ~freed, block->freed |= freed;
 }
 
 void warp_tcgen05_relinquish_alloc_permit(u32 **lanes, u32 members) { blocks[sim_thread->rank].relinquished = 1; }
