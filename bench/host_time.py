@@ -3,7 +3,8 @@
 A figure is the median over bursts of 20 calls, with a wait for the GPU between bursts, so that its queue never fills.
 The calls have 8 heads of 128 in bf16, the bounded gate, and all transforms in the kernel. "New size" gives every call
 a length, or for one token a sequence a batch size, other than the last call's. "Compiled" is a function that only
-makes the call, under `torch.compile(fullgraph=True)`. "With backward" adds `torch.autograd.grad`.
+makes the call, under `torch.compile(fullgraph=True)`. "With backward" adds `torch.autograd.grad`, which hands the pass
+to a thread of torch's and waits for it. "On one thread" is that after `set_multithreading_enabled(False)`.
 """
 
 import sys
@@ -17,7 +18,7 @@ import cula_kernels
 
 HEADS, SIZE, LENGTH, BATCH, DRAFTS = 8, 128, 8192, 8, 4
 BURSTS, CALLS = 21, 20
-WAYS = ("repeated", "new size", "compiled", "with backward")
+WAYS = ("repeated", "new size", "compiled", "with backward", "on one thread")
 FUNCTIONS = [
     *("chunk_kda", "chunk_gated_delta_rule", "chunk_lightning_attn"),
     *("fused_recurrent_kda", "fused_recurrent_gated_delta_rule", "fused_recurrent_lightning_attn"),
@@ -96,7 +97,7 @@ def host_us(name, way):
     function, count = getattr(cula_kernels, name), (BURSTS + 1) * CALLS
     if way == "new size":
         steps = [partial(function, **call) for call in calls_of(name, count)]
-    elif way == "with backward" and not name.startswith("chunk_"):
+    elif way in WAYS[3:] and not name.startswith("chunk_"):
         return None
     else:
         make = {"repeated": lambda f, call: partial(f, **call), "compiled": _compiled}.get(
@@ -107,15 +108,16 @@ def host_us(name, way):
     for first in range(0, count, CALLS):
         burst = steps[first : first + CALLS]
         torch.cuda.synchronize()
-        start = time.perf_counter()
-        for step in burst:
-            step()
-        times.append((time.perf_counter() - start) / CALLS * 1e6)
+        with torch.autograd.set_multithreading_enabled(way != "on one thread"):
+            start = time.perf_counter()
+            for step in burst:
+                step()
+            times.append((time.perf_counter() - start) / CALLS * 1e6)
     return median(times[1:])
 
 
 if __name__ == "__main__":
-    print(f"| Microseconds | {' | '.join(WAYS).capitalize()} |\n{'|---' * (len(WAYS) + 1)}|")
+    print(f"| Microseconds | {' | '.join(map(str.capitalize, WAYS))} |\n{'|---' * (len(WAYS) + 1)}|")
     for name in sys.argv[1:] or FUNCTIONS:
         figures = (host_us(name, way) for way in WAYS)
         print(

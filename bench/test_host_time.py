@@ -11,12 +11,10 @@ from bench.host_time import FUNCTIONS, WAYS, host_us  # noqa: E402
 pytestmark = [pytest.mark.gpu, pytest.mark.filterwarnings("default")]
 
 REPEATED_US = 40
-MULTIPLES = {"new size": 45 / 25, "compiled": 95 / 25, "with backward": 250 / 25}
+MULTIPLES = {"new size": 45 / 25, "compiled": 95 / 25, "with backward": 250 / 25, "on one thread": 250 / 25}
 """Hosts differ by half, so these are multiples of a repeated `chunk_kda`. That takes 25 us on a fast one."""
 PREFILL_AT_A_NEW_SIZE = 50 / 25
-CASES = [
-    (name, way) for name in FUNCTIONS for way in WAYS if way != "with backward" or name.startswith("chunk_")
-]
+CASES = [(name, way) for name in FUNCTIONS for way in WAYS if way in WAYS[:3] or name.startswith("chunk_")]
 
 
 @pytest.mark.parametrize(("name", "way"), CASES)

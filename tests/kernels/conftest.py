@@ -1,4 +1,5 @@
 import gc
+from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
@@ -49,10 +50,10 @@ def card(monkeypatch, unprepared):
     import torch
 
     from cula_kernels.chunked.plan import THREADS
-    from cula_kernels.runtime import arguments
+    from cula_kernels.runtime.chunked import ChunkedCall
     from cula_kernels.runtime.integers import PLACES, Integers
 
-    launched, complete, card_of = [], Integers.complete, arguments.card_of
+    launched, complete, room = [], Integers.complete, ChunkedCall.room
 
     def recording(integers, filled, tensors):
         launched.append((filled[PLACES["blocks"]], tensors["scratch"]))
@@ -80,10 +81,13 @@ def card(monkeypatch, unprepared):
                 for blocks, words in tables
             ]
 
+    def chosen_room(call, *arguments, **options):
+        return room(
+            replace(call, card=call.card._replace(processors=chosen.processors)), *arguments, **options
+        )
+
     chosen = Chosen()
-    monkeypatch.setattr(
-        arguments, "card_of", lambda each: card_of(each)._replace(processors=chosen.processors)
-    )
+    monkeypatch.setattr(ChunkedCall, "room", chosen_room)
     monkeypatch.setattr(Integers, "complete", recording)
     return chosen
 

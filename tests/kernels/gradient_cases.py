@@ -57,5 +57,5 @@ def assert_gradients_match(call, seeds=None, function=run, *, head_sums=True):
     measured = errors(found, gradients(call, seeds, reference))
     if not head_sums:
         measured = {name: x for name, x in measured.items() if found[name].shape != (call["v"].shape[2],)}
-    assert {name: error for name, error in measured.items() if not error <= LIMITS[name]} == {}
+    assert {name: error for name, error in measured.items() if not error <= LIMITS[name]} == {}, measured
     return found

@@ -235,7 +235,10 @@ class _Gradients:
 
     def fill(self, tensors: Tensors) -> Differentiate:
         q, v = tensors["q"], tensors["v"]
-        per_key, per_head = Buffer(q.shape, q.dtype), Buffer(v.shape[:3], torch.float32, is_zeroed=True)
+        per_key, per_head = (
+            Buffer(q.shape, q.dtype),
+            Buffer(v.shape[:3], torch.float32, is_zeroed="cu_seqlens" in tensors),
+        )
         results = {
             "dq": per_key,
             "dk": per_key,

@@ -392,7 +392,7 @@ class _Gradients:
             "dk": Buffer(g.shape, q.dtype),
             "dv": Buffer(v.shape, v.dtype),
             "dg": Buffer(g.shape, g.dtype),
-            "dbeta": Buffer(v.shape[:3], torch.float32, is_zeroed=True),
+            "dbeta": Buffer(v.shape[:3], torch.float32, is_zeroed="cu_seqlens" in tensors),
         }
         if self.call.rule.gate != "ready":
             results["gate_sums"] = Buffer(
@@ -406,8 +406,8 @@ class _Gradients:
             if is_grouped:
                 found |= {role: found[role].unflatten(2, (key_heads, -1)).sum(3) for role in "qk"}
             if "gate_sums" in found:
-                by_input, by_rate = found.pop("gate_sums").sum(0).unbind(1)
-                found |= {"dt_bias": by_input.contiguous(), "rates": by_rate.sum(1)}
+                by_input, by_rate = found.pop("gate_sums").unbind(2)
+                found |= {"dt_bias": by_input.sum(0), "rates": by_rate.sum((0, 2))}
             return found
 
         return differentiate

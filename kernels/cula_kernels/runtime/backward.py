@@ -18,6 +18,7 @@ Differentiate = Callable[[Tensors], Tensors]
 """From the tensors of a backward pass to their gradients, in any floating dtype and any shape of the right size."""
 
 _BLANK: Final = flatten(BackwardProblem())
+_ALIGNMENT: Final = 256
 
 
 class Gradients(Protocol):
@@ -90,6 +91,7 @@ class Buffer(NamedTuple):
     shape: Sequence[int]
     dtype: torch.dtype
     is_zeroed: bool = False
+    """For one that the kernels add to, or whose padding they leave alone."""
 
 
 def spans_of(batch: Batch, chunks: int) -> int:
@@ -99,7 +101,10 @@ def spans_of(batch: Batch, chunks: int) -> int:
 
 
 class BothWaysLaunches:
-    """Those of `chunked.backward`. `results` are named as fields of `BackwardProblem`."""
+    """Those of `chunked.backward`. `results` are named as fields of `BackwardProblem`.
+
+    All else that the kernels write lies in one allocation, since each costs the host a few microseconds.
+    """
 
     def __init__(
         self,
@@ -109,54 +114,61 @@ class BothWaysLaunches:
         results: Mapping[str, Buffer],
         spans: Spans,
     ) -> None:
-        v, batch = tensors["v"], Batch.of(tensors)
-        fields, workspace = call.room(batch, directions=2)
-        tokens = {name: each for name, each in results.items() if name != "gate_sums"}
-        tokens["factors"] = Buffer((*v.shape[:3], 4), torch.float32)
-        self._numbers = call.scale, call.constant
-        self._results = {name.removeprefix("d"): name for name in results}
-        self._launches = list(map(call.launcher, kernels)) if batch.sequences else []
-        scratch = Buffer([fields["workspace"] + 2 * workspace], torch.uint8)
-        self._buffers = {**results, **tokens, "o": Buffer(v.shape, v.dtype), "scratch": scratch}
-
+        batch, shape = Batch.of(tensors), states_shape(tensors, call.v_first)
+        self._call, self._kernels = call, kernels if batch.sequences else ()
         self._integers = integers = call.integers(_BLANK, tensors)
-        integers.dense_tokens("o", "o", v.shape, 2)
         integers.tokens("backward.do", "do", tensors["do"])
-        integers.refer("backward.workspace", "scratch", [fields["workspace"] + workspace])
-        for name, each in tokens.items():
-            integers.dense_tokens(f"backward.{name}", name, each.shape, each.dtype.itemsize)
-        if "gate_sums" in results:
-            integers.refer("backward.gate_sums", "gate_sums")
-        self._add_states(call, tensors, batch, spans)
+        for name, each in results.items():
+            if name == "gate_sums":
+                integers.refer("backward.gate_sums", name)
+            else:
+                integers.dense_tokens(f"backward.{name}", name, each.shape, each.dtype.itemsize)
+        self._results = dict(results)
+        if "initial_state" in tensors:
+            self._results["dinitial_state"] = Buffer(shape, torch.float32)
+            integers.refer("backward.d_initial", "dinitial_state", dense_states(shape, call.v_first))
+        if "d_final" in tensors:
+            integers.states(["backward.d_final"], "d_final", tensors["d_final"], call.v_first)
+
+        fields, workspace = call.room(batch, directions=2)
+        self._scratch = fields["workspace"] + workspace
+        for field, size in {
+            "backward.workspace": workspace,
+            **self._scratch_sizes(tensors, batch, spans),
+        }.items():
+            fields[field] = self._scratch
+            self._scratch += -(-size // _ALIGNMENT) * _ALIGNMENT
+        for field in ("backward.workspace", "backward.states", "backward.d_states"):
+            integers.refer(field, "scratch")
+        integers.dense_tokens("o", "scratch", tensors["v"].shape, 2)
+        integers.dense_tokens("backward.factors", "scratch", tensors["v"].shape[:3], 16)
         fields["backward.spans"] = spans_of(batch, spans.chunks)
         fields |= {"backward.span_chunks": spans.chunks, "backward.span_blocks": spans.blocks}
         self._filled = integers.filled(tensors, fields)
 
-    def _add_states(self, call: ChunkedCall[Any], tensors: Tensors, batch: Batch, spans: Spans) -> None:
-        shape = states_shape(tensors, call.v_first)
-        if "initial_state" in tensors:
-            self._results["initial_state"] = "d_initial"
-            self._buffers["d_initial"] = Buffer(shape, torch.float32)
-            self._integers.refer("backward.d_initial", "d_initial", dense_states(shape, call.v_first))
-        if "d_final" in tensors:
-            self._integers.states(["backward.d_final"], "d_final", tensors["d_final"], call.v_first)
-        for name, chunks, edge in (
-            ("states", spans.state_chunks, "initial_state"),
-            ("d_states", spans.chunks, "d_final"),
-        ):
-            count = count_checkpoints(
-                batch.rows * batch.length, chunks, batch.sequences if edge in tensors else 0
-            )
-            self._buffers[name] = Buffer((count, *shape[1:]), torch.bfloat16)
-            self._integers.refer(f"backward.{name}", name)
-
     def launch(self, tensors: Tensors) -> Tensors:
         """Returns the gradients, by the roles of their tensors, and `gate_sums`."""
-        v = tensors["v"]
-        for name, (shape, dtype, is_zeroed) in self._buffers.items():
-            allocate = v.new_zeros if is_zeroed or not self._launches else v.new_empty
+        v, call = tensors["v"], self._call
+        for name, (shape, dtype, is_zeroed) in self._results.items():
+            allocate = v.new_zeros if is_zeroed or not self._kernels else v.new_empty
             tensors[name] = allocate(*shape, dtype=dtype)
+        scratch = tensors["scratch"] = v.new_empty(self._scratch, dtype=torch.uint8)
         values = self._integers.complete(self._filled, tensors)
-        for launch in self._launches:
-            launch(tensors["scratch"], values, *self._numbers)
-        return {role: tensors[name] for role, name in self._results.items()}
+        for kernel in self._kernels:
+            call.launcher(kernel)(scratch, values, call.scale, call.constant)
+        return {name.removeprefix("d"): tensors[name] for name in self._results}
+
+    def _scratch_sizes(self, tensors: Tensors, batch: Batch, spans: Spans) -> dict[str, int]:
+        """The bytes of what the sweeps leave for the second kernel, by its field."""
+        tokens, shape = batch.rows * batch.length, self._call.rule.shape
+
+        def checkpoints(chunks: int, edge: str) -> int:
+            count = count_checkpoints(tokens, chunks, batch.sequences if edge in tensors else 0)
+            return 2 * count * batch.heads * shape.key_size * shape.value_size
+
+        return {
+            "o": 2 * tokens * batch.heads * shape.value_size,
+            "backward.factors": 16 * tokens * batch.heads,
+            "backward.states": checkpoints(spans.state_chunks, "initial_state"),
+            "backward.d_states": checkpoints(spans.chunks, "d_final"),
+        }
