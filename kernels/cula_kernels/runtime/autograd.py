@@ -7,7 +7,6 @@ from functools import partial
 from typing import Any, Final
 
 import torch
-from torch.autograd import forward_ad
 from torch.compiler import is_dynamo_compiling
 
 from cula_core.errors import ArgumentError
@@ -97,8 +96,6 @@ class DifferentiableEntry(Entry[Returned]):
         return self._keeps_place is not None and bool(values[self._keeps_place])
 
     def _untraced(self, values: Values) -> Any:
-        if forward_ad._current_level >= 0:
-            self.refuse_tangents(values)
         values = autocast(values) if torch.is_autocast_enabled("cuda") else values
         if values[self._context_place] is not None:
             rank, values = Rank.joining(self, values)

@@ -66,12 +66,15 @@ class Entry(Generic[Returned]):
         self.operator = Operator(self.name, self.parameters, interface, self.run)
 
     def call(self, *values: Any) -> Returned:
-        if forward_ad._current_level >= 0:
-            self.refuse_tangents(values)
         if self.interface.autocasts and torch.is_autocast_enabled("cuda"):
             values = autocast(values)
-        is_traced = is_dynamo_compiling() or count_modes() or _is_jit_tracing()
-        returned: Returned = self.operator.call(values) if is_traced else self.run(values)
+        returned: Returned
+        if is_dynamo_compiling() or count_modes() or _is_jit_tracing():
+            if forward_ad._current_level >= 0:
+                self._refuse_tangents(values)
+            returned = self.operator.call(values)
+        else:
+            returned = self.run(values)
         return returned
 
     def run(self, values: Values) -> Any:
@@ -82,6 +85,10 @@ class Entry(Generic[Returned]):
 
     def admit(self, values: Values) -> Admitted:
         """The first two steps."""
+        if forward_ad._current_level >= 0:
+            # Looking for a tangent makes a view, which a running graph has turned off.
+            with torch._C._SetExcludeDispatchKeyGuard(torch._C.DispatchKey.ADInplaceOrView, False):
+                self._refuse_tangents(values)
         try:
             # The fingerprint of any one architecture tells the policy and the pose. The tensors tell the device.
             key = self, fingerprint("sm_90a"), _has_grad(), self._settings(values), *map(type, values)
@@ -101,7 +108,7 @@ class Entry(Generic[Returned]):
             others = tuple(copied(x) if place in inputs.places else x for place, x in enumerate(values))
         return self.admit(others)
 
-    def refuse_tangents(self, values: Values) -> None:
+    def _refuse_tangents(self, values: Values) -> None:
         for name, value in zip(self.names, values):  # noqa: B905 (torch 2.6 cannot trace `strict`)
             if isinstance(value, torch.Tensor) and forward_ad.unpack_dual(value).tangent is not None:
                 raise DerivativeError(

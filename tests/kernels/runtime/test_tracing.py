@@ -2,11 +2,15 @@
 
 # ruff: noqa: E402
 
+from functools import partial
+
 import pytest
 
 torch = pytest.importorskip("torch", exc_type=ImportError)
 
 from torch._subclasses import FakeTensorMode
+from torch.autograd import forward_ad
+from torch.utils import checkpoint
 
 import cula_kernels
 from cula_kernels.runtime import arguments
@@ -104,3 +108,42 @@ def test_the_length_of_an_exported_program_may_be_dynamic(kernels):
     ).module()
     assert program(prefill_cases.make_call("kda", lengths=[30, 4], device="cpu"))[0].shape[1] == 34
     assert kernels == ["PrefillKernel"]
+
+
+@pytest.mark.parametrize("name", ["chunk_kda", "fused_recurrent_kda"])
+@pytest.mark.parametrize("way", ["exported", "compiled", "compiled jvp"])
+def test_a_graph_drops_no_tangent(name, way, kernels):
+    call = CALLS[name]()
+    layer = (
+        torch.export.export(Layer(name), (call,), strict=False).module() if way == "exported" else Layer(name)
+    )
+
+    def output(v):
+        return layer(call | {"v": v})[0]
+
+    def tangent():
+        if way == "compiled jvp":
+            return torch.compile(lambda v: torch.func.jvp(output, (v,), (v,)), backend="aot_eager")(call["v"])
+        with forward_ad.dual_level():
+            function = torch.compile(output, backend="aot_eager") if way == "compiled" else output
+            return function(forward_ad.make_dual(call["v"], call["v"].clone()))
+
+    with pytest.raises(NotImplementedError, match="v has a tangent"):
+        tangent()
+
+
+@pytest.mark.parametrize(("is_saved", "forward_passes"), [(True, 1), (False, 2)])
+def test_selective_checkpointing_sees_the_operator(is_saved, forward_passes, kernels):
+    call = sequences("kda")
+    function = cula_kernels.chunk_kda
+    saved = [torch.ops.cula.chunk_kda.default] * is_saved
+    contexts = partial(checkpoint.create_selective_checkpoint_contexts, saved)
+
+    def layer(v):
+        return function(**call | {"v": v})[0].square()
+
+    checkpoint.checkpoint(
+        layer, call["v"].requires_grad_(), use_reentrant=False, context_fn=contexts
+    ).sum().backward()
+    assert kernels.count("GradientKernel") == 1
+    assert kernels.count("PrefillKernel") == forward_passes
