@@ -164,7 +164,7 @@ class BothWaysLaunches:
 
         def checkpoints(chunks: int, edge: str) -> int:
             count = count_checkpoints(tokens, chunks, batch.sequences if edge in tensors else 0)
-            return 2 * count * batch.heads * shape.key_size * shape.value_size
+            return int(2 * count * batch.heads * shape.key_size * shape.value_size)
 
         return {
             "o": 2 * tokens * batch.heads * shape.value_size,
