@@ -42,6 +42,8 @@ def encode_tiled(
     rounds, name = name.startswith("T"), name.removeprefix("T")  # TFLOAT32 is a FLOAT32 that is rounded
     width, atom = min(swizzle, _WIDEST_SWIZZLE), max(swizzle - _WIDEST_SWIZZLE, 0)
     _check(address, extents, strides, box, steps)
+    if fill and "FLOAT" not in name:
+        raise ValueError(f"NaN cannot fill a tensor of {name}")
     if not interleave:
         _check_row(box[0] * _ELEMENTS[name], width)
     flags = _MARK << 1 | len(extents) - 1 << 4 | list(_ELEMENTS).index(name) << 7 | interleave << 11

@@ -37,14 +37,12 @@ def convert(i: Instruction) -> str:
     if target in INTEGERS and source in INTEGERS:
         value = i.get(1, source)
         return i.set(0, target, _clamped(f"(s128){value}", target) if i.take("sat") else value)
-    values = [value for operand in i.operands[1:] for value in _values(i, operand, source)]
-    if i.take("scaled::n2::ue8m0"):
-        factors = _values(i, i.operands[-1], "ue8m0x2")
-        values = [f"{value} * {factor}" for value, factor in zip(values, factors, strict=False)]
-    if i.take("rs"):
-        noise, form = i.get(-1, "b32"), target.removesuffix("x2").upper()
-        values = [f"round_by_noise({values[at]}, {noise} >> {16 - 16 * at}, {form})" for at in (0, 1)]
-    if (ftz := i.take("ftz")) and source == "f32":
+    if (target, source) == ("f32", "bf16") and not i.modifiers:
+        return i.set(0, "b32", f"{i.get(1, 'b16')} << 16")
+    keeps_nan = "64" in source + target or (source == target and not i.modifiers)
+    values, flushes = _numbers(i, target, source), i.take("ftz")
+    # An H100 does not flush what it converts to f16.
+    if flushes and source == "f32" and target != "f16":
         values = [f"flush({each})" for each in values]
     if whole := i.take(*_TO_INTEGER):
         values = [f"__builtin_{_TO_INTEGER[whole]}({each})" for each in values]
@@ -55,14 +53,46 @@ def convert(i: Instruction) -> str:
     for flag, function in (("sat", "saturate"), ("relu", "relu")):
         values = [f"{function}({each})" for each in values] if i.take(flag) else values
     rounding = (i.take("rn", "rna", "rz", "rm", "rp") or "rn").upper()
-    if target in ("f32", "f64"):
-        code = i.set(0, target, f"flush({values[0]})" if ftz and target == "f32" else values[0])
-        return code if rounding == "RN" else f"set_rounding({rounding}); {code} set_rounding(RN);"
-    element, flags = target.removesuffix("x2"), "SATFINITE" if i.take("satfinite") else "0"
+    if target not in ("f32", "f64"):
+        return _narrowed(i, values, target.removesuffix("x2"), source, rounding)
+    value = f"flush({values[0]})" if flushes and target == "f32" else values[0]
+    code = i.set(0, target, value if keeps_nan or source in INTEGERS else f"canonical({value})")
+    return code if rounding == "RN" else f"set_rounding({rounding}); {code} set_rounding(RN);"
+
+
+@translates("cvt.pack.sat")
+def pack(i: Instruction) -> str:
+    kind = i.need(*(f"{sign}{bits}" for sign in "su" for bits in (2, 4, 8, 16)))
+    bits, rest = int(kind[1:]), i.get(3, "b32") if i.take("b32") else "0"
+    least = -(1 << bits - 1) if kind[0] == "s" else 0
+    most, code = least + (1 << bits) - 1, f"u32 t = {rest};"
+    i.need("s32")
+    for value in (i.get(1, "s32"), i.get(2, "s32")):
+        clamped = f"{value} < {least} ? {least} : {value} > {most} ? {most} : {value}"
+        code += f"t = t << {bits} | (({clamped}) & {(1 << bits) - 1});"
+    return code + i.set(0, "b32", "t")
+
+
+def _numbers(i: Instruction, target: str, source: str) -> list[str]:
+    """What is to be converted, after any scaling or stochastic rounding."""
+    values = [value for operand in i.operands[1:] for value in _values(i, operand, source)]
+    if i.take("scaled::n2::ue8m0"):
+        factors = _values(i, i.operands[-1], "ue8m0x2")
+        values = [f"{value} * {factor}" for value, factor in zip(values, factors, strict=False)]
+    if i.take("rs"):
+        noise, form = i.get(-1, "b32"), target.removesuffix("x2").upper()
+        values = [f"round_by_noise({values[at]}, {noise} >> {16 - 16 * at}, {form})" for at in (0, 1)]
+    return values
+
+
+def _narrowed(i: Instruction, values: list[str], element: str, source: str, rounding: str) -> str:
+    flags = "SATFINITE" if i.take("satfinite") else "0"
     if source in ("s64", "u64"):
         values = [f"sticky_double({values[0]})"]
     if (element, source, rounding, flags) == ("bf16", "f32", "RN", "0"):
         codes = [f"round_to_bf16({each})" for each in values]
+    elif rounding == "RNA":
+        codes = [f"round_to_tf32({values[0]}, {flags})"]
     else:
         codes = [f"encode({each}, {element.upper()}, {rounding}, {flags})" for each in values]
     return i.set(0, "b32", f" << {_NARROW[element]} | ".join(codes))

@@ -16,6 +16,8 @@ _COMPARISONS = {
     "num": "!__builtin_isunordered({0}, {1})",
     "nan": "__builtin_isunordered({0}, {1})",
 }
+_COMPARED = (*INTEGERS, *HALVES, "f32", "f64")
+_ONES = {"f16": 0x3C00, "bf16": 0x3F80, "f32": 0x3F800000}
 _COUNTS = {
     "popc": "__builtin_popcountll({x})",
     "clz": "{x} ? __builtin_clzll({x}) - (64 - {bits}) : {bits}",
@@ -34,6 +36,8 @@ _CLASSES = {
     "infinite": "__builtin_isinf({0}) != 0",
     "number": "{0} == {0}",
     "notanumber": "{0} != {0}",
+    "normal": "__builtin_isnormal({0}) || {0} == 0",
+    "subnormal": "__builtin_fpclassify(0, 0, 0, 1, 0, {0})",
 }
 
 
@@ -49,9 +53,14 @@ def complement(i: Instruction) -> str:
     return i.set(0, kind, ("!" if kind == "pred" or i.stem == "cnot" else "~") + i.get(1, kind))
 
 
-@translates("lop3.b32")
+@translates("lop3")
 def lop3(i: Instruction) -> str:
-    return i.set(0, "b32", f"lop3({', '.join(i.sources('b32'))})")
+    kind, targets = i.need("b32"), i.vector(0)
+    value = f"lop3({', '.join(i.sources(kind)[:4])})"
+    if not (join := i.take("and", "or")):
+        return i.set(0, kind, value)
+    test = f"(t != 0) {_BITWISE[join]} {i.get(5, 'pred')}"
+    return f"u32 t = {value};" + i.set(targets[0], kind, "t") + i.set(targets[1], "pred", test)
 
 
 @translates("shl", "shr")
@@ -112,16 +121,18 @@ def reverse_bits(i: Instruction) -> str:
 @translates("bfe")
 def extract_field(i: Instruction) -> str:
     kind = i.need(*INTEGERS)
-    field = f"{i.get(2, 'u8')}, {i.get(3, 'u8')}"
-    return i.set(0, kind, f"extract_field({i.get(1, kind)}, {field}, {int(kind[0] == 's')})")
+    return i.set(0, kind, f"extract_field({i.get(1, kind)}, {_field(i, kind)}, {int(kind[0] == 's')})")
 
 
 @translates("bfi")
 def insert_field(i: Instruction) -> str:
     kind = i.need("b32", "b64")
-    return i.set(
-        0, kind, f"insert_field({i.get(1, kind)}, {i.get(2, kind)}, {i.get(3, 'u8')}, {i.get(4, 'u8')})"
-    )
+    return i.set(0, kind, f"insert_field({i.get(1, kind)}, {i.get(2, kind)}, {_field(i, kind)})")
+
+
+def _field(i: Instruction, kind: str) -> str:
+    """The start and the length. An H100 cuts them to a byte, as the ISA says, only for 32 bits."""
+    return ", ".join(i.get(each, "u8" if width(kind) == 32 else "u32") for each in (-2, -1))
 
 
 @translates("prmt.b32")
@@ -134,23 +145,41 @@ def permute(i: Instruction) -> str:
 
 @translates("setp")
 def compare(i: Instruction) -> str:
-    kind = i.need(*INTEGERS, "f16", "bf16", "f32", "f64")
-    operands = [i.get(1, kind), i.get(2, kind)]
-    if kind in HALVES:
-        operands = [f"decode({each}, {kind.upper()})" for each in operands]
-    if i.take("ftz"):
-        operands = [f"flush_in({each}, {kind.upper()})" for each in operands]
-    name = i.need(*_COMPARISONS)
-    test = _COMPARISONS["neu" if name == "ne" and kind in INTEGERS else name].format(*operands)
-    joined = f" {_BITWISE[join]} {i.get(3, 'pred')}" if (join := i.take(*_BITWISE)) else ""
-    first, *second = i.vector(0)
-    if not second:
-        return i.set(first, "pred", f"({test}){joined}")
-    return (
-        f"u32 p = ({test}){joined}, q = !({test}){joined};"
-        + i.set(first, "pred", "p")
-        + i.set(second[0], "pred", "q")
-    )
+    """Of two results, the second is that of the upper halves if there are any, and else the opposite."""
+    tests, targets = _tests(i, i.need(*_COMPARED)), i.vector(0)
+    if len(targets) == 1:
+        return i.set(0, "pred", _joined(i, tests)[0])
+    first, second = _joined(i, [*tests, f"!{tests[0]}"])[:2]
+    return f"u32 p = {first}, q = {second};" + i.set(targets[0], "pred", "p") + i.set(targets[1], "pred", "q")
+
+
+@translates("set")
+def compare_to_number(i: Instruction) -> str:
+    target = i.need(*_COMPARED)
+    tests = _joined(i, _tests(i, i.need(*_COMPARED)))
+    bits = width(target) // len(tests)
+    true = _ONES.get(target.removesuffix("x2"), (1 << bits) - 1)
+    parts = (f"(({test}) ? {true << bits * at}u : 0)" for at, test in enumerate(tests))
+    return i.set(0, "b32", " | ".join(parts))
+
+
+def _tests(i: Instruction, kind: str) -> list[str]:
+    """The comparison of each pair of elements, the lower first."""
+    name, flushes, form = i.need(*_COMPARISONS), i.take("ftz"), kind.removesuffix("x2").upper()
+    test, tests = _COMPARISONS["neu" if name == "ne" and kind in INTEGERS else name], []
+    for shift in (0, 16) if kind.endswith("x2") else (0,):
+        operands = [i.get(1, kind), i.get(2, kind)]
+        if kind in HALVES:
+            operands = [f"decode((u16)({each} >> {shift}), {form})" for each in operands]
+        if flushes:
+            operands = [f"flush_in({each}, {form})" for each in operands]
+        tests.append(f"({test.format(*operands)})")
+    return tests
+
+
+def _joined(i: Instruction, tests: list[str]) -> list[str]:
+    join = i.take(*_BITWISE)
+    return [f"{each} {_BITWISE[join]} {i.get(3, 'pred')}" for each in tests] if join else tests
 
 
 @translates("testp")
@@ -162,3 +191,11 @@ def classify(i: Instruction) -> str:
 def select(i: Instruction) -> str:
     kind = i.need(*TYPES)
     return i.set(0, kind, f"{i.get(3, 'pred')} ? {i.get(1, kind)} : {i.get(2, kind)}")
+
+
+@translates("slct")
+def select_by_sign(i: Instruction) -> str:
+    kind = i.need(*TYPES)
+    sign = i.get(3, i.need("s32", "f32"))
+    sign = f"flush({sign})" if i.take("ftz") else sign
+    return i.set(0, kind, f"{sign} >= 0 ? {i.get(1, kind)} : {i.get(2, kind)}")

@@ -49,8 +49,7 @@ def match(i: Instruction) -> str:
 
 @translates("activemask.b32")
 def active_lanes(i: Instruction) -> str:
-    """Lanes run one at a time here, as they may on any GPU."""
-    return i.set(0, "b32", "1u << sim_thread->lane")
+    return "u32 sim_active_lanes(void);" + i.set(0, "b32", "sim_active_lanes()")
 
 
 @translates("elect.sync")

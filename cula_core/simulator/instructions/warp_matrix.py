@@ -10,6 +10,8 @@ _FACTORS = ("scale_vec::1X", "scale_vec::2X", "scale_vec::4X")
 
 @translates("mma.sync.aligned")
 def multiply(i: Instruction) -> str:
+    if "f64" in i.modifiers:
+        return _multiply_doubles(i)
     kind = i.take("kind::f8f6f4", "kind::mxf8f6f4", "kind::mxf4", "kind::mxf4nvf4")
     for choices in (("m16n8k64",) if "mxf4" in kind else _SHAPES, ("row",), ("col",)):
         i.need(*choices)
@@ -35,6 +37,16 @@ def multiply(i: Instruction) -> str:
         factors,
     ]
     return collective(i, "warp_mma_scaled", [*words, *scales, *formats], i.vector(0))
+
+
+def _multiply_doubles(i: Instruction) -> str:
+    for choices in (("m8n8k4", "m16n8k4", "m16n8k8", "m16n8k16"), ("row",), ("col",)):
+        i.need(*choices)
+    i.ignore("f64", "rn")
+    doubles = [i.get(each, "b64") for operand in (3, 1, 2) for each in i.vector(operand)]
+    words = [f"{each} >> {shift}" for each in doubles for shift in (0, 32)]
+    code = collective(i, "warp_mma_doubles", [str(len(i.vector(0)) // 2), str(len(i.vector(2))), *words])
+    return code + "".join(i.set(each, "b64", f"((u64 *)v)[{at}]") for at, each in enumerate(i.vector(0), 1))
 
 
 def _padded(registers: list[str]) -> list[str]:

@@ -43,16 +43,16 @@ u32 encode(f64 x, Format format, Rounding rounding, u32 flags) {
   if (isnan(x)) return (f.nan ?: f.largest) << f.shift;
   u32 negative = signbit(x) != 0;
   int least = least_exponent(format), exponent = (int)((R64){.f64 = x}.u64 >> 52 & 2047) - 1023;
-  int outward = rounding == (negative ? RM : RP), inward = !outward && rounding != RN && rounding != RNA;
+  int outward = rounding == (negative ? RM : RP), inward = !outward && rounding != RN;
   u64 code = f.largest + 1ul;
   if (exponent < 200) {
     exponent = exponent < least ? least : exponent;
     f64 steps = fabs(x) * power_of_two(f.mantissa - exponent);
-    steps = outward ? ceil(steps) : inward ? floor(steps) : rounding == RNA ? floor(steps + 0.5) : rint(steps);
+    steps = outward ? ceil(steps) : inward ? floor(steps) : rint(steps);
     code = ((u64)(exponent - least) << f.mantissa) + (u64)steps;
   }
   if (code > f.largest) code = flags & SATFINITE || (inward && !isinf(x)) ? f.largest : f.infinity;
-  if (flags & FTZ && code >> f.mantissa == 0) code = 0;
+  if (flags & FTZ && fabs(x) < power_of_two(least) * (1 - power_of_two(-f.mantissa - 2))) code = 0; /* see flush_exact */
   return (code | negative << (f.exponent + f.mantissa)) << f.shift;
 }
 
@@ -69,6 +69,12 @@ u32 round_to_bf16(f32 x) {
   return x != x ? 0x7fff : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
 }
 
+/* `cvt.rna`, which a card does on the bits: a NaN only loses its low ones. */
+u32 round_to_tf32(f32 x, u32 flags) {
+  R32 result = {((R32){.f32 = x}.u32 + (isfinite(x) ? 0x1000 : 0)) & 0xffffe000};
+  return flags & SATFINITE && !isfinite(result.f32) ? result.u32 - 0x2000 : result.u32;
+}
+
 /* An integer as a double that rounds to a narrow format as the integer would: lost bits leave the last one set. */
 f64 sticky_double(s128 x) { return x == (s128)(f64)x ? x : (x & ~(s128)0xfff) | 0x800; }
 
@@ -76,7 +82,33 @@ void set_rounding(Rounding rounding) {
   fesetround((int[]){[RN] = FE_TONEAREST, [RM] = FE_DOWNWARD, [RP] = FE_UPWARD, [RZ] = FE_TOWARDZERO}[rounding]);
 }
 
+/* A card's fp32 arithmetic has one NaN, and it is positive. The CPU's is negative, or keeps an operand's bits. */
+f32 canonical(f32 x) { return x == x ? x : (R32){0x7fffffff}.f32; }
+
 f32 flush(f32 x) { return fabsf(x) < 0x1p-126f ? copysignf(0, x) : x; }
+f32 flush_result(f32 x) { return canonical(flush(x)); }
+
+/* A result counts as subnormal if it would be one after rounding to all 24 bits, although fewer might round it up. */
+static f32 flush_exact(f32 rounded, f64 exact) {
+  return fabsf((f32)(exact * 0x1p24)) < 0x1p-102f ? copysignf(0, rounded) : canonical(rounded);
+}
+
+f32 multiply_flushed(f32 a, f32 b) { return flush_exact(a * b, (f64)a * b); }
+f32 divide_flushed(f32 a, f32 b) { return flush_exact(a / b, (f64)a / b); }
+f32 fma_flushed(f32 a, f32 b, f32 c) { return flush_exact(fmaf(a, b, c), fma(a, b, c)); }
+
+/* `div.approx` multiplies by a reciprocal, which is zero where it would be subnormal. */
+f32 divisor(f32 x) { return fabsf(x) > 0x1p126f ? copysignf(INFINITY, x) : x; }
+
+/* `sin` and `cos` first count turns in fp32, toward zero, so a large angle loses its low bits. */
+f64 reduced_angle(f32 x) {
+  f64 turns = (R64){(R64){.f64 = x * 0x1.45f306p-3}.u64 >> 29 << 29}.f64;
+  return 2 * M_PI * (turns - trunc(turns));
+}
+
+/* The approximations of fp64 that flush read and write only the upper 32 bits. */
+f64 upper_word(f64 x) { return (R64){(R64){.f64 = x}.u64 >> 32 << 32}.f64; }
+
 f64 flush_in(f64 x, Format format) {
   return fabs(x) < (format == F64 ? 0x1p-1022 : power_of_two(least_exponent(format))) ? copysign(0, x) : x;
 }
@@ -125,7 +157,7 @@ void reduce(void *target, const void *source, u32 size, Reduction reduction, int
     case U64: EACH(u64, combine_integers(a, b, operation));
     case S64: EACH(s64, combine_integers(a, b, operation));
     case F64: EACH(f64, combine_floats(a, b, operation));
-    case F32: EACH(f32, flushes ? flush(combine_floats(flush(a), flush(b), operation)) : combine_floats(a, b, operation));
+    case F32: EACH(f32, canonical(flushes ? flush(combine_floats(flush(a), flush(b), operation)) : combine_floats(a, b, operation)));
     default: {
       Format half = reduction.format;
       EACH(u16, encode(combine_floats(decode(a, half), decode(b, half), operation), half, RN, 0));

@@ -23,7 +23,7 @@ void *memcpy(void *, const void *, u64);
 
 /* numbers.c */
 typedef enum { F16, BF16, TF32, E4M3, E5M2, E2M3, E3M2, E2M1, UE8M0, F32, F64, U16, U32, S32, U64, S64 } Format;
-typedef enum { RN, RM, RP, RZ, RNA } Rounding;
+typedef enum { RN, RM, RP, RZ } Rounding;
 enum { SATFINITE = 1, FTZ = 2 };
 enum { ADD = 1, MIN, MAX, AND, OR, XOR, INC, DEC, EXCH, NAN_ = 16, XORSIGN_ = 32, ABS_ = 64 };
 typedef struct { u32 operation; Format format; } Reduction;
@@ -35,7 +35,16 @@ u32 round_to_bf16(f32);
 f64 sticky_double(s128);
 f64 sticky_fma(f64, f64, f64);
 void set_rounding(Rounding);
+u32 round_to_tf32(f32, u32 flags);
+f32 canonical(f32);
 f32 flush(f32);
+f32 flush_result(f32);
+f32 multiply_flushed(f32, f32);
+f32 divide_flushed(f32, f32);
+f32 fma_flushed(f32, f32, f32);
+f32 divisor(f32);
+f64 reduced_angle(f32);
+f64 upper_word(f64);
 f64 flush_in(f64, Format);
 f64 saturate(f64);
 f64 relu(f64);

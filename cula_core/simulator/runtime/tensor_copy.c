@@ -9,12 +9,26 @@ typedef struct {
   u8 steps[3], box[5];
 } TensorMap;
 
-enum { MARK = 1, TYPE_F32 = 7, TYPE_TF32 = 11 };
+enum { MARK = 1, TYPE_F32 = 7, TYPE_F32_FTZ, TYPE_TF32 = 11 };
 
-/* The bits of an element in global and in shared memory. Copies only move the types that no reduction takes. */
-static const struct { u32 bits, shared_bits; Format format; } elements[16] = {
-    {8, 8, U16}, {16, 16, U16}, {32, 32, U32}, {32, 32, S32}, {64, 64, U64}, {64, 64, S64}, {16, 16, F16},
-    {32, 32, F32}, {32, 32, F32}, {64, 64, F64}, {16, 16, BF16}, {4, 4, U16}, {4, 8, U16}, {6, 8, U16},
+enum { SUMS = 1 << ADD, EXTREMES = 1 << MIN | 1 << MAX, BITWISE = 1 << AND | 1 << OR | 1 << XOR, COUNTS = 1 << INC | 1 << DEC };
+
+/* The bits of an element in global and in shared memory, and the reductions of it at which an H100 does not trap. */
+static const struct { u32 bits, shared_bits; Format format; u32 reductions; } elements[16] = {
+    {8, 8},
+    {16, 16},
+    {32, 32, U32, SUMS | EXTREMES | BITWISE | COUNTS},
+    {32, 32, S32, SUMS | EXTREMES | BITWISE},
+    {64, 64, U64, SUMS | EXTREMES | BITWISE},
+    {64, 64, S64, EXTREMES},
+    {16, 16, F16, SUMS | EXTREMES},
+    {32, 32, F32, SUMS},
+    {32, 32, F32, SUMS},
+    {64, 64, F64, SUMS},
+    {16, 16, BF16, SUMS | EXTREMES},
+    {4, 4},
+    {4, 8},
+    {6, 8},
 };
 
 static u32 steps_of(const TensorMap *map) { return map->steps[0] | map->steps[1] << 8; }
@@ -55,16 +69,18 @@ static u8 *swizzled(const TensorMap *map, u8 *plain) {
 static void move_piece(const TensorCopy *copy, const TensorMap *map, u8 *shared, u64 address, u32 inside) {
   u8 *global = inside ? sim_global(address, inside, 1) : 0;
   if (copy->barrier) {
-    memset(shared, map->fills_nan ? 255 : 0, 16);
+    for (int half = 0; half < 8; half++) ((u16 *)shared)[half] = map->fills_nan ? 0x7ff7 : 0;
     if (inside) memcpy(shared, global, inside);
     for (R32 *word = (R32 *)shared; map->rounds && word < (R32 *)(shared + inside); word++) word->u32 = encode(word->f32, TF32, RN, 0);
-  } else if (inside && copy->operation) reduce(global, shared, inside, (Reduction){copy->operation, elements[map->type].format}, 0);
+  } else if (inside && copy->operation) reduce(global, shared, inside, (Reduction){copy->operation, elements[map->type].format}, map->type == TYPE_F32_FTZ);
   else if (inside) memcpy(global, shared, inside);
 }
 
+/* A row that is narrower than the swizzle takes the swizzle's width in shared memory. */
 static void move_box(const TensorCopy *copy, const TensorMap *map, const Actor *actor, u8 *shared, u32 rows) {
   u32 bits = elements[map->type].bits, in_piece = 128 / elements[map->type].shared_bits;
-  for (u32 row = 0; row < rows; row++) {
+  u32 padding = map->swizzle ? (16 << map->swizzle) - box_extent(map, 0) / in_piece * 16 : 0;
+  for (u32 row = 0; row < rows; row++, shared += padding) {
     u64 address = map->address;
     s64 end = map->extents[0] + 1l;
     for (u32 axis = 1, rest = row; axis <= map->rank; rest /= box_extent(map, axis++)) {
@@ -75,8 +91,9 @@ static void move_box(const TensorCopy *copy, const TensorMap *map, const Actor *
     for (s64 at = copy->corner[0]; at <= (s64)copy->corner[0] + map->box[0]; at += in_piece, shared += 16) {
       u8 *piece = sim_cluster(shared_address(swizzled(map, shared)), 16, 16);
       s64 inside = at < 0 || at >= end ? 0 : end - at < in_piece ? end - at : in_piece;
+      if (inside && !copy->barrier) inside = in_piece; /* An H100 stores a whole piece, also past the end of a row. */
       /* What a store leaves out, it need not have written. */
-      if (copy->barrier || inside) touch(actor, piece, copy->barrier ? 16 : inside * 16 / in_piece, copy->barrier ? WRITE : READ);
+      if (copy->barrier || inside) touch(actor, piece, 16, copy->barrier ? WRITE : READ);
       move_piece(copy, map, piece, address + at * bits / 8, (inside * bits + 7) / 8);
     }
   }
@@ -90,6 +107,12 @@ void sim_copy_tensor(const TensorCopy *copy) {
   if (copy->rank != map->rank + 1) sim_fail("the copy has %u axes, and its tensor map %u.", copy->rank, map->rank + 1);
   if ((s64)copy->corner[0] * bits % 128) sim_fail("the box starts at element %d, off a multiple of 16 bytes.", copy->corner[0]);
   if (map->address % 16) sim_fail("the tensor's address %#lx is not aligned to 16 bytes.", map->address);
+  if (map->swizzle && box_extent(map, 0) * elements[map->type].shared_bits > 128 << map->swizzle)
+    sim_fail("the box's rows are wider than its swizzle of %u bytes.", 16 << map->swizzle);
+  if (copy->operation && !(elements[map->type].reductions >> copy->operation & 1))
+    sim_fail("TMA has no such reduction for the tensor map's element type.");
+  for (u32 axis = 0; axis < copy->rank && !copy->barrier && !copy->gathers; axis++)
+    if (copy->corner[axis] < 0) sim_fail("the box starts at %d on axis %u, and only a load may start below 0.", copy->corner[axis], axis);
   for (u32 axis = 1; axis <= map->rank; axis++) rows *= box_extent(map, axis);
   u8 *shared = sim_cluster(copy->shared, 16, 128);
   EACH_LANE(rank, copy->multicast ?: 1u << rank_of(shared)) {

@@ -1,5 +1,7 @@
 /* Exchanges between lanes. instructions/warp.py gives the order of each lane's words. */
-#include "simulator.h"
+#include "machine.h"
+
+enum { ROUNDS_TO_CONVERGE = 64 };
 
 /* Gives the ballot, and the lanes that voted. */
 void warp_ballot(u32 **lanes, u32 members) {
@@ -40,4 +42,36 @@ void warp_reduce(u32 **lanes, u32 members) {
   u32 *first = lanes[__builtin_ctz(members)], total = first[0];
   EACH_LANE(lane, members & (members - 1)) reduce(&total, lanes[lane], 4, (Reduction){first[1], first[2]}, 0);
   EACH_LANE(lane, members) lanes[lane][0] = total;
+}
+
+/* Marks a lane that waits at an `activemask`. */
+static void converging(u32 **lanes, u32 members) {}
+
+/* The lanes at this `activemask`. `*is_final` says that no other can still come: none runs, or waits at an earlier one. */
+static u32 lanes_here(const Thread *lanes, int *is_final) {
+  u32 here = 0;
+  *is_final = 1;
+  EACH_LANE(lane, lanes->warp->alive) {
+    const Thread *t = lanes + lane;
+    if (t->collective == converging && t->line == sim_line) here |= 1u << lane;
+    else if (t->collective == converging ? t->line < sim_line : t->state == RUNNABLE || t->state == POLLING) *is_final = 0;
+  }
+  return here;
+}
+
+/* Lanes run one at a time here. So each waits for those that a card would run with it: all that come by themselves. */
+u32 sim_active_lanes(void) {
+  Thread *self = SELF, *lanes = self - self->is.lane;
+  Warp *warp = self->warp;
+  u32 mask = 0;
+  self->collective = converging, self->line = sim_line, warp->words[self->is.lane] = &mask;
+  for (u32 round = 0; !mask; round++) {
+    int is_final;
+    u32 here = lanes_here(lanes, &is_final);
+    if (here == warp->alive || (round && is_final) || round == ROUNDS_TO_CONVERGE) {
+      EACH_LANE(lane, here) *warp->words[lane] = here, lanes[lane].collective = 0, resume(lanes + lane);
+      wake(POLLING, &mask); /* nobody awaits it, but this counts as progress */
+    } else suspend(POLLING, 0), reschedule();
+  }
+  return mask;
 }

@@ -80,6 +80,18 @@ void warp_mma_bytes(u32 **lanes, u32 members) {
   }
 }
 
+/* After the number of groups of 8 rows and that of steps of 4 in depth, a lane has its doubles of the sums, A and B. */
+void warp_mma_doubles(u32 **lanes, u32 members) {
+  u32 halves = lanes[0][0], steps = lanes[0][1], a = 1 + 2 * halves, b = a + halves * steps;
+  f64 **doubles = (f64 **)lanes;
+  for (u32 row = 0; row < 8 * halves; row++)
+    for (u32 column = 0; column < 8; column++) {
+      f64 *sum = &doubles[row % 8 * 4 + column / 2][1 + row / 8 * 2 + column % 2];
+      for (u32 k = 0; k < 4 * steps; k++)
+        *sum = __builtin_fma(doubles[row % 8 * 4 + k % 4][a + k / 4 * halves + row / 8], doubles[column * 4 + k % 4][b + k / 4], *sum);
+    }
+}
+
 void warp_mma_scaled(u32 **lanes, u32 members) {
   struct { u32 a, a_byte, a_thread, b, b_byte, b_thread, a_format, b_format, bits, format, count; } scales;
   memcpy(&scales, lanes[0] + 12, sizeof scales);
