@@ -1,6 +1,7 @@
 """`cula migrate` on real libraries. docs/migrating.md gives the method and the figures."""
 
 import os
+import shutil
 import subprocess
 import sys
 import time
@@ -9,6 +10,7 @@ from functools import cache
 import pytest
 
 from cula_core.dsl.target import has_gpu
+from tests.source.drift.libraries import installed
 from tests.source.migrate.libraries import TARGETS, assert_same_machine_code, cula, migrated
 
 KERNELS = [
@@ -18,6 +20,11 @@ KERNELS = [
     ("quack", "gemm_swiglu", "sm_90a,sm_100a"),
     ("quack", "gemm_stochastic", "sm_90a,sm_100a"),
 ]
+ENGINES = {
+    "vllm==0.36.0": ("vllm_solve", "vllm_states", "vllm_outputs"),
+    "sglang==1.0.1": ("sglang_solve", "sglang_states", "sglang_outputs"),
+    "nvidia-cudnn-frontend==1.35.1": ("cudnn_amax", "cudnn_srelu", "cudnn_swiglu"),
+}
 
 
 @pytest.fixture(scope="module")
@@ -54,6 +61,22 @@ def test_flashinfer(library):
 @pytest.mark.parametrize(("package", "target", "arch"), KERNELS)
 def test_the_machine_code_is_the_same(library, package, target, arch):
     assert_same_machine_code(library(package), target, arch)
+
+
+@pytest.mark.parametrize("requirement", ENGINES)
+def test_a_large_library_leaves_the_private_and_the_deprecated_names(requirement, tmp_path):
+    before, after = installed(requirement), tmp_path / "after"
+    shutil.copytree(before, after, ignore=shutil.ignore_patterns("__pycache__"), copy_function=os.link)
+    start = time.perf_counter()
+    report, _ = cula("migrate", after)
+    seconds = time.perf_counter() - start
+    print(f"\n{requirement}: {report['read']} files in {seconds:.0f} s")
+    assert share(report) >= 0.97
+    assert seconds < 180
+    cula("migrate", after, "--build", "4.9.1")
+    targets = [f"{TARGETS.with_name('engine_targets.py')}:{name}" for name in ENGINES[requirement]]
+    verdicts, status = cula("same", *targets, "--arch", "sm_100a", "--before", before, "--after", after)
+    assert status == 0, verdicts
 
 
 def on(tree, *arguments):

@@ -7,7 +7,7 @@ from cutlass import Int32, Int64
 from cula_core.spec import Slot, require, scalar, targets
 from cula_core.spec.operands import PointerKind, spell
 
-Scope = Literal["cta", "cluster", "gpu", "sys"]
+MemoryScope = Literal["cta", "cluster", "gpu", "sys"]
 Rounding = Literal["rn", "rz", "rm", "rp"]
 NarrowType = Literal["e4m3", "e5m2", "e2m3", "e3m2", "e2m1"]
 HalfFormat = Literal["f16x2", "bf16x2"]

@@ -10,7 +10,7 @@ from typing import Any, Literal
 
 from cutlass import BFloat16, Float16, Float32, Float64, Int16, Int32, Int64, Uint32, Uint64
 
-from cula_core.ops._common import Scope, cache_hint, pointee, scope_targets, space_of
+from cula_core.ops._common import MemoryScope, cache_hint, pointee, scope_targets, space_of
 from cula_core.ops._hooks import cluster_space, hooked_operation
 from cula_core.ops._transfers import LoadElement, StoreElement, Transfer, loaded, stored
 from cula_core.ops._types import ordered_constant
@@ -95,7 +95,7 @@ def ld_global(
     num: Literal[1, 2, 4, 8] = 1,
     dtype: type = Int32,
     sem: Literal["weak", "relaxed", "acquire", "volatile"] = "weak",
-    scope: Scope = "gpu",
+    scope: MemoryScope = "gpu",
     nc: bool = False,
     cop: Literal["ca", "cg", "cs", "lu", "cv"] | None = None,
     eviction: Eviction | None = None,
@@ -144,7 +144,7 @@ def st_global(
     values: Registers,
     *,
     sem: Literal["weak", "relaxed", "release", "volatile"] = "weak",
-    scope: Scope = "gpu",
+    scope: MemoryScope = "gpu",
     cop: Literal["wb", "cg", "cs", "wt"] | None = None,
     eviction: Eviction | None = None,
     l2_eviction: L2Eviction | None = None,
@@ -184,7 +184,7 @@ def ld_shared(
     num: Literal[1, 2, 4] = 1,
     dtype: type = Int32,
     sem: Literal["weak", "relaxed", "acquire", "volatile"] = "weak",
-    scope: Scope = "gpu",
+    scope: MemoryScope = "gpu",
     space: SharedSpace = "shared",
     element: LoadElement = "b32",
 ) -> Form:
@@ -210,7 +210,7 @@ def st_shared(
     values: Registers,
     *,
     sem: Literal["weak", "relaxed", "release", "volatile"] = "weak",
-    scope: Scope = "gpu",
+    scope: MemoryScope = "gpu",
     space: SharedSpace = "shared",
     element: StoreElement = "b32",
 ) -> Form:
@@ -228,7 +228,7 @@ def ld_generic(
     num: Literal[1, 2, 4] = 1,
     dtype: type = Int32,
     sem: Literal["weak", "relaxed", "acquire", "volatile"] = "weak",
-    scope: Scope = "gpu",
+    scope: MemoryScope = "gpu",
     element: LoadElement = "b32",
 ) -> Form:
     """Load `num` registers through a generic address, as a tuple: `ld` with no state space."""
@@ -241,7 +241,7 @@ def st_generic(
     values: Registers,
     *,
     sem: Literal["weak", "relaxed", "release", "volatile"] = "weak",
-    scope: Scope = "gpu",
+    scope: MemoryScope = "gpu",
     element: StoreElement = "b32",
 ) -> Form:
     """Store 1, 2 or 4 registers through a generic address: `st` with no state space."""
@@ -293,7 +293,7 @@ def atom(
     *,
     op: Literal["add", "min", "max", "inc", "dec", "and", "or", "xor", "exch", "cas"] = "add",
     sem: Literal["relaxed", "acquire", "release", "acq_rel"] = "relaxed",
-    scope: Scope = "gpu",
+    scope: MemoryScope = "gpu",
     compare: Operand | None = None,
     fmt: Literal["f16x2", "bf16x2"] | None = None,
     space: AtomicSpace = "global",
@@ -344,7 +344,7 @@ def red(
     *,
     op: Literal["add", "min", "max", "inc", "dec", "and", "or", "xor"] = "add",
     sem: Literal["relaxed", "release"] = "relaxed",
-    scope: Scope = "gpu",
+    scope: MemoryScope = "gpu",
     fmt: Literal["f16x2", "bf16x2"] | None = None,
     space: AtomicSpace = "global",
     cache_policy: Operand | None = None,

@@ -8,7 +8,7 @@ from typing import Any, Literal
 
 from cutlass import Float32, Float64, Int32, Int64, Uint32, Uint64
 
-from cula_core.ops._common import HalfFormat, Scope, pointee
+from cula_core.ops._common import HalfFormat, MemoryScope, pointee
 from cula_core.ops._hooks import hooked_operation
 from cula_core.ops._types import WORDS_AND_LONGS, common_type, ordered_constant, ptx_type
 from cula_core.spec import (
@@ -49,7 +49,7 @@ def multimem_ld_reduce(
     op: Reduction = "add",
     acc: Literal["f32"] | None = None,
     sem: Literal["weak", "relaxed", "acquire"] = "weak",
-    scope: Scope = "sys",
+    scope: MemoryScope = "sys",
 ) -> Form:
     """Load `num` values of `dtype`, or words of `fmt`, from every GPU, and return their reductions as a tuple.
 
@@ -80,7 +80,7 @@ def multimem_st(
     *,
     fmt: HalfFormat | None = None,
     sem: Literal["weak", "relaxed", "release"] = "weak",
-    scope: Scope = "sys",
+    scope: MemoryScope = "sys",
 ) -> Form:
     """Store `values` on every GPU."""
     count = len(packed_kinds(values) if fmt else values)
@@ -108,7 +108,7 @@ def multimem_red(
     op: Reduction = "add",
     fmt: HalfFormat | None = None,
     sem: Literal["relaxed", "release"] = "relaxed",
-    scope: Scope = "sys",
+    scope: MemoryScope = "sys",
 ) -> Form:
     """Apply `op` to the location on every GPU, atomically on each. The type is found as in `atom`."""
     count = len(value) if isinstance(value, tuple) else None

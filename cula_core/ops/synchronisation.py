@@ -4,7 +4,7 @@ from typing import Any, Literal
 
 from cutlass import Boolean, Float32, Int32, Int64
 
-from cula_core.ops._common import Scope, scope_targets
+from cula_core.ops._common import MemoryScope, scope_targets
 from cula_core.ops._hooks import cluster_space, hooked_operation
 from cula_core.spec import (
     Form,
@@ -64,7 +64,7 @@ _BYTES = scalar(Int32, range(1 << 20))
 def fence(
     sem: Literal["acq_rel", "sc", "acquire", "release"] = "acq_rel",
     *,
-    scope: Scope = "gpu",
+    scope: MemoryScope = "gpu",
     sync_restrict: bool = False,
 ) -> Form:
     """Order this thread's memory accesses, as the threads in `scope` see them.
@@ -121,7 +121,7 @@ def fence_proxy(
     Sample("acquire", Int64, scope="sys"),
 )
 def fence_tensormap(
-    sem: Literal["release", "acquire"], ptr: Operand | None = None, *, scope: Scope = "gpu"
+    sem: Literal["release", "acquire"], ptr: Operand | None = None, *, scope: MemoryScope = "gpu"
 ) -> Form:
     """Order ordinary writes to a tensor map before TMA's reads of it.
 
