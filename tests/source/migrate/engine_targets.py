@@ -69,5 +69,5 @@ def cudnn_swiglu():
 
     a, b, scale_a, scale_b = _mxfp8()
     gemm_swiglu_wrapper_sm100(
-        a, b, sfa_tensor=scale_a, sfb_tensor=scale_b, sf_vec_size=32, c_dtype=torch.bfloat16
+        a, b, sfa_tensor=scale_a, sfb_tensor=scale_b, sf_vec_size=32, ab12_dtype=torch.bfloat16
     )
