@@ -15,7 +15,7 @@ def test_lint_prints_what_the_guide_shows(project):
 
 
 def test_the_marked_uses_are_those_that_migrate_removes(project):
-    project.write("gate.py", f"{EXAMPLE}\n\ndef stays(x):\n    return arith.ceildivsi(x, x)\n")
+    project.write("gate.py", f"{EXAMPLE}\n\ndef stays(x):\n    return arith.mulsi_extended(x, x)\n")
     project.write("user.py", "from gate import llvm\n")
     found = project.report(status=1)["findings"]
     unmarked = [each["name"] for each in found if not each.get("migrate")]

@@ -32,7 +32,7 @@ def rules(dialect: str, table: Mapping[str, Template]) -> dict[str, Callable[[Si
     def rule(parameters: str, template: Template) -> Callable[[Site], Value]:
         return lambda site: written(site, template, arguments(site, parameters))
 
-    found = {}
+    found: dict[str, Callable[[Site], Value]] = {}
     for head, template in table.items():
         names, _, parameters = head.removesuffix(")").partition("(")
         found |= {f"{dialect}.{name}": rule(parameters, template) for name in names.split("/")}
