@@ -14,6 +14,8 @@ from cula_core.source.migrate.values import Kind, Member, Number, Stays, Type, V
 
 # A new call is wrapped at this column, unless it was on a longer line already.
 _WIDTH = 100
+# `use_intrinsic` chose between two ways to the same instruction.
+_IGNORED = ("loc", "ip", "use_intrinsic")
 _HARMLESS = re.compile(
     r"enumerate|hex|int|isinstance|len|list|max|min|range|str|zip"
     r"|.*\.(format|ir_value|join|load|lower|replace|to|to_llvm_ptr|toint)"
@@ -55,7 +57,7 @@ class Site:
             name = next((spellings[0] for spellings in names if keyword.arg in spellings), None)
             if name:
                 found[name] = keyword.value
-            elif keyword.arg not in ("loc", "ip", "res" if typed else "") and not is_none(keyword.value):
+            elif keyword.arg not in (*_IGNORED, "res" if typed else "") and not is_none(keyword.value):
                 raise Stays(f"its argument `{keyword.arg}` has no public counterpart")
         if missing := [spellings[0] for spellings in names[:required] if not found[spellings[0]]]:
             raise Stays(f"it lacks the argument `{missing[0]}`")
@@ -124,8 +126,11 @@ class Site:
             name = self.module.path(call.func) or getattr(
                 call.func, "id", f".{getattr(call.func, 'attr', '')}"
             )
-            is_type = call.func in self.rewriter.references and self.value(call).static
-            if not (_HARMLESS.fullmatch(name) or self.rewriter.dtype_named(call.func) or is_type):
+            private = self.rewriter.references.get(call.func, "")
+            is_pure = private.startswith(("arith.", "vector.", "math.")) or (
+                private and self.value(call).static
+            )
+            if not (_HARMLESS.fullmatch(name) or self.rewriter.dtype_named(call.func) or is_pure):
                 return True
         return False
 

@@ -120,6 +120,7 @@ def test_the_converted_text(body, expected):
         ("return arith.constant(T.i32(), 1, ip=p.start)", "insertion point"),
         ("return arith.addf(Float32(x).ir_value(), x, fastmath=p)", "which member"),
         ("return nvvm.redux_sync(x, p, i)", "which member"),
+        ("nvvm.atomicrmw(nvvm.AtomicOpKind.CAS, p, i, b=x)", "swapped its two values"),
         ("return nvvm.mbarrier_arrive(p)", "raw MLIR value"),
         ("nvvm.barrier_cta_sync(i)", "`aligned`"),
         ('return f"{arith.bitcast(T.i32(), x)}"', "inside an f-string"),

@@ -5,9 +5,11 @@ import re
 import pytest
 
 from cula_core import current_build
+from cula_core.binary.ptx import kernel_bodies
 from cula_core.source.lint.bindings import BINDINGS
 from cula_core.source.lint.search import find
 from cula_core.source.migrate.rules import RULES
+from cula_core.testing.evaluate import Machine
 from tests.source.migrate.sources import code, compiled, converted, function
 from tests.support import served
 
@@ -86,6 +88,8 @@ CASES = {
         nvvm.mbarrier_txn(m, w, nvvm.MBarrierTxnKind.EXPECT_TX)
         remote = nvvm.mapa(llvm.PointerType.get(7), m, w)
         nvvm.mbarrier_arrive([remote][0], count=h, scope=nvvm.MemScopeKind.CLUSTER, relaxed=True)
+        nvvm.mbarrier_try_wait_parity(m, w, h)
+        nvvm.mbarrier_try_wait_parity(m, h, w)
         scope = [nvvm.MemScopeKind.CLUSTER][0]
         done = nvvm.mbarrier_wait_parity(m, w, nvvm.MBarrierWaitKind.TRY, scope=scope, order=nvvm.MemOrderKind.RELAXED)
         return [Int32(Boolean(done))]
@@ -117,13 +121,13 @@ CASES = {
         far = llvm.addrspacecast(llvm.PointerType.get(7), s)
         nvvm.prefetch(d, tensormap=True)
         nvvm.cp_async_bulk_tensor_prefetch(d, [w, h], [])
-        nvvm.cp_async_bulk_tensor_shared_cluster_global(far, d, [w, h], m, [])
+        nvvm.cp_async_bulk_tensor_shared_cluster_global(far, d, [w, h], m, [], mode=nvvm.TMALoadMode.TILE)
         nvvm.cp_async_bulk_tensor_global_shared_cta(d, s, [h, w])
         nvvm.cp_async_bulk_tensor_reduce(d, s, nvvm.TMAReduxKind.ADD, [h, w])
         return []
     """,
     "the warp's matrices": """
-        loaded = nvvm.ldmatrix(s, 4, nvvm.MMALayout.col)
+        loaded = nvvm.ldmatrix(s, len("four"), nvvm.MMALayout.col if loc is None else nvvm.MMALayout.row)
         words = [llvm.extractvalue(T.i32(), loaded, [k]) for k in range(4)]
         nvvm.stmatrix(m, words[:2], nvvm.MMALayout.row)
         product = nvvm.mma_sync(
@@ -148,7 +152,7 @@ CASES = {
         group, multicast = [nvvm.CTAGroupKind.CTA_2, nvvm.Tcgen05CpMulticast.WARPX4][:]
         nvvm.tcgen05_mma(nvvm.Tcgen05MMAKind.F16, group, tmem(i), tmem(i + 8), b, w, go)
         nvvm.tcgen05_mma(nvvm.Tcgen05MMAKind.F16, group, tmem(i), [a][0], b, w, go)
-        block = {"block_scale": nvvm.Tcgen05MMABlockScale.DEFAULT}
+        block = {"block_scale": None}
         nvvm.tcgen05_mma_block_scale(nvvm.Tcgen05MMAKind.MXF8F6F4, group, tmem(i), a, b, w, go, tmem(1), tmem(2), **block)
         nvvm.tcgen05_cp(nvvm.Tcgen05CpShape.SHAPE_32x128b, tmem(i), a, group=group, multicast=multicast)
         nvvm.tcgen05_commit(m, multicast_mask=Int16(i).ir_value(), group=group)
@@ -165,7 +169,7 @@ CASES = {
 # The calls that have an op and are still left, as docs/migrating.md says.
 LEFT = re.compile(
     r"multimem_|convert_(?!f32x2_to_(b?f16|f8)x2|float)|cvt_packfloat|(load|store)_ext|mma_block_scale|movmatrix"
-    r"|dot_accumulate|tensormap_replace|tcgen05_mma_smem_desc|mbarrier_(test_wait|try_wait_parity(_shared)?$)"
+    r"|dot_accumulate|tensormap_replace|tcgen05_mma_smem_desc|mbarrier_test_wait"
     r"|cp_async_bulk_tensor_shared_cta_global"
 )
 
@@ -179,15 +183,28 @@ def module(name):
 def test_the_calls_become_ops_with_the_same_machine_code(name):
     source = converted(module(name)).source
     assert find(source) == []
-    if current_build().before("4.9"):
-        pytest.skip("the originals call the bindings as 4.9 has them")
     after = compiled(source)
     called = set(re.findall(r"ops\.(\w+)\(", source)) - {"tensor_ssa"}
     called |= {f"packed_{each}" for each in re.findall(r'packed_f32x2\("(\w+)"', source)}
     assert {op for op, _ in served(after)} == called != set()
-    assert code(after) == code(compiled(module(name)))
+    # The originals call the bindings as 4.9 has them. What they become compiles on all releases.
+    if not current_build().before("4.9"):
+        assert code(after) == code(compiled(module(name)))
 
 
 def test_each_call_that_has_an_op_has_a_rule_or_is_known_to_be_left():
     lacking = {name for name in BINDINGS if name not in RULES and not name.endswith("_packed_f32x2")}
     assert lacking == {name for name in BINDINGS if LEFT.match(name.removeprefix("nvvm."))}
+
+
+def test_a_compare_and_swap_written_for_4_4_keeps_its_meaning():
+    """There the value that is compared comes last, and from 4.6 on first."""
+    call = "nvvm.atomicrmw(T.i32(), nvvm.AtomicOpKind.CAS, p.llvm_ptr, Int32(7).ir_value(), b=Int32(9).ir_value())"
+    original = function(f"return [Int32({call})]")
+    sources = [converted(original).source] + [original] * (
+        current_build().before("4.6") and current_build().flavour == "cu12"
+    )
+    for source in sources:
+        machine = Machine([0, 0])
+        machine.run(*kernel_bodies(compiled(source).ptx).values())
+        assert [event.inputs[1:] for event in machine.events if "cas" in event.opcode] == [(9, 7)]

@@ -33,13 +33,7 @@ _TABLE: dict[str, Template] = {
         f"tcgen05_mma({_OPERANDS}, {{enable_input_d}}, kind={{kind:word}}, {_GROUP}, "
         "disable_output_lane={mask:registers})"
     ),
-    "stmatrix(ptr, sources, layout)": (
-        "layout",
-        {
-            "row": "stmatrix({ptr:shared}, {sources:same})",
-            "col": "stmatrix({ptr:shared}, {sources:same}, trans=True)",
-        },
-    ),
+    "stmatrix(ptr, sources, layout)": "stmatrix({ptr:shared}, {sources:same}, trans={layout:transposed})",
 }
 
 
@@ -136,11 +130,11 @@ def _names_only_the_block(site: Site, node: ast.expr) -> bool:
 
 def _ldmatrix(site: Site) -> Value:
     given = arguments(site, "..., ptr, num, layout")
-    count, trans = site.number(given["num"]), site.member(given["layout"]) == "col"
-    code = op_call(site, "ldmatrix({ptr:shared}, num={num:same})", given, trans="True" if trans else None)
-    if count == 1:
+    code = op_call(site, "ldmatrix({ptr:shared}, num={num:same}, trans={layout:transposed})", given)
+    if site.strings.constant(given["num"]) == 1:
         return site.scalar(fill("{}[0]", code), "Int32")
-    return Value(code, None, "results", converted=True, members=("Int32",) * count)
+    # Only `extractvalue` can take this, and a program that calls that has more than one result.
+    return Value(code, None, "results", converted=True, members=("Int32",))
 
 
 def _shape(site: Site, node: ast.expr) -> str:

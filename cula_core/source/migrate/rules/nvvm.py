@@ -15,7 +15,7 @@ _INTEGER_OPS = {name: (name.lower(), "signed") for name in ("ADD", "AND", "OR", 
     "UMIN": ("min", "unsigned"),
     "UMAX": ("max", "unsigned"),
 }
-_ATOMIC_OPS = _INTEGER_OPS | {"FADD": ("add", "signed"), "EXCH": ("exch", "signed")}
+_ATOMIC_OPS = _INTEGER_OPS | {"FADD": ("add", "signed"), "EXCH": ("exch", "signed"), "CAS": ("cas", "signed")}
 _ATOMIC_OPS |= {"INC": ("inc", "unsigned"), "DEC": ("dec", "unsigned")}
 _REDUCTIONS = _INTEGER_OPS | {"FMIN": ("min", "signed"), "FMAX": ("max", "signed")}
 _RED_TYPES = {
@@ -138,14 +138,6 @@ _SYNCHRONISATION: dict[str, Template] = {
     ),
 }
 _MEMORY: dict[str, Template] = {
-    "atomicrmw(..., op, ptr, a, *, mem_order, syncscope)": (
-        "op",
-        {
-            name: f'atom({{ptr:pointer}}, {{a:{sign}}}, op="{op}", sem={{mem_order:word}}, '
-            "scope={syncscope:word}) -> like"
-            for name, (op, sign) in _ATOMIC_OPS.items()
-        },
-    ),
     "red(op, type_, a, b, *, mem_order, mem_scope)": (
         "type_",
         {
@@ -177,9 +169,10 @@ _MEMORY: dict[str, Template] = {
         f"{_HINT})"
     ),
     "cp_async_bulk_tensor_shared_cluster_global"
-    "(dst_mem, tma_descriptor, coordinates, mbar, im2col_offsets, *, multicast_mask, l2_cache_hint, group)": (
-        f"tma_load({{dst_mem:pointer}}, {_TILE}, {{mbar:pointer}}, {{im2col_offsets:empty}}, "
-        f"multicast={{multicast_mask}}, {_HINT}, cta_group={{group:word}})"
+    "(dst_mem, tma_descriptor, coordinates, mbar, im2col_offsets, "
+    "*, multicast_mask, l2_cache_hint, group, mode/load_mode)": (
+        f"tma_load({{dst_mem:pointer}}, {_TILE}, {{mbar:pointer}}, {{im2col_offsets:tiled}}, "
+        f"multicast={{multicast_mask}}, {_HINT}, cta_group={{group:word}}, {{mode:tiled}})"
     ),
     "cp_async_bulk_tensor_global_shared_cta(tma_descriptor, src_mem, coordinates, *, l2_cache_hint)": (
         f"tma_store({_TILE}, {{src_mem:shared}}, {_HINT})"
@@ -188,12 +181,30 @@ _MEMORY: dict[str, Template] = {
         f"tma_store({_TILE}, {{src_mem:shared}}, op={{red_kind:word}}, {_HINT})"
     ),
     "cp_async_bulk_tensor_prefetch(tma_descriptor, coordinates, im2col_offsets, *, l2_cache_hint)": (
-        f"tma_prefetch({_TILE}, {{im2col_offsets:empty}}, {_HINT})"
+        f"tma_prefetch({_TILE}, {{im2col_offsets:tiled}}, {_HINT})"
     ),
     "clusterlaunchcontrol_try_cancel(addr/smem_address, mbar/mbarrier, *, multicast)": (
         "clusterlaunchcontrol_try_cancel({addr:shared}, {mbar:shared}, multicast={multicast:flag})"
     ),
 }
+
+
+def _atomic(site: Site) -> Value:
+    given = arguments(site, "..., op, ptr, a, *, b, mem_order, syncscope")
+    member, compare = site.member(given["op"]), ""
+    if member == "CAS":
+        # The bindings that take a result type compare with `b`. Of those that do not, the later ones compare with `a`.
+        call: Any = site.node
+        if len(call.args) + sum(each.arg in ("res", "op", "ptr", "a") for each in call.keywords) < 4:
+            raise Stays(
+                "CuTeDSL 4.6 swapped its two values, so the source does not show which one is compared"
+            )
+        compare = "compare={b:signed}, "
+    if member not in _ATOMIC_OPS:
+        raise Stays(f"the op has no form for `{member}`")
+    op, sign = _ATOMIC_OPS[member]
+    options = compare + "sem={mem_order:word}, scope={syncscope:word}"
+    return written(site, f'atom({{ptr:pointer}}, {{a:{sign}}}, op="{op}", {options}) -> like', given)
 
 
 def _prefetch(site: Site) -> Value:
@@ -225,6 +236,15 @@ def _rounded(op: str, site: Site) -> Value:
     given = arguments(site, "..., lhs, rhs, *, rnd, ftz")
     rounding = "rnd={rnd:word}" if given["rnd"] and site.member(given["rnd"]) != "NONE" else "fuse=True"
     return written(site, f"{op}({{lhs:signed}}, {{rhs:signed}}, {rounding}, ftz={{ftz:flag}}) -> like", given)
+
+
+def _blocking_wait(site: Site) -> Value:
+    """NVVM writes this loop itself. No op has it, since an op is one instruction."""
+    mbar, phase, ticks = arguments(site, "addr, phase, ticks").values()
+    operands = (templates.address(site, mbar, "shared"), site.operand(phase), site.operand(ticks))
+    attempt = "mbarrier.try_wait.parity.shared.b64 p, [$0], $1, $2;"
+    loop = f"{{ .reg .pred p; again: {attempt} @p bra.uni done; bra.uni again; done: }}"
+    return site.effect(site.call("inline_ptx", quoted(loop), *operands))
 
 
 def _mapa(site: Site) -> Value:
@@ -268,6 +288,10 @@ RULES = {
     **templates.rules("nvvm", _ARITHMETIC | _WARP | _SYNCHRONISATION | _MEMORY),
     **templates.rules("llvm", {"intr_trap()": "trap()"}),
     "llvm.fence": _fence,
+    **dict.fromkeys(
+        ("nvvm.mbarrier_try_wait_parity", "nvvm.mbarrier_try_wait_parity_shared"), _blocking_wait
+    ),
+    "nvvm.atomicrmw": _atomic,
     "nvvm.prefetch": _prefetch,
     "nvvm.shfl_sync": _shuffle,
     "nvvm.addf": partial(_rounded, "add"),

@@ -166,8 +166,16 @@ def _saturation(site: Site, node: ast.expr) -> Code:
     return quoted(site.member(node) == "SATFINITE")
 
 
-def _nothing(site: Site, node: ast.expr) -> None:
-    if site.items(node):
+def _transposed(site: Site, node: ast.expr) -> Code | None:
+    if isinstance(member := site.value(node).static, Member):
+        return plain("True") if member.name == "col" else None
+    return fill('{} == "col"', site.helper("modifier", site.same(node)))
+
+
+def _tiled(site: Site, node: ast.expr) -> None:
+    """A mode, or a list of offsets for another mode, which only confirms what the op does."""
+    is_list = isinstance(node, (ast.List, ast.Tuple))
+    if site.items(node) if is_list else site.member(node) != "TILE":
         raise Stays("the op has only the tiled mode")
 
 
@@ -195,5 +203,6 @@ _KINDS: dict[str | None, Callable[[Site, ast.expr], Code | None]] = {
     "words": lambda site, node: fill(
         '[{}(word, "r") for word in {}]', site.ours("compat.register"), site.same(node).tight
     ),
-    "empty": _nothing,
+    "transposed": _transposed,
+    "tiled": _tiled,
 }
