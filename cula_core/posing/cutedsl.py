@@ -18,6 +18,7 @@ from cula_core.posing.driver import HANDLE
 from cula_core.posing.patches import Patches
 
 __tracebackhide__ = True  # pytest shows a hazard at the user's call
+_TIMING_OPTIONS = ("warmup_iterations", "iterations", "use_cold_l2", "print_verbose", "current_stream")
 
 
 def default_to(patches: Patches, arch: str) -> None:
@@ -37,6 +38,8 @@ def pose(patches: Patches) -> None:
     for module in (cute.testing, getattr(cutlass, "testing", None)):
         if hasattr(module, "benchmark"):
             patches.replace(module, "benchmark", _launch_once)
+        if hasattr(module, "_benchmark_for_autotune"):
+            patches.replace(module, "_benchmark_for_autotune", _try_once)
 
 
 def _with_no_engine(start: Callable[..., Any]) -> Callable[..., Any]:
@@ -54,3 +57,9 @@ def _launch_once(
     arguments = workspace_generator() if workspace_generator else kernel_arguments
     callable(*arguments.args, **arguments.kwargs)
     return math.nan
+
+
+def _try_once(callable: Callable[..., Any], *args: Any, **kwargs: Any) -> float:
+    """An autotuner finds no best among NaNs. So every candidate takes the same time, and the first wins."""
+    callable(*args, **{name: value for name, value in kwargs.items() if name not in _TIMING_OPTIONS})
+    return 1.0

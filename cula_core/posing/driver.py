@@ -16,7 +16,7 @@ from unittest.mock import patch
 from cuda.bindings import driver, runtime
 
 from cula_core.errors import NotModelledError
-from cula_core.posing import memory
+from cula_core.posing import graphs, memory
 from cula_core.posing.card import MEMORY, PROPERTIES, posed
 from cula_core.posing.patches import Patches
 from cula_core.posing.tensor_maps import encode_tiled
@@ -45,12 +45,12 @@ def attribute(number: int, device: Any = 0) -> int:
 
 
 def copy(target: Any, source: Any, size: int, *_kind_and_stream: Any) -> None:
-    ctypes.memmove(_address(target), _address(source), size)
+    graphs.enqueue(lambda: ctypes.memmove(_address(target), _address(source), size))
 
 
 def fill(target: Any, value: int, count: int, *_stream: Any, width: int = 1) -> None:
     word = (value % (1 << 8 * width)).to_bytes(width, "little")
-    ctypes.memmove(_address(target), word * count, width * count)
+    copy(target, word * count, width * count)
 
 
 def not_modelled(name: str) -> NotModelledError:
@@ -164,8 +164,8 @@ _ANSWERS = by_name(
         "cuCtxSetCurrent cuCtxPushCurrent cuCtxDestroy cuDevicePrimaryCtxRelease": _always(None),
         "cuStreamCreate cuStreamCreateWithPriority": _always(driver.CUstream(HANDLE)),
         "cudaStreamCreate cudaStreamCreateWithFlags": _always(runtime.cudaStream_t(HANDLE)),
-        "cuStreamIsCapturing": _always(driver.CUstreamCaptureStatus(0)),
-        "cudaStreamIsCapturing": _always(runtime.cudaStreamCaptureStatus(0)),
+        "cuStreamIsCapturing": lambda _: driver.CUstreamCaptureStatus(bool(graphs.capturing)),
+        "cudaStreamIsCapturing": lambda _: runtime.cudaStreamCaptureStatus(bool(graphs.capturing)),
         "cuEventCreate": _always(driver.CUevent(HANDLE)),
         "cudaEventCreate cudaEventCreateWithFlags": _always(runtime.cudaEvent_t(HANDLE)),
         "cuEventElapsedTime cudaEventElapsedTime": _always(math.nan),

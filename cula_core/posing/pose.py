@@ -31,9 +31,9 @@ def posing_as(card: Card, purpose: str) -> Iterator[None]:
 
 
 def _pose_torch(patches: Patches) -> None:
-    from cula_core.posing.torch import compilers, devices, exchange, queries, tensors
+    from cula_core.posing.torch import block_scaled, compilers, devices, exchange, graphs, queries, tensors
 
-    for part in (compilers, devices, tensors, queries, exchange):
+    for part in (compilers, devices, tensors, queries, exchange, graphs, block_scaled):
         part.pose(patches)
 
 

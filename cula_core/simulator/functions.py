@@ -1,6 +1,7 @@
 """Has CuTeDSL compile with no driver, and its compiled functions run on the simulator."""
 
 import copy
+import ctypes
 import os
 from collections.abc import Callable
 from functools import cache
@@ -13,11 +14,11 @@ import cutlass
 from cutlass import cute
 from cutlass.base_dsl import compiler as options
 from cutlass.base_dsl.dsl import BaseDSL
+from cutlass.base_dsl.export.external_binary_module import ExternalBinaryModule
 from cutlass.cutlass_dsl.cuda_jit_executor import CudaDialectJitCompiledFunction
 
 from cula_core.dsl import trace
 from cula_core.dsl.host_code import exporting, gpu_binaries, tvm_ffi_object
-from cula_core.errors import NotModelledError
 from cula_core.posing.patches import Patches
 from cula_core.simulator import binaries, host
 from cula_core.simulator.ledger import scratch_directory
@@ -88,12 +89,17 @@ class _Executor:
 
     def __init__(self, function: Any) -> None:
         self.generate_execution_args = function.generate_execution_args
+        if isinstance(function.engine, _Engine):
+            self._entry = host.plain_entry(function.engine.library, function.prefix, function.function_name)
+            return
         # The object would hold the signature, pickled, and a default such as a stream cannot be.
         provider = function.export_provider
         signatures = getattr(provider, "signature_processor", None) or provider.arg_spec_processor
         with exporting(function), patch.object(signatures, "dumps", lambda _: b"unused"):
             code = function.dump_to_object("entry")
-        self._entry = host.plain_entry(code, "entry", function.function_name)
+        self._entry = host.plain_entry(
+            host.load(code), "entry", f"_mlir_entry__mlir_ciface_{function.function_name}"
+        )
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         addresses, _alive = self.generate_execution_args(*args, **kwargs)
@@ -103,24 +109,32 @@ class _Executor:
         return self._entry(*addresses)
 
 
-class _Module:
+class _Engine:
+    """Stands for the engine that holds a loaded file."""
+
+    def __init__(self, library: ctypes.CDLL) -> None:
+        self.library = library
+
+    def lookup(self, name: str) -> int | None:
+        return ctypes.cast(getattr(self.library, name, None), ctypes.c_void_p).value
+
+
+class _Module(ExternalBinaryModule):  # type: ignore[misc]
     """Stands for the result of `cute.runtime.load_module`."""
 
     def __init__(self, file_path: str, *, enable_tvm_ffi: bool = False) -> None:
-        if not enable_tvm_ffi or str(file_path).endswith(".so"):
-            raise NotModelledError(
-                f"The simulator loads only object files for TVM-FFI, and {file_path} is none."
-            )
-        self._code = Path(file_path).read_bytes()
+        self.enable_tvm_ffi, self.engine = enable_tvm_ffi, _Engine(host.load(Path(file_path).read_bytes()))
 
-    def __getattr__(self, name: str) -> Callable[..., Any]:
-        return host.tvm_ffi_entry(self._code, name)
+    def __getattr__(self, name: str) -> Any:
+        if self.enable_tvm_ffi:
+            return host.tvm_ffi_entry(self.engine.library, name)
+        return super().__getattr__(name)
 
     __getitem__ = __getattr__
 
 
 def _linked_when_called(function: Any) -> Callable[..., Any]:
-    entry = cache(lambda: host.tvm_ffi_entry(tvm_ffi_object(function, "entry"), "entry"))
+    entry = cache(lambda: host.tvm_ffi_entry(host.load(tvm_ffi_object(function, "entry")), "entry"))
     return lambda *args: entry()(*args)
 
 

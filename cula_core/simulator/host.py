@@ -1,11 +1,17 @@
 """Links a compiled function's own host code, so that its calls into CUDA go to the simulator."""
 
 import ctypes
+import hashlib
+import io
+import os
 import re
 import threading
 from collections.abc import Callable, Iterable
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
+
+from elftools.elf.elffile import ELFFile
 
 from cula_core.errors import NotModelledError
 from cula_core.simulator import device, host_calls, ledger, native
@@ -21,24 +27,34 @@ _call = threading.local()
 """The `error` of the call in progress, which cannot be raised through the host code."""
 
 
-def tvm_ffi_entry(code: bytes, name: str) -> Callable[..., Any]:
-    """The function `name` of an object that was exported for TVM-FFI."""
+def load(code: bytes) -> ctypes.CDLL:
+    """`code` is an object file or a shared library."""
+    if ELFFile(io.BytesIO(code))["e_type"] != "ET_DYN":
+        return _link({"host.o": code})
+    # The loader binds a file only once, so this copy is one that the program cannot have loaded.
+    copy = native.directory() / f"{hashlib.sha256(code).hexdigest()[:32]}.so"
+    with TemporaryDirectory(dir=copy.parent) as scratch:
+        (written := Path(scratch, copy.name)).write_bytes(code)
+        written.replace(copy)
+    return _link({}, copy)
+
+
+def tvm_ffi_entry(library: ctypes.CDLL, name: str) -> Callable[..., Any]:
+    """The function `name` of code that was exported for TVM-FFI."""
     import tvm_ffi
 
-    library = _link({"host.o": code})
     address = ctypes.cast(library.cula_enter, ctypes.c_void_p).value
     enter = tvm_ffi.Function.__from_extern_c__(address, keep_alive_object=library)
     return _guarded(library, f"__tvm_ffi_{name}", lambda *args: enter(*map(_as_tvm_ffi, args)))
 
 
-def plain_entry(code: bytes, prefix: str, name: str) -> Callable[..., Any]:
-    """The function `name` of an object that was dumped with `prefix`. It takes the addresses of its arguments."""
-    library = _link({"host.o": code})
+def plain_entry(library: ctypes.CDLL, prefix: str, symbol: str) -> Callable[..., Any]:
+    """A function of code that was dumped with `prefix`. It takes the addresses of its arguments."""
     if hasattr(library, f"{prefix}_cuda_init"):
         handle = ctypes.byref(ctypes.c_void_p())
         for step in ("init", "load"):
             _guarded(library, f"{prefix}_cuda_{step}", library.cula_enter)(handle)
-    packed = _guarded(library, f"_mlir_{prefix}__mlir_ciface_{name}", library.cula_enter)
+    packed = _guarded(library, symbol, library.cula_enter)
 
     def entry(*addresses: Any) -> int:
         status = ctypes.c_int()
@@ -72,21 +88,22 @@ def _guarded(library: ctypes.CDLL, name: str, enter: Callable[..., Any]) -> Call
         error, _call.error = _call.error, None
         if error is None:
             return result
-        if isinstance(error, Exception) and not isinstance(error, LaunchError):
-            ledger.note_fault(error)
-        raise error
+        with host_calls.noting_faults():
+            raise error
 
     return call
 
 
-def _link(files: dict[str, bytes]) -> ctypes.CDLL:
+def _link(files: dict[str, bytes], shared: Path | None = None) -> ctypes.CDLL:
+    """A `shared` library cannot be linked in. It is loaded with the shim, where it looks first for what it lacks."""
     shim = Path(__file__).with_name("host_shim.c").read_bytes()
-    names = {b"abort", *_INTO_CUDA.findall(b"\0".join(files.values()))} - {*_INTO_CUDA.findall(shim)}
+    code = shared.read_bytes() if shared else b"\0".join(files.values())
+    names = {b"abort", *_INTO_CUDA.findall(code)} - {*_INTO_CUDA.findall(shim)}
     shim += b"".join(b"FORWARDED(%s)\n" % name for name in sorted(names))
+    flags = ["-Wl,-Bsymbolic", "-fno-builtin-abort", *(["-Wl,--no-as-needed", str(shared)] if shared else [])]
     try:
-        library = ctypes.CDLL(
-            str(native.build({**files, "shim.c": shim}, "-Wl,-Bsymbolic", "-fno-builtin-abort"))
-        )
+        built = native.build({**files, "shim.c": shim}, *flags)
+        library = ctypes.CDLL(str(built), os.RTLD_DEEPBIND if shared else ctypes.DEFAULT_MODE)
     except OSError as error:
         refusal = NotModelledError(f"The host code calls something that the simulator lacks: {error}")
         ledger.note_fault(refusal)

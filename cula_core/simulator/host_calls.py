@@ -1,13 +1,16 @@
 """The calls that compiled host code makes into CUDA. Each takes its C arguments as integers, and raises if it fails."""
 
 import ctypes
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any, NoReturn
 
-from cula_core.posing import driver, memory
+from cula_core.binary import ptx as reader
+from cula_core.posing import driver, graphs, memory
 from cula_core.posing.tensor_maps import encode_tiled
-from cula_core.simulator import binaries, device
+from cula_core.simulator import binaries, device, ledger
 from cula_core.simulator.errors import LaunchError
+from cula_core.simulator.kernel import read_kernel
 
 __tracebackhide__ = True  # pytest shows a hazard at the user's call
 _CLUSTER_DIMENSION = 4
@@ -35,6 +38,31 @@ class _Configuration(ctypes.Structure):
     )
 
 
+class _CapturedLaunch:
+    """It copies its arguments, and keeps alive the tensors that they may point to, as a graph's pool does."""
+
+    def __init__(self, ptx: str, name: str, geometry: device.Geometry, addresses: Sequence[int]) -> None:
+        sizes = [size for _, size in read_kernel(reader.read(ptx), name).parameters]
+        values = (ctypes.string_at(addresses[index], size) for index, size in enumerate(sizes))
+        self._kernel, self._values = (ptx, name, geometry), list(map(ctypes.create_string_buffer, values))
+        self._alive = memory.regions()
+
+    def __call__(self) -> None:
+        with noting_faults():
+            device.active[-1].launch(*self._kernel, list(map(ctypes.addressof, self._values)))
+
+
+@contextmanager
+def noting_faults() -> Iterator[None]:
+    """A program may catch the error, so the ledger gets it too."""
+    try:
+        yield
+    except Exception as error:
+        if not isinstance(error, LaunchError):
+            ledger.note_fault(error)
+        raise
+
+
 def call(name: str, arguments: Sequence[int]) -> None:
     """`arguments` goes on past those that the function has, with whatever the registers and the stack held."""
     if name not in _CALLS:
@@ -57,7 +85,10 @@ def _launch(configuration: int, kernel: int, arguments: int, *_: int) -> None:
     cluster = next((tuple(each.value[:3]) for each in attributes if each.id == _CLUSTER_DIMENSION), (1, 1, 1))
     geometry = device.Geometry(tuple(launch.grid), tuple(launch.block), cluster, launch.shared)
     addresses: Any = ctypes.cast(arguments, ctypes.POINTER(ctypes.c_void_p))
-    device.active[-1].launch(binaries.ptx_at(binary), name, geometry, addresses)
+    if graphs.capturing:
+        graphs.enqueue(_CapturedLaunch(binaries.ptx_at(binary), name, geometry, addresses))
+    else:
+        device.active[-1].launch(binaries.ptx_at(binary), name, geometry, addresses)
 
 
 def _find_kernel(result: int, library: int, name: int, *_: int) -> None:

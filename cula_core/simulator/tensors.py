@@ -32,7 +32,7 @@ def _poisoning(function: Callable[..., Any]) -> Callable[..., Any]:
             and storage_of(result) is not None
             and result.is_floating_point()
         ):
-            result.untyped_storage().fill_(255)
+            ctypes.memset(result.untyped_storage().data_ptr(), 255, result.untyped_storage().nbytes())
         return result
 
     return poisoning

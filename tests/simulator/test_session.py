@@ -14,7 +14,7 @@ from typer.testing import CliRunner
 import cula_core
 from cula_core.cli.app import app
 from cula_core.dsl.host_code import tvm_ffi_object
-from cula_core.simulator import NotModelledError, SimulationError
+from cula_core.simulator import SimulationError
 from tests.simulator.support import torch
 
 scripts = pytest.importorskip("tests.simulator.scripts")
@@ -68,8 +68,6 @@ def test_streams_are_done_at_once_and_times_are_not_numbers():
             time = testing.benchmark(reverse, kernel_arguments=testing.JitArguments(from_dlpack(x), 0.0))
             end.record()
         torch.cuda.current_stream().wait_stream(stream)
-        with pytest.raises(NotModelledError, match="CUDA graphs"):
-            torch.cuda.CUDAGraph()
     assert (len(launches), x[0], math.isnan(time), math.isnan(start.elapsed_time(end))) == (1, 63, True, True)
 
 

@@ -5,13 +5,14 @@ from collections.abc import Callable
 from contextlib import nullcontext
 from functools import wraps
 from types import SimpleNamespace
-from typing import Any, NoReturn
+from typing import Any
 from unittest.mock import patch
 
 import torch
 
-from cula_core.errors import NotModelledError
+from cula_core.posing import graphs
 from cula_core.posing.card import MEMORY, PROPERTIES, posed
+from cula_core.posing.driver import HANDLE
 from cula_core.posing.patches import Patches
 from cula_core.posing.torch.devices import POSED, torch_asks
 
@@ -19,7 +20,7 @@ from cula_core.posing.torch.devices import POSED, torch_asks
 class _Finished:
     """A stream or an event."""
 
-    cuda_stream, device = 0, POSED
+    cuda_stream, cuda_event, device = 0, HANDLE, POSED
 
     def wait(self, *_: Any, **__: Any) -> None:
         pass
@@ -40,7 +41,7 @@ _STREAM = _Finished()
 _ANSWERS: dict[str, Callable[[], Any]] = {
     "is_available": lambda: True,
     "is_bf16_supported": lambda: True,
-    "is_current_stream_capturing": lambda: False,
+    "is_current_stream_capturing": lambda: bool(graphs.capturing),
     "device_count": lambda: 1,
     "current_device": lambda: 0,
     "current_stream": lambda: _STREAM,
@@ -62,7 +63,7 @@ def pose(patches: Patches) -> None:
         patches.replace(kind, "__new__", lambda *_, **__: _Finished())
     for name in ("__init__", "__enter__", "__exit__"):
         patches.replace(torch.cuda.device, name, lambda *_, **__: None)
-    patches.replace(torch.cuda.CUDAGraph, "__new__", _refuse_graph)
+    patches.wrap(torch.profiler.profile, "__init__", _profiling_the_cpu)
     patches.replace(torch.Tensor, "record_stream", lambda *_: None)
     patches.enter_context(patch.object(torch._C, "_cuda_getCurrentRawStream", lambda _: 0, create=True))
 
@@ -81,5 +82,8 @@ def _outside_torch(answer: Callable[[], Any], real: Callable[..., Any]) -> Calla
     return query
 
 
-def _refuse_graph(*_: Any, **__: Any) -> NoReturn:
-    raise NotModelledError("The simulator does not model CUDA graphs. Launch directly, or run this on a GPU.")
+def _profiling_the_cpu(start: Callable[..., None]) -> Callable[..., None]:
+    """torch refuses to profile only a card that it does not have."""
+    return lambda self, **options: start(
+        self, **options | {"activities": [torch.profiler.ProfilerActivity.CPU]}
+    )
