@@ -65,8 +65,9 @@ class Api:
             return self.module(name)
         owner = self.find(parent)
         # A function may hide a module of its own name, which `from parent import name` still reads.
-        hidden = self.module(parent) if owner is None or owner.home != parent else None
-        return (hidden and self._member(hidden, name)) or (owner and self._member(owner, name))
+        if owner is None or owner.home not in self.namespaces:
+            owner = self.module(parent) or owner
+        return owner and self._member(owner, name)
 
     def module(self, name: str) -> Thing | None:
         """What `import name` loads."""

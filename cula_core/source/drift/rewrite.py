@@ -125,7 +125,8 @@ class Rewrite:
 
     def _argument_edits(self, call: ast.Call, plan: calls.Plan) -> Iterator[tuple[int, int, str]]:
         text, position = self._text, self._text.end(call.func)
-        for argument, keywords in zip([*call.args, *call.keywords], plan, strict=True):
+        arguments: list[ast.expr | ast.keyword] = [*call.args, *call.keywords]
+        for argument, keywords in zip(arguments, plan, strict=True):
             keyword = argument.arg if isinstance(argument, ast.keyword) else ""
             value = argument.value if isinstance(argument, ast.keyword) else argument
             gap = text.between(position, text.start(value))
@@ -185,7 +186,8 @@ class Rewrite:
     def _move(self, statement: ast.stmt, moves: dict[Import, str]) -> None:
         """Take each name from its new module, under the name that it has here, at the same point in the file."""
         assert isinstance(statement, ast.ImportFrom)
-        text, groups = self._text, defaultdict(dict)
+        text = self._text
+        groups: dict[str, dict[Import, str]] = defaultdict(dict)
         for imported, path in moves.items():
             module, _, name = path.rpartition(".")
             is_named = imported.alias.asname or name != imported.name

@@ -6,6 +6,7 @@ from inspect import Parameter, Signature
 
 ANY = "*_,**"
 _OR = " | "
+_PACKED: dict[object, str] = {Parameter.VAR_POSITIONAL: "*_", Parameter.VAR_KEYWORD: "**"}
 
 
 def write(signatures: Iterable[Signature]) -> str:
@@ -23,7 +24,7 @@ def _write(signature: Signature) -> str:
         if kind == Parameter.KEYWORD_ONLY and previous not in (kind, Parameter.VAR_POSITIONAL):
             words.append("*")
         named = parameter.name + ("" if parameter.default is Parameter.empty else "=")
-        words.append({Parameter.VAR_POSITIONAL: "*_", Parameter.VAR_KEYWORD: "**"}.get(kind, named))
+        words.append(_PACKED.get(kind, named))
         previous = kind
     return ",".join(words + ["/"] * (previous == Parameter.POSITIONAL_ONLY))
 

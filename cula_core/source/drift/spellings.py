@@ -63,7 +63,7 @@ class Spellings:
 
     @cached_property
     def _swaps(self) -> list[tuple[str, str]]:
-        found = {}
+        found: dict[tuple[str, str], None] = {}
         for api in self._known:
             for path in api.deprecated():
                 if (thing := api.find(path)) and (new := _stated(api, path, thing)):

@@ -7,7 +7,7 @@ import re
 import sys
 import warnings
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from importlib import import_module
 from types import FunctionType, ModuleType
 from typing import Any, NamedTuple
@@ -95,9 +95,9 @@ class _Survey:
         self.namespaces: Namespaces = {}
         for module, members in modules.items():
             self.namespaces[module] = {name: self._entry(module, name) for name in members}
-        for name, module in list(sys.modules.items()):
+        for name, loaded in list(sys.modules.items()):
             # CuTeDSL registers some modules under a second name.
-            if _is_ours(name) and name not in modules and isinstance(module, ModuleType):
+            if _is_ours(name) and name not in modules and isinstance(loaded, ModuleType):
                 self.namespaces[name] = {ITSELF: Entry("value"), ANYTHING: Entry("value")}
 
     def _distance(self, place: tuple[str, str]) -> tuple[object, ...]:
@@ -144,7 +144,8 @@ class _Survey:
             for name in vars(owner):
                 if not name.startswith("_"):
                     entries[name] = self._attribute(key, cls, name) if owner is cls else Entry("value")
-        for name, member in cls.__members__.items() if isinstance(cls, enum.EnumMeta) else ():
+        members: Mapping[str, object] = cls.__members__ if isinstance(cls, enum.EnumMeta) else {}
+        for name, member in members.items():
             entries[name] = Entry("value", "" if _is_ours(cls.__module__) else str(member))
         return entries
 

@@ -8,7 +8,7 @@ from functools import cached_property
 
 from cula_core.source.analysis.module import Import, Module, root_of
 from cula_core.source.analysis.names import Names
-from cula_core.source.analysis.scopes import Binding
+from cula_core.source.analysis.scopes import Binding, Origin
 from cula_core.source.analysis.strings import Strings
 from cula_core.source.drift import calls
 from cula_core.source.drift.builds import COMPAT, Builds, Trouble, covers
@@ -62,9 +62,13 @@ class Search:
         origins = [
             each.origin for each in self._bindings(name) if getattr(each.origin, "value", ...) is not None
         ]
-        is_dotted = all(isinstance(each, (str, ast.Name, ast.Attribute)) for each in origins)
-        meanings = [[each] if isinstance(each, str) else self.names.of(each) for each in origins if is_dotted]
+        meanings = list(map(self._meanings, origins))
         return bool(meanings) and all(len(each) == 1 and each == meanings[0] for each in meanings)
+
+    def _meanings(self, origin: Origin) -> list[str]:
+        if isinstance(origin, (ast.Name, ast.Attribute)):
+            return self.names.of(origin)
+        return [origin] if isinstance(origin, str) else []
 
     def _bindings(self, name: ast.Name) -> list[Binding]:
         return self._module.scope(name).lookup(name.id)
@@ -164,11 +168,12 @@ def _gist(value: ast.expr) -> str:
 
 
 def _is_plain(value: ast.expr) -> bool:
-    return (
-        _is_plain(value.value)
-        if isinstance(value, ast.Attribute)
-        else isinstance(value, (ast.Name, ast.Constant))
-    )
+    match value:
+        case ast.Attribute(inner) | ast.Call(ast.Name("len"), [inner], []):
+            return _is_plain(inner)
+        case ast.BinOp(left, _, right):
+            return _is_plain(left) and _is_plain(right)
+    return isinstance(value, (ast.Name, ast.Constant))
 
 
 def _leads_in(path: str) -> bool:

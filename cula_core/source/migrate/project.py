@@ -80,7 +80,8 @@ def migrate(
 def convertible(report: linter.Report) -> dict[Path, frozenset[tuple[int, int]]]:
     """The line and the column of each of lint's findings that a migration of the same files would convert."""
     wanted = {file for file, finding in report.findings if not finding.cell}
-    borrowed, found = Borrowed(report.files), {}
+    borrowed = Borrowed(report.files)
+    found: dict[Path, frozenset[tuple[int, int]]] = {}
     for words, group in report.builds.items():
         files = [file for file in group if file in wanted]
         outcomes = zip(files, scan(files, partial(_convertible, borrowed, words)), strict=True)

@@ -1,11 +1,14 @@
 """`--build` and `builds`, through the two commands."""
 
 import json
+import re
+from pathlib import Path
 
 import pytest
 from typer.testing import CliRunner
 
 from cula_core.cli.app import app
+from cula_core.compat.moved import MOVED, RETIRED
 
 SOURCE = """\
 from cutlass import Int32, cute
@@ -123,3 +126,15 @@ def test_a_bad_build_is_an_error_and_nothing_is_written(file, command, setting, 
     file.with_name("pyproject.toml").write_text(f"[tool.cula.lint]\n{setting}\n")
     assert cause in " ".join(cula(command, ".", *["--build", option] * bool(option), status=2).output.split())
     assert file.read_text() == SOURCE
+
+
+def test_the_page_shows_what_the_commands_do(file):
+    page = (Path(__file__).parents[3] / "docs/public-names.md").read_text()
+    before, printed, after = re.findall(r"(?s)```(?:python|text)\n(.*?)```", page)[:3]
+    tile = file.parent / "src/tile.py"
+    tile.parent.mkdir()
+    tile.write_text(before)
+    assert cula("lint", "src", "--build", "4.4.2,4.9.1").stdout == printed
+    cula("migrate", "src", "--build", "4.4.2,4.9.1")
+    assert tile.read_text() == after
+    assert {*MOVED, *RETIRED} <= set(re.findall(r"`(\w+)`", page))

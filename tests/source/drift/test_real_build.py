@@ -14,6 +14,7 @@ import cula_core
 from cula_core import compat
 from cula_core.compat import SmemAllocator
 from cula_core.compat.moved import MOVED
+from cula_core.errors import BuildError
 from cula_core.source.drift.choice import chosen
 from cula_core.source.drift.facts import shipped
 from tests.support import build
@@ -58,7 +59,7 @@ def test_a_moved_name_is_cutedsls_own_object_and_gives_no_warning(name):
     path = next(filter(shipped()[BUILD].find, MOVED[name]), None)
     if path is None:
         assert not hasattr(compat, name)
-        with pytest.raises(cula_core.BuildError, match=f"CuTeDSL {re.escape(BUILD)} has neither"):
+        with pytest.raises(BuildError, match=f"CuTeDSL {re.escape(BUILD)} has neither"):
             getattr(compat, name)
     else:
         module, _, attribute = path.rpartition(".")

@@ -138,7 +138,7 @@ MMA = "cutlass.utils.sm100.make_trivial_tiled_mma"
         (NEW, "cute.math.exp2(fastmath=True, a=x)", "cute.math.exp2(fastmath=True, x=x)"),
         (
             BOTH,
-            "cutlass.pipeline.CooperativeGroup(a, 32, alignment=n)",
+            "cutlass.pipeline.CooperativeGroup(a, 32, alignment=32 * len(self.warps))",
             "cutlass.pipeline.CooperativeGroup(a, 32)",
         ),
         (
