@@ -35,6 +35,9 @@ def simulate_functions(patches: Patches) -> None:
     patches.replace(BaseDSL, "_func", _keeping_ptx(BaseDSL._func, directory))
     patches.wrap(BaseDSL, "compile_and_cache", _remembering_ptx)
     patches.replace(CudaDialectJitCompiledFunction, "to", lambda function, device=None: _Executor(function))
+    patches.wrap(CudaDialectJitCompiledFunction, "dump_to_object", _exportable)
+    if hasattr(CudaDialectJitCompiledFunction, "get_aux_func"):
+        patches.wrap(CudaDialectJitCompiledFunction, "get_aux_func", _with_engine)
     for module in (cute.runtime, getattr(cutlass, "runtime", None)):
         if hasattr(module, "load_module"):
             patches.replace(module, "load_module", _Module)
@@ -84,6 +87,35 @@ def _remembering_ptx(original: Callable[..., Any]) -> Callable[..., Any]:
     return compile_and_cache
 
 
+def _exportable(dump: Callable[..., bytes]) -> Callable[..., bytes]:
+    def dump_to_object(function: Any, *args: Any, **kwargs: Any) -> bytes:
+        with exporting(function):
+            return dump(function, *args, **kwargs)
+
+    return dump_to_object
+
+
+def _linked(function: Any) -> ctypes.CDLL:
+    """Its host code, under the prefix `entry`."""
+    # The object would hold the signature, pickled, and a default such as a stream cannot be.
+    provider = function.export_provider
+    signatures = getattr(provider, "signature_processor", None) or provider.arg_spec_processor
+    with patch.object(signatures, "dumps", lambda _: b"unused"):
+        return host.load(function.dump_to_object("entry"))
+
+
+def _with_engine(find: Callable[..., Any]) -> Callable[..., Any]:
+    """A function's helpers, such as the one that sizes its workspace, are looked up in its engine."""
+
+    def get_aux_func(function: Any, *args: Any, **kwargs: Any) -> Any:
+        if isinstance(function.engine, _Engine):
+            return find(function, *args, **kwargs)
+        with patch.multiple(function, engine=_Engine(_linked(function)), prefix="entry"):
+            return find(function, *args, **kwargs)
+
+    return get_aux_func
+
+
 class _Executor:
     """Stands for CuTeDSL's `JitExecutor`."""
 
@@ -91,15 +123,9 @@ class _Executor:
         self.generate_execution_args = function.generate_execution_args
         if isinstance(function.engine, _Engine):
             self._entry = host.plain_entry(function.engine.library, function.prefix, function.function_name)
-            return
-        # The object would hold the signature, pickled, and a default such as a stream cannot be.
-        provider = function.export_provider
-        signatures = getattr(provider, "signature_processor", None) or provider.arg_spec_processor
-        with exporting(function), patch.object(signatures, "dumps", lambda _: b"unused"):
-            code = function.dump_to_object("entry")
-        self._entry = host.plain_entry(
-            host.load(code), "entry", f"_mlir_entry__mlir_ciface_{function.function_name}"
-        )
+        else:
+            symbol = f"_mlir_entry__mlir_ciface_{function.function_name}"
+            self._entry = host.plain_entry(_linked(function), "entry", symbol)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         addresses, _alive = self.generate_execution_args(*args, **kwargs)
@@ -118,11 +144,15 @@ class _Engine:
     def lookup(self, name: str) -> int | None:
         return ctypes.cast(getattr(self.library, name, None), ctypes.c_void_p).value
 
+    raw_lookup = lookup
+
 
 class _Module(ExternalBinaryModule):  # type: ignore[misc]
     """Stands for the result of `cute.runtime.load_module`."""
 
     def __init__(self, file_path: str, *, enable_tvm_ffi: bool = False) -> None:
+        for path in cute.runtime.find_runtime_libraries(enable_tvm_ffi=enable_tvm_ffi):
+            ctypes.CDLL(path)  # A shared library may name them, with no directory.
         self.enable_tvm_ffi, self.engine = enable_tvm_ffi, _Engine(host.load(Path(file_path).read_bytes()))
 
     def __getattr__(self, name: str) -> Any:
