@@ -173,12 +173,13 @@ static void unravel(u64 index, const u32 *extents, u32 *out) {
   for (int axis = 0; axis < 3; index /= extents[axis++]) out[axis] = index % extents[axis];
 }
 
-/* Takes the next cluster of the grid, and gives the index of its first block. Returns whether there is one. */
+/* Takes the next cluster of the grid (from its end if `reverse`), and gives its first block. Returns whether there is one. */
 static int take_cluster(u32 *first_block) {
   const u32 *grid = sim_launch.grid, *cluster = sim_launch.cluster;
   u32 extents[3] = {grid[0] / cluster[0], grid[1] / cluster[1], grid[2] / cluster[2]};
   if (sim_clusters_started == volume(extents)) return 0;
-  unravel(sim_clusters_started++, extents, first_block);
+  u64 turn = sim_clusters_started++;
+  unravel(sim_launch.reverse ? volume(extents) - 1 - turn : turn, extents, first_block);
   for (int axis = 0; axis < 3; axis++) first_block[axis] *= cluster[axis];
   return 1;
 }
