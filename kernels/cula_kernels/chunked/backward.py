@@ -97,11 +97,11 @@ class BothWays(ABC):
         return BFloat16
 
     @abstractmethod
-    def step(self, place: Place, stage: Stage, state: State) -> tuple[State, PerToken]:
+    def step(self, place: Place, stage: Stage, state: State, exact: bool) -> tuple[State, PerToken]:
         """S after a chunk, and the vectors that its tokens leave."""
 
     @abstractmethod
-    def step_back(self, place: Place, stage: Stage, state: State) -> tuple[State, PerToken]:
+    def step_back(self, place: Place, stage: Stage, state: State, exact: bool) -> tuple[State, PerToken]:
         """dS before a chunk, and the vectors that its tokens leave."""
 
     @abstractmethod
@@ -119,7 +119,7 @@ class BothWays(ABC):
                 shape, work, backward.states, self.state_chunks, work.problem.initial
             )
 
-            def step(chunk: Int32, stage: Stage, state: State) -> tuple[State, PerToken]:
+            def step(chunk: Int32, stage: Stage, state: State, exact: bool) -> tuple[State, PerToken]:
                 chunk += skipped
                 due = (mod(chunk, self.state_chunks) == 0) & ((chunk > 0) | has_edge)
                 seldom(
@@ -128,7 +128,7 @@ class BothWays(ABC):
                         checkpoints.number(chunk // self.state_chunks, chunk == 0), place, state
                     ),
                 )
-                return self.step(place, stage, state)
+                return self.step(place, stage, state, exact)
 
             return each_chunk(step, BFloat16)
 
@@ -136,7 +136,7 @@ class BothWays(ABC):
             span, end = Int32(backward.span_chunks), ceil_div(work.length, CHUNK)
             checkpoints = Checkpoints.of(shape, work, backward.d_states, span, work.problem.initial)
 
-            def step(chunk: Int32, stage: Stage, state: State) -> tuple[State, PerToken]:
+            def step(chunk: Int32, stage: Stage, state: State, exact: bool) -> tuple[State, PerToken]:
                 after = skipped + chunk + 1
 
                 def store() -> None:
@@ -145,7 +145,7 @@ class BothWays(ABC):
                     )
 
                 seldom(pick(after == end, has_edge, after & (span - 1) == 0), store)
-                return self.step_back(place, stage, state)
+                return self.step_back(place, stage, state, exact)
 
             return each_chunk(step, self.back_dtype)
 
@@ -170,14 +170,14 @@ class BothWaysKernel(PrefillKernel):
     def problem(self, integers: Bundle) -> Problem:
         return without_pool(unflatten(BackwardProblem(), integers).problem)
 
-    def own_problem(self, integers: Bundle, block: Int32, each: Int32) -> tuple[Problem, Int32]:
+    def own_problem(self, integers: Bundle, block: Int32, each: Int32) -> Problem:
         """The second half of the blocks goes in reverse. Alternating them measured 15% slower on an H100."""
         backward = unflatten(BackwardProblem(), integers)
         # The state needs no queries, so reading the keys twice saves their traffic.
         forward = backward.problem._replace(q=backward.problem.k, reverse=0)
         pairs = zip(flatten(forward), flatten(backward.reversed()), strict=True)
         own = [a if a is b else pick(block < each, Int64(a), b) for a, b in pairs]
-        return without_pool(unflatten(NO_PROBLEM, own)), pick(block < each, block, block - each)
+        return without_pool(unflatten(NO_PROBLEM, own))
 
 
 def count_spans(sequences: int, tokens: int, length: int, chunks: int, *, packed: bool) -> int:

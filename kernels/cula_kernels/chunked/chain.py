@@ -1,6 +1,6 @@
 """Applies a sequence's summaries in turn, and puts the state after each segment in the place of its E.
 
-Its blocks come after those of `summary` in one grid, which saves the host a launch. They wait only for those.
+It shares a grid with `summary`, which saves the host a launch. The blocks that start last do the chaining.
 """
 
 from functools import partial
@@ -23,7 +23,7 @@ from cula_kernels.device.tiles import Square, Tile, multiply, position, zeros
 
 def chain(rule: Retracer, problem: Problem, block: Int32) -> None:
     """`problem.blocks` blocks take the parts of all chains in turn. They use as many warps as hold a summary."""
-    shape, chains = rule.shape, ops.ld_global(Plan(problem).tables.counts.chains)[0]
+    shape, chains = rule.shape, Plan(problem).chains()
     parts = chains * Int32(problem.heads) * (shape.value_size // 16)
     when(
         cute.arch.thread_idx()[0] < 2 * shape.key_size,

@@ -13,7 +13,7 @@ from cula_kernels.chunked.problem import NO_POOL, NO_PROBLEM, Problem, flatten, 
 from cula_kernels.chunked.rule import ChunkRule, Retracer
 from cula_kernels.chunked.summary import summarise, summary_ring
 from cula_kernels.chunked.sweep import Forward, Task, sweep, sweep_rings
-from cula_kernels.device.flow import branch, when
+from cula_kernels.device.flow import branch, pick, when
 from cula_kernels.device.jit import Bundle, JitFunction
 from cula_kernels.device.ptxas import assembler_options, launch_bounds
 
@@ -61,9 +61,9 @@ class PrefillKernel(ChunkedFunction):
         problem = without_pool(unflatten(NO_PROBLEM, (*integers, *flatten(NO_POOL))))
         return problem if self.rule.reverses else problem._replace(reverse=0)
 
-    def own_problem(self, integers: Bundle, block: Int32, each: Int32) -> tuple[Problem, Int32]:
-        """What the `block`th of some blocks works on, and its index among the `each` that do."""
-        return self.problem(integers), block
+    def own_problem(self, integers: Bundle, block: Int32, each: Int32) -> Problem:
+        """What the `block`th of some blocks works on, where `each` of them go in one direction."""
+        return self.problem(integers)
 
     def retracer(self) -> Retracer:
         return self.rule
@@ -94,24 +94,29 @@ class PrefillKernel(ChunkedFunction):
     @cute.kernel
     def summarise(self, integers: Bundle, scale: Float32, constant: Float32) -> None:
         problem, block = self.problem(integers), cute.arch.block_idx()[0]
-        summaries, blocks = Int32(problem.summaries), Int32(problem.blocks)
-        later, queries = block - self.directions * summaries, self.directions > 1
-        branch(
-            later < 0,
-            lambda: summarise(
-                self.retracer(),
-                *self.own_problem(integers, block, summaries),
-                scale,
-                constant,
-                queries=queries,
-            ),
-            lambda: chain(self.rule, *self.own_problem(integers, later, blocks)),
+        summaries, ring = Int32(problem.summaries), summary_ring(self.retracer())
+        later = block - self.directions * summaries
+        own = self.own_problem(
+            integers, pick(later < 0, block, later), pick(later < 0, summaries, Int32(problem.blocks))
         )
+        drawn = plan.draw(plan.Plan(own).tickets.summary)
+
+        def run() -> None:
+            ring.post(drawn)
+            cute.arch.sync_threads()
+            ticket, queries = cute.arch.make_warp_uniform(ring.ticket()), self.directions > 1
+            branch(
+                ticket < summaries,
+                lambda: summarise(self.retracer(), own, ticket, scale, constant, queries=queries),
+                lambda: chain(self.rule, own, ticket - summaries),
+            )
+
+        when(plan.Plan(problem).chains() > 0, run)
 
     @cute.kernel
     def sweep(self, integers: Bundle, scale: Float32, constant: Float32) -> None:
         own = self.own_problem(integers, cute.arch.block_idx()[0], Int32(self.problem(integers).blocks))
-        sweep(self.rule, self.task(integers), *own, scale, constant)
+        sweep(self.rule, self.task(integers), own, scale, constant)
 
 
 class PoolKernel(PrefillKernel):

@@ -1,14 +1,16 @@
 """Rings for two blocks that take one state between them, each half of its rows."""
 
 from dataclasses import dataclass
-from typing import ClassVar, Final
+from functools import partial
+from typing import Any, ClassVar, Final
 
 from cutlass import Boolean, Int32, cute
 
 from cula_core import ops
-from cula_kernels.chunked.ring import Ring, Seat, Stage, lap
-from cula_kernels.device.flow import await_phase, pick, when
+from cula_kernels.chunked.ring import Ring, Role, Seat, Stage, lap, warp_index
+from cula_kernels.device.flow import await_phase, branch, either, pick, when
 from cula_kernels.device.math import mod
+from cula_kernels.device.ptxas import lane_index
 
 _GUESTS: Final = 3
 
@@ -45,8 +47,14 @@ class SharedRing(SplitRing):
 
     def start(self) -> None:
         self._initialise(lambda stage: 32 if stage < self._own else 1, 33 * self.holders)
+        # These two fences release the barriers and the ticket. A releasing arrival would wait for global memory too.
         ops.fence_mbarrier_init()
+        ops.fence("release", scope="cluster", sync_restrict=True)
         self.finish()
+
+    def ticket(self) -> Int32:
+        """That of the first block serves both."""
+        return ops.ld_shared(ops.mapa(self._shared.ticket, 0))[0]
 
     def finish(self) -> None:
         """Neither block may end while the other can still reach into it."""
@@ -61,14 +69,15 @@ class SharedRing(SplitRing):
         place = pick(is_own, mod(index, self._own), self._guest(index))
         return self._seat(place, pick(is_own, lap(index, self._own), lap(index, _GUESTS)))
 
-    def await_empty(self, turn: Int32, lane: Int32) -> Stage:
-        self._await_lap_before(turn >> 1)
-        return self._stage(self._shared.stages[mod(turn >> 1, self._own)], lane)
+    def vacancy(self, turn: Int32) -> Seat:
+        return self._vacancy(turn >> 1)
 
     def hand_on(self, turn: Int32, lane: Int32) -> None:
         index, shared, other = turn >> 1, self._shared, self.rank ^ 1
         own, guest = mod(index, self._own), self._guest(index)
-        self._await_lap_before(index + (self._own - _GUESTS))  # the turn that was last in that guest
+        await_phase(
+            *self._vacancy(index + (self._own - _GUESTS))[1:]
+        )  # for the turn that was last in that guest
         ops.cp_async_commit_group()
         ops.cp_async_wait_group(0)
         ops.fence_proxy("async", space="shared::cluster")
@@ -92,9 +101,10 @@ class SharedRing(SplitRing):
         when(is_own, lambda: ops.mbarrier_arrive(empty))
         when(~is_own & (lane == 0), lambda: ops.mbarrier_arrive(ops.mapa(empty, self.rank ^ 1)))
 
-    def _await_lap_before(self, index: Int32) -> None:
-        """Until both blocks are done with the turn that had the stage of this block's `index`th before it."""
-        await_phase(self._shared.barriers[mod(index, self._own)].empty, lap(index, self._own) ^ 1)
+    def _vacancy(self, index: Int32) -> Seat:
+        """That of this block's `index`th turn. Both blocks must be done with the turn that had its stage before."""
+        place, shared = mod(index, self._own), self._shared
+        return Seat(shared.stages[place], shared.barriers[place].empty, lap(index, self._own) ^ 1)
 
     def _is_own(self, turn: Int32) -> Boolean:
         return (turn & 1) == self.rank
@@ -105,3 +115,84 @@ class SharedRing(SplitRing):
     @property
     def _own(self) -> int:
         return self.stages - _GUESTS
+
+
+@dataclass(frozen=True)
+class EitherRing:
+    """A block's ring if it works alone, or else its `SharedRing`. To its preparers it is a `Ring`.
+
+    They run one copy of their code for both. On an H100 each further thousand instructions in the sweep cost a call
+    with cut sequences about 4 us, even instructions that never ran.
+    """
+
+    alone: Ring
+    paired: SharedRing
+    is_paired: Boolean
+
+    def __post_init__(self) -> None:
+        rings = self.alone, self.paired
+        assert (
+            len({(each.preparers, each.values, each.registers and each.registers[1]) for each in rings}) == 1
+        )
+
+    @property
+    def preparers(self) -> int:
+        return self.alone.preparers
+
+    @property
+    def values(self) -> tuple[Int32 | int, int]:
+        return self.alone.values
+
+    @property
+    def blocks(self) -> Int32:
+        return pick(self.is_paired, Int32(2), 1)
+
+    @property
+    def rank(self) -> Int32:
+        return pick(self.is_paired, self.paired.rank, 0)
+
+    def post(self, ticket: Int32) -> None:
+        branch(self.is_paired, partial(self.paired.post, ticket), partial(self.alone.post, ticket))
+
+    def ticket(self) -> Int32:
+        ticket: Int32 = either(self.is_paired, self.paired.ticket, self.alone.ticket, Int32(0))
+        return ticket
+
+    def divide(self, prepare: Role, hold: Role) -> None:
+        """The last warps prepare. If a pair needs fewer of the others, the rest give their registers up."""
+        alone, paired, warp = self.alone, self.paired, warp_index()
+        branch(self.is_paired, paired.start, alone.start)
+
+        def preparing() -> None:
+            alone.give_registers()
+            prepare(self, warp - alone.holders, lane_index())
+
+        def in_pair() -> None:
+            if paired.holders == alone.holders:
+                paired.hold(hold, warp)
+            else:
+                branch(warp < paired.holders, partial(paired.hold, hold, warp), paired.give_registers)
+
+        holding = partial(branch, self.is_paired, in_pair, partial(alone.hold, hold, warp))
+        branch(warp >= alone.holders, preparing, holding)
+        when(self.is_paired, paired.finish)
+
+    def rotation(self, preparer: Int32) -> tuple[Any, ...]:
+        return self._chosen(self.paired.rotation(preparer), self.alone.rotation(preparer))
+
+    def system(self, preparer: Int32) -> Int32:
+        return pick(self.is_paired, self.paired.system(preparer), self.alone.system(preparer))
+
+    def vacancy(self, turn: Int32) -> Seat:
+        return Seat(*self._chosen(self.paired.vacancy(turn), self.alone.vacancy(turn)))
+
+    def await_stage(self, seat: Seat, lane: Int32) -> Stage:
+        return self.alone.await_stage(seat, lane)
+
+    def hand_on(self, turn: Int32, lane: Int32) -> None:
+        branch(
+            self.is_paired, partial(self.paired.hand_on, turn, lane), partial(self.alone.hand_on, turn, lane)
+        )
+
+    def _chosen(self, paired: tuple[Any, ...], alone: tuple[Any, ...]) -> tuple[Int32, ...]:
+        return tuple(pick(self.is_paired, Int32(a), b) for a, b in zip(paired, alone, strict=True))

@@ -7,13 +7,17 @@ Every head of every segment is then laid on one line, by its cost, and each bloc
 No segment is longer than a share, so at most two blocks have part of it. A block works through its share from the far
 end. It thus begins with the opening chunks of a segment, and hands their state to the next block, which comes to the
 rest of that segment last. This is McNaughton's wrap-around rule. Nothing is computed twice, and the state travels in
-fp32, so a handover changes no bit. A block waits only for the one before it, which the card starts no later.
+fp32, so a handover changes no bit.
+
+A card may start blocks in any order, and need not have room for all at once. So a block's work follows from the
+*ticket* that it draws when it starts, and it waits only for blocks with earlier tickets, which are running or done.
 
 Where that ends sooner, no sequence is cut, and there are half as many shares, each taken by a `pair` of blocks.
 
 Costs are counted in the time that a sweep takes for one chunk.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from operator import add
 from typing import Any, Final, NamedTuple
@@ -40,7 +44,7 @@ _CUT_COST: Final = 6
 
 _TABLES: Final = Struct(
     counts=Struct(summarised=4, chains=4, is_paired=8),
-    shares=Array(THREADS, 8),  # where each begins on the line: see `BlockShare`
+    shares=Array(THREADS, 8),  # where each begins on the line: see `each_stint`
     chains=Array(THREADS, 16),  # for each sequence that is cut, a `Chain`
     handed=Array(
         2, Array(THREADS, Array(8, 4))
@@ -48,6 +52,7 @@ _TABLES: Final = Struct(
     finished=Array(
         2, Array(THREADS, 4)
     ),  # by direction, and head of a chain: how many warps have stored a summary
+    tickets=Array(2, Struct(summary=4, sweep=4)),  # by direction: the counters that `draw` takes
     segments=0,  # a `Segment` for the end of each sequence, and then those that are summarised
 )
 SHARED: Final = Struct(totals=Array(THREADS // 32, 4), long=Array(THREADS, 16), firsts=Array(THREADS, 4))
@@ -115,6 +120,9 @@ class Plan:
     def is_paired(self) -> Boolean:
         return ops.ld_global(self.tables.counts.is_paired)[0] != 0
 
+    def chains(self) -> Int32:
+        return ops.ld_global(self.tables.counts.chains)[0]
+
     def segment(self, index: Integer) -> Segment:
         return Segment(*(x for half in (0, 16) for x in ops.ld_global(self.entry(index) + half, num=4)))
 
@@ -132,6 +140,21 @@ class Plan:
 
     def handed(self, block: Int32, warp: Int32) -> Int64:
         return self.tables.handed[self.problem.reverse][block][warp]
+
+    @property
+    def tickets(self) -> Any:
+        return self.tables.tickets[self.problem.reverse]
+
+
+def is_drawer() -> Boolean:
+    """Whether this thread draws its block's ticket. Another warp sets the barriers up meanwhile."""
+    return cute.arch.thread_idx()[0] == 32
+
+
+def draw(counter: Int64, amount: Int32 | int = 1) -> Int32:
+    """Add to a counter of the tables. One thread does, and gets what it held."""
+    ticket: Int32 = either(is_drawer(), lambda: ops.atom(counter, Int32(amount)), lambda: Int32(0), Int32(0))
+    return ticket
 
 
 def announce(counter: Int64, lane: Int32) -> None:
@@ -153,24 +176,32 @@ class Stint(NamedTuple):
     """Whether the segment ends its sequence."""
 
 
-class BlockShare:
-    """A block's stretch of the line. A point on the line is `segment * heads + head`, and the chunks done of that."""
+def each_stint(
+    problem: Problem, block: Int32, take: Callable[[Callable[[], Stint], Any], Any], carried: Any
+) -> Any:
+    """`carried = take(find, carried)` for each stint of a block's stretch of the line, from its far end.
 
-    def __init__(self, problem: Problem, block: Int32) -> None:
-        self._plan = Plan(problem)
-        self._from, self._to = (ops.ld_global(self._plan.tables.shares[block + i], num=2) for i in (0, 1))
-        self.stints = self._to[0] - self._from[0] + pick(self._to[1] > 0, Int32(1), 0)
+    `find()` reads the stint from the tables. To call it again takes fewer registers than to keep its result.
+    A point on the line is `segment * heads + head`, and the chunks done of that.
+    """
+    plan, heads = Plan(problem), Int32(problem.heads)
+    start, stop = (ops.ld_global(plan.tables.shares[block + i], num=2) for i in (0, 1))
+    last = pick(stop[1] > 0, stop[0], stop[0] - 1)
 
-    def stint(self, index: Int32) -> Stint:
-        problem, point = self._plan.problem, self._from[0] + self.stints - 1 - index
-        row, head = Int32(Uint32(point) // Uint32(problem.heads)), mod(point, problem.heads)
-        segment, hands_over = self._plan.segment(row), point == self._to[0]
-        begin, end = (
-            pick(point == self._from[0], self._from[1], 0),
-            pick(hands_over, self._to[1], segment.chunks),
-        )
-        work = segment.work(problem, head).turns(segment.first + begin, end - begin)
-        return Stint(work, segment.previous, begin > 0, hands_over, row < Int32(problem.sequences))
+    def one(index: Int32, both: Any) -> Any:
+        """It counts the heads down, since a division would delay every stint."""
+        (row, head), point = both[0], last - index
+
+        def find() -> Stint:
+            segment, hands_over = plan.segment(row), point == stop[0]
+            begin, end = pick(point == start[0], start[1], 0), pick(hands_over, stop[1], segment.chunks)
+            work = segment.work(problem, head).turns(segment.first + begin, end - begin)
+            return Stint(work, segment.previous, begin > 0, hands_over, row < Int32(problem.sequences))
+
+        return (pick(head > 0, row, row - 1), pick(head > 0, head, heads) - 1), take(find, both[1])
+
+    place = Int32(Uint32(last) // Uint32(heads)), mod(last, heads)
+    return fold(0, last + 1 - start[0], 1, one, (place, carried))[1]
 
 
 class Planner:
@@ -190,6 +221,7 @@ class Planner:
             for warp in (0, 4):
                 ops.st_global(self.plan.tables.handed[direction][self.thread][warp], (0,) * 4)
             ops.st_global(self.plan.tables.finished[direction][self.thread], Int32(0))
+        when(self.thread == 0, lambda: ops.st_global(self.plan.tables.tickets[0].summary, (0,) * 4))
         total, longest = self._read_bounds()
 
         # Short segments make a long chain, so below the square root of the longest they cost more than they save.

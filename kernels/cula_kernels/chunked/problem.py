@@ -350,6 +350,19 @@ class DenseCursor(Cursor):
         return stepped(self.address, row, self.stride) + Int64(Uint32(self.offset))
 
 
+def copy_chunks(cursors: Iterable[Cursor], chunk: Int32, tiles: Iterable[Tile]) -> None:
+    """Start a copy from each cursor that fills its tile, and end the group of copies."""
+    for cursor, tile in zip(cursors, tiles, strict=False):
+        cursor.copy_chunk(chunk, tile, tile.columns)
+    ops.cp_async_commit_group()
+
+
+def await_copies() -> None:
+    """Until those of the whole warp have landed."""
+    ops.cp_async_wait_group(0)
+    cute.arch.sync_warp()
+
+
 def load_number(address: Int64, dtype: type[Numeric]) -> Numeric:
     pointer = raw.cute_pointer(address, "global", dtype, dtype.width // 8)
     return cute.make_tensor(pointer, cute.make_layout(1))[0]

@@ -2,20 +2,32 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cached_property
-from typing import Any, ClassVar, NamedTuple
+from functools import cached_property, partial, reduce
+from typing import Any, ClassVar, Final, NamedTuple
 
-from cutlass import Float32, Int32, Uint32, cute
+from cutlass import Boolean, Float32, Int32, Uint32, cute
 
+import cula_core
 from cula_core import ops
+from cula_kernels.chunked.plan import is_drawer
 from cula_kernels.chunked.problem import CHUNK, Shape
 from cula_kernels.chunked.solve import SYSTEM
 from cula_kernels.device.flow import await_phase, branch, when
 from cula_kernels.device.math import Floats, mod
-from cula_kernels.device.ptxas import lane_index
+from cula_kernels.device.ptxas import fresh_lane, lane_index
 from cula_kernels.device.shared import Array, Struct, dynamic_shared, shared_capacity
 from cula_kernels.device.tiles import Fragment, PanelTile, Tile
-from cula_kernels.device.warpgroup import GroupTile
+from cula_kernels.device.warpgroup import GroupTile, awaited
+
+
+class Kind:
+    """What a stage may be marked as."""
+
+    ROUNDED: Final = 0
+    EXACT: Final = 1
+    """See `exact`."""
+    STOP: Final = 2
+    """It holds no chunk, and none follows. See `summary`."""
 
 
 class Stage:
@@ -30,7 +42,8 @@ class Stage:
             scores=Array(32, 16),  # a fragment: what each token's write adds to each output
             factors=Array(CHUNK, Array(2, 8)),  # four fp32 a token, of the rule's choice
             decay=Array(key_size // 16, Array(4, 16)),  # G(-1, 15): by square, and by lane % 4
-            votes=Struct(vanished=Array(8, 4), stop=16),  # see `summary`
+            votes=Array(8, 4),  # see `summary`
+            kind=16,
         )
 
     def __init__(self, address: Int32, shape: Shape, lane: Int32, kind: type[PanelTile]) -> None:
@@ -39,7 +52,7 @@ class Stage:
         def tile(index: int, columns: int) -> Tile:
             return kind(fields.tiles, columns, lane, index * CHUNK, 4 * CHUNK)
 
-        self._fields, self.lane = fields, lane
+        self._fields, self.lane, self._of_lane = fields, lane, partial(Stage, address, shape, kind=kind)
         self.keys = tile(0, shape.key_size)
         """G(-1, t) k_t, which read the state."""
         self.queries = tile(1, shape.key_size)
@@ -50,6 +63,16 @@ class Stage:
         """v_t, and until that is copied, scratch."""
         self.votes = fields.votes
         self.inverse = Tile(fields.inverse, CHUNK, lane)
+
+    def afresh(self) -> "Stage":
+        """For a path that is seldom taken, whose addresses should not be kept in registers. See `fresh_lane`."""
+        return self._of_lane(fresh_lane())
+
+    def mark(self, kind: Int32 | int) -> None:
+        when(self.lane == 0, lambda: ops.st_shared(self._fields.kind, Int32(kind)))
+
+    def kind(self) -> Int32:
+        return ops.ld_shared(self._fields.kind)[0]
 
     def store_scores(self, fragment: Fragment) -> None:
         ops.st_shared(self._fields.scores[self.lane], fragment)
@@ -73,13 +96,30 @@ class Stage:
         """The decay of this lane's four columns of the `block`th square of the state."""
         return tuple(ops.ld_shared(self._fields.decay[block][mod(self.lane, 4)], num=4, dtype=Float32))
 
+    def slowest_decay(self) -> Float32:
+        """The largest among four channels. The lanes have all of them."""
+        address = self._fields.decay[0][mod(self.lane, self.keys.columns // 4)]
+        return reduce(ops.fmax, ops.ld_shared(address, num=4, dtype=Float32))
+
 
 class Seat(NamedTuple):
-    """Where the holders find a turn."""
+    """Where a turn's stage is, and the phase of a barrier that says when it is ready."""
 
     stage: Int32
-    filled: Int32
+    barrier: Int32
     parity: Int32
+
+
+Role = Callable[[Any, Int32, Int32], None]
+"""What one kind of warp does, given the ring, its index among those of its kind, and the lane."""
+
+
+def warp_index() -> Int32:
+    return cute.arch.make_warp_uniform(cute.arch.thread_idx()[0] // 32)
+
+
+def can_trade_registers() -> bool:
+    return cula_core.supports("setmaxnreg", action="inc", count=232, arch=cula_core.current_arch())
 
 
 def lap(turn: Int32, stages: int) -> Int32:
@@ -127,6 +167,7 @@ class Ring:
             stages=Array(self.stages, size + -size % (1024 if self.by_warpgroups else 128)),
             systems=Array(self.preparers, SYSTEM.size),
             barriers=Array(self.stages, Struct(filled=8, empty=8)),
+            ticket=16,
         )
 
     @classmethod
@@ -141,6 +182,13 @@ class Ring:
         rings = (cls(shape, holders, *each) for each in sizes)
         return next(ring for ring in rings if ring.layout.size <= shared_capacity(arch))
 
+    def post(self, ticket: Int32) -> None:
+        """Tell all threads what `draw` gave. They can read it after the block's next barrier, such as `start`'s."""
+        when(is_drawer(), lambda: ops.st_shared(self._shared.ticket, ticket))
+
+    def ticket(self) -> Int32:
+        return ops.ld_shared(self._shared.ticket)[0]
+
     def start(self) -> None:
         """Set the barriers up."""
         self._initialise(lambda _: 32, 32 * self.holders)
@@ -149,25 +197,28 @@ class Ring:
     def finish(self) -> None:
         """All threads call it last."""
 
-    def divide(self, prepare: Callable[[Int32, Int32], None], hold: Callable[[Int32, Int32], None]) -> None:
-        """Run the block. Each function gets the index of its warp among those of its kind, and the lane."""
+    def divide(self, prepare: Role, hold: Role) -> None:
+        """Run the block."""
         self.start()
-        warp = cute.arch.make_warp_uniform(cute.arch.thread_idx()[0] // 32)
-
-        def trade(action: Any, index: int) -> None:
-            if self.registers:
-                ops.setmaxnreg(action, self.registers[index])
+        warp = warp_index()
 
         def preparing() -> None:
-            trade("dec", 1)
-            when(warp < self.holders + self.preparers, lambda: prepare(warp - self.holders, lane_index()))
+            self.give_registers()
+            when(
+                warp < self.holders + self.preparers, lambda: prepare(self, warp - self.holders, lane_index())
+            )
 
-        def holding() -> None:
-            trade("inc", 0)
-            hold(warp, lane_index())
-
-        branch(warp >= self.holders, preparing, holding)
+        branch(warp >= self.holders, preparing, partial(self.hold, hold, warp))
         self.finish()
+
+    def give_registers(self) -> None:
+        if self.registers:
+            ops.setmaxnreg("dec", self.registers[1])
+
+    def hold(self, role: Role, warp: Int32) -> None:
+        if self.registers:
+            ops.setmaxnreg("inc", self.registers[0])
+        role(self, warp, lane_index())
 
     def rotation(self, preparer: Int32) -> tuple[Int32, int]:
         """A preparing warp's first turn, and the turns from one of its own to the next."""
@@ -178,15 +229,27 @@ class Ring:
         return self._shared.systems[preparer]
 
     def seat(self, turn: Int32) -> Seat:
+        """Where the holders find a turn."""
         return self._seat(mod(turn, self.stages), lap(turn, self.stages))
 
-    def await_empty(self, turn: Int32, lane: Int32) -> Stage:
-        await_phase(self._barriers(turn).empty, lap(turn, self.stages) ^ 1)
-        return self._stage(self.seat(turn).stage, lane)
+    def vacancy(self, turn: Int32) -> Seat:
+        """Where a preparer puts a turn, and what it must wait for first."""
+        return Seat(self.seat(turn).stage, self._barriers(turn).empty, lap(turn, self.stages) ^ 1)
 
-    def await_filled(self, seat: Seat, lane: Int32) -> Stage:
-        await_phase(seat.filled, seat.parity)
-        return self._stage(seat.stage, lane)
+    def await_stage(self, seat: Seat, lane: Int32) -> Stage:
+        await_phase(seat.barrier, seat.parity)
+        return self.stage(seat.stage, lane)
+
+    def is_filled(self, seat: Seat) -> Boolean:
+        """It does not wait."""
+        return ops.mbarrier_test_wait(seat.barrier, seat.parity)
+
+    def stage(self, address: Int32, lane: Int32) -> Stage:
+        return Stage(address, self.shape, lane, GroupTile if self.by_warpgroups else PanelTile)
+
+    def settled(self, rows: Any) -> Any:
+        """Results of `update_state`, once they can be used."""
+        return awaited(rows) if self.by_warpgroups else rows
 
     def show_tiles(self) -> None:
         """Let the tensor cores see what this thread has seen. It waits for the thread's stores to global memory too."""
@@ -220,9 +283,6 @@ class Ring:
 
     def _seat(self, place: Int32, parity: Int32) -> Seat:
         return Seat(self._shared.stages[place], self._shared.barriers[place].filled, parity)
-
-    def _stage(self, address: Int32, lane: Int32) -> Stage:
-        return Stage(address, self.shape, lane, GroupTile if self.by_warpgroups else PanelTile)
 
     def _barriers(self, turn: Int32) -> Any:
         return self._shared.barriers[mod(turn, self.stages)]

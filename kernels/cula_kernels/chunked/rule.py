@@ -6,9 +6,10 @@ from typing import Any, Protocol
 
 from cutlass import Float32, Int32
 
+from cula_kernels.chunked.exact import ExactSteps
 from cula_kernels.chunked.plan import Costs
 from cula_kernels.chunked.problem import Shape, Work
-from cula_kernels.chunked.ring import Ring, Stage
+from cula_kernels.chunked.ring import Stage
 from cula_kernels.chunked.state import PerToken, Place, State
 from cula_kernels.device.flow import when
 from cula_kernels.device.tiles import Square
@@ -56,6 +57,10 @@ class Retracer(Protocol):
     def is_lean(self) -> bool:
         """Whether warpgroups hold its state on Hopper. That leaves its preparer about 100 registers."""
 
+    @property
+    def exact(self) -> ExactSteps | None:
+        """What takes the stages that its preparer has made exact, if it makes any."""
+
     def preparer(self, job: Job) -> Preparer: ...
 
     def retrace(self, work: Work, place: Place, stage: Stage, transition: State) -> tuple[State, Square]:
@@ -85,12 +90,18 @@ def uses_warpgroups(rule: Retracer) -> bool:
 
 
 def fill(
-    ring: Ring, work: Work, preparer: Preparer, loaded: Any, stage: Stage, chunk: Int32, following: Int32
+    values: tuple[Any, int],
+    work: Work,
+    preparer: Preparer,
+    loaded: Any,
+    stage: Stage,
+    chunk: Int32,
+    following: Int32,
 ) -> None:
-    """Prepare `chunk`, in a warp whose next will be `following`."""
+    """Prepare `chunk`, in a warp whose next will be `following`. `values` are those of its `Ring`."""
 
     def copy_values() -> None:
-        first, count = ring.values
+        first, count = values
         work.cursor(work.problem.v, 0).copy_chunk(chunk, stage.values, count, first)
         when((following >= 0) & (following < work.chunks), lambda: preparer.prefetch(following))
 

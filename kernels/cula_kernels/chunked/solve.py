@@ -5,8 +5,6 @@ The stage holds the inverse less the identity. A token's own term of b is thus n
 """
 
 from collections.abc import Callable
-from functools import reduce
-from operator import add
 
 from cutlass import Float32, Int32, cute
 
@@ -30,24 +28,26 @@ def store_inverse(
     """Invert `I + L` by substitution in fp32, which repeated keys cannot upset. `scratch` holds a `SYSTEM`.
 
     L is `products` below the diagonal, entry by entry times a weight. `weights(row, column)` gives that of an entry,
-    and that of the one to its right. Lane j solves for column j, and writes it as row j of `inverse`.
+    and that of the one to its right. Row t of `inverse` is the z for which `z (I + L)` is row t of -L. Lane t finds it.
     """
     lane, system = inverse.lane, SYSTEM.at(scratch)
     for element in range(0, 8, 2):
         row, column = position(lane, element)
-        entries = zip(weights(row, column), products[element : element + 2], strict=True)
-        ops.st_shared(system[row].entries[column], [-weight * x for weight, x in entries])
+        entries = [Float32(0)] * 2
+        if element != 4:  # which lies above the diagonal
+            entries = [-weight * products[element + i] for i, weight in enumerate(weights(row, column))]
+            entries = [pick(element == 2 or column + i < row, x, 0) for i, x in enumerate(entries)]
+        ops.st_shared(system[row].entries[column], entries)
     cute.arch.sync_warp()
-    solution: list[Float32] = []
-    below: list[Float32] = []
-    for row in range(CHUNK):
-        known = [
-            x for i in range(0, row, 4) for x in ops.ld_shared(system[row].entries[i], num=4, dtype=Float32)
-        ]
-        terms = (entry * x for entry, x in zip(known, solution, strict=False))
-        below.append(reduce(add, terms) if row else Float32(0))
-        solution.append(pick(mod(lane, 16) == row, Float32(1), below[-1]))
-    half = narrow([pick(lane < 16, below[i], below[8 + i]) for i in range(8)])
+
+    def load(row: Int32 | int, count: int) -> list[Float32]:
+        quads = (ops.ld_shared(system[row].entries[i], num=4, dtype=Float32) for i in range(0, count, 4))
+        return [x for quad in quads for x in quad][:count]
+
+    z = load(mod(lane, 16), CHUNK)
+    for row in reversed(range(1, CHUNK - 1)):
+        z[:row] = [x + z[row] * entry for x, entry in zip(z, load(row, row), strict=False)]
+    half = narrow([pick(lane < 16, z[i], z[8 + i]) for i in range(8)])
     ops.st_shared(inverse.at(mod(lane, 16), lane // 16 * 8), half)
     cute.arch.sync_warp()
 
@@ -55,6 +55,6 @@ def store_inverse(
 def solve(b: Square, inverse: Fragment) -> Square:
     """y, with a column a token like `b`.
 
-    `inverse` is `stage.inverse.right(0)`, or `right_transposed(0)` to solve with the transpose of L.
+    `inverse` is `stage.inverse.right_transposed(0)`, or `right(0)` to solve with the transpose of L.
     """
     return multiply(narrow(b), inverse, b)

@@ -15,7 +15,7 @@ from cutlass import BFloat16, Float32, Int32, Int64, Numeric, Uint32
 from cula_core import ops
 from cula_kernels.chunked.problem import CHUNK, Cursor, Shape, Stored
 from cula_kernels.device.flow import either
-from cula_kernels.device.math import mod, narrow, widen
+from cula_kernels.device.math import Floats, mod, narrow, widen
 from cula_kernels.device.tiles import Fragment, Square, Tile, column, multiply, position, zeros
 from cula_kernels.device.warpgroup import (
     GroupTile,
@@ -75,10 +75,13 @@ class Place:
 
         _by_form(stored, store, Int32(0))
 
+    def rows(self, tile: Tile, token: Int32) -> Floats:
+        """One token's v, in this lane's rows."""
+        return widen(ops.ld_shared(tile.at(token, self.first), num=self.bands), self.shape.dtype)
+
     def columns(self, tile: Tile) -> PerToken:
         """This lane's part of a tile that holds each token's v."""
-        addresses = [tile.at(token, self.first) for token in self.tokens]
-        values = [widen(ops.ld_shared(address, num=self.bands), self.shape.dtype) for address in addresses]
+        values = [self.rows(tile, token) for token in self.tokens]
         return [
             tuple(values[column(e)][2 * band + e // 2 % 2] for e in range(8)) for band in range(self.bands)
         ]
@@ -155,7 +158,8 @@ def read_state(state: State, tiles: list[Tile]) -> list[PerToken]:
 def update_state(state: State, decay: Any, *writes: tuple[list[Fragment], Tile]) -> State:
     """`S Diag(decay)`, plus `U X` for the columns U and the tile X of each write.
 
-    `decay(block)` gives four factors. A `decay` of None keeps all.
+    `decay(block)` gives four factors. A `decay` of None keeps all. Warpgroups are still at work on the result when it
+    returns: see `Ring.settled`.
     """
 
     def decayed(block: int) -> list[Square]:

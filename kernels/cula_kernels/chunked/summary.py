@@ -18,9 +18,10 @@ from cutlass import BFloat16, Boolean, Float32, Int32, Int64
 from cula_core import ops
 from cula_kernels.chunked.plan import Plan, announce, last_where
 from cula_kernels.chunked.problem import Problem, Work
-from cula_kernels.chunked.ring import Ring
+from cula_kernels.chunked.ring import Kind, Ring, Stage, can_trade_registers
 from cula_kernels.chunked.rule import Job, Retracer, fill, uses_warpgroups
 from cula_kernels.chunked.state import Place, State, update_state
+from cula_kernels.chunked.turns import Finish, take_turns
 from cula_kernels.chunked.workspace import Record, Workspace
 from cula_kernels.device.flow import branch, either, persist, pick, when
 from cula_kernels.device.math import magnitude, mod, narrow, widen
@@ -35,7 +36,8 @@ def summary_ring(rule: Retracer) -> Ring:
     shape, holders = rule.shape, rule.shape.key_size // 16
     if uses_warpgroups(rule):
         return Ring(shape, holders, 4, 6, registers=(200, 104) if holders > 4 else None, by_warpgroups=True)
-    return Ring.fitting(shape, holders, 4)
+    ring = Ring.fitting(shape, holders, 4)
+    return replace(ring, registers=(192, 120)) if holders == 8 and can_trade_registers() else ring
 
 
 def summarise(
@@ -67,13 +69,12 @@ def summarise_work(
     then: Callable[[Int32], None] = lambda _: None,
 ) -> None:
     """`record(warp, lane)` stores a warp's part of the summary, as a `Record` does. Then comes `then(lane)`."""
-    ring = summary_ring(rule)
 
-    def prepare(warp: Int32, lane: Int32) -> None:
+    def prepare(ring: Ring, warp: Int32, lane: Int32) -> None:
         job = Job(work, lane, ring.system(warp), scale, constant, queries)
         when(warp < work.chunks, lambda: _prepare(rule, ring, job, warp))
 
-    def hold(warp: Int32, lane: Int32) -> None:
+    def hold(ring: Ring, warp: Int32, lane: Int32) -> None:
         """A rule whose transition is a matrix is told the direction while it is traced."""
 
         def retrace(reverse: Any) -> None:
@@ -86,7 +87,7 @@ def summarise_work(
             branch(reverse == 0, partial(retrace, 0), partial(retrace, 1))
         then(lane)
 
-    ring.divide(prepare, hold)
+    summary_ring(rule).divide(prepare, hold)
 
 
 def _prepare(rule: Retracer, ring: Ring, job: Job, first: Int32) -> None:
@@ -96,19 +97,17 @@ def _prepare(rule: Retracer, ring: Ring, job: Job, first: Int32) -> None:
     def one(turn: Int32) -> tuple[Boolean, Int32]:
         back = work.chunks - 1 - turn
         loaded, following = preparer.load(chunk := work.chunk(back)), work.chunk(back - ring.preparers)
-        stage = ring.await_empty(turn, job.lane)
+        stage = ring.await_stage(ring.vacancy(turn), job.lane)
 
         def count_votes() -> Int32:
-            votes = [
-                x for i in range(0, ring.holders, 4) for x in ops.ld_shared(stage.votes.vanished[i], num=4)
-            ]
+            votes = [x for i in range(0, ring.holders, 4) for x in ops.ld_shared(stage.votes[i], num=4)]
             return reduce(lambda a, b: a & b, votes[: ring.holders])
 
-        stop = either(turn >= ring.stages, count_votes, lambda: Int32(0), Int32(0))
-        when(job.lane == 0, lambda: ops.st_shared(stage.votes.stop, stop))
-        when(stop == 0, lambda: fill(ring, work, preparer, loaded, stage, chunk, following))
+        goes_on = either(turn >= ring.stages, count_votes, lambda: Int32(0), Int32(0)) == 0
+        stage.mark(pick(goes_on, Int32(Kind.ROUNDED), Kind.STOP))
+        when(goes_on, lambda: fill(ring.values, work, preparer, loaded, stage, chunk, following))
         ring.mark_filled(turn)
-        return (stop == 0) & (back >= ring.preparers), turn + ring.preparers
+        return goes_on & (back >= ring.preparers), turn + ring.preparers
 
     persist(one, first)
 
@@ -124,23 +123,23 @@ def _retrace(rule: Retracer, ring: Ring, work: Work, record: Record) -> None:
             multiply(left, narrow(widen(tile.right(i), shape.dtype)), each) for i, each in enumerate(added)
         )
 
-    def one(carried: Any) -> tuple[Boolean, Any]:
-        turn, stage = carried[0], ring.await_filled(ring.seat(carried[0]), lane)
+    def start(turn: Int32, stage: Stage, exact: bool, carried: Any) -> Finish:
+        vanished, transition, added = carried
+        ring.show_tiles()
+        steps = rule.exact if exact and rule.exact else rule
+        transition, weights = steps.retrace(work, place, stage, transition)
+        added = add_values(added, narrow(weights), stage.values)
 
-        def take_in() -> Any:
-            _, vanished, transition, added = carried
-            ring.show_tiles()
-            transition, weights = rule.retrace(work, place, stage, transition)
-            added = add_values(added, narrow(weights), stage.values)
+        def finish(release: Callable[[], None]) -> Any:
+            after = ring.settled((*transition, added))
             # History that goes at all mostly goes soon.
             is_due = turn & pick(turn < 32, Int32(1), 15) == 1
-            vanished = seldom_else(is_due, lambda zero: vanished | _has_vanished(transition, zero), vanished)
-            when(lane == 0, lambda: ops.st_shared(stage.votes.vanished[warp], vanished))
-            ring.mark_empty(turn, lane)
-            return turn + 1, vanished, transition, added
+            vote = seldom_else(is_due, lambda zero: vanished | _has_vanished(after[:1], zero), vanished)
+            when(lane == 0, lambda: ops.st_shared(stage.votes[warp], vote))
+            release()
+            return vote, after[:1], after[1]
 
-        goes_on = ops.ld_shared(stage.votes.stop)[0] == 0
-        return goes_on & (turn + 1 < work.chunks), either(goes_on, take_in, lambda: carried, carried)
+        return finish
 
     identity: State = (((Float32(1),),),)
     if rule.mixes_channels:
@@ -149,8 +148,9 @@ def _retrace(rule: Retracer, ring: Ring, work: Work, record: Record) -> None:
         identity = (
             tuple(tuple(pick((warp == b) & (i == j), Float32(1), 0) for i, j in places) for b in blocks),
         )
-    start = Int32(0), Int32(0), identity, (zeros(),) * (shape.value_size // 16)
-    _, vanished, transition, added = persist(one, start)
+    first = Int32(0), identity, (zeros(),) * (shape.value_size // 16)
+    kinds = {Kind.STOP, Kind.EXACT} if rule.exact else {Kind.STOP}
+    vanished, transition, added = take_turns(ring, lane, (Int32(0), work.chunks), start, first, kinds)
     for block, square in enumerate(added):
         record.store_state(block, square)
     record.store_transition([tuple(pick(vanished == 0, x, 0) for x in square) for square in transition[0]])

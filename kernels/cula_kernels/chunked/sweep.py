@@ -9,24 +9,24 @@ from functools import partial
 from typing import Any, Protocol
 
 import cutlass
-from cutlass import Boolean, Float32, Int32, Int64, Numeric
+from cutlass import Boolean, Float32, Int32, Int64, Numeric, cute
 
-import cula_core
 from cula_core import ops
-from cula_kernels.chunked.pair import SharedRing, SplitRing
-from cula_kernels.chunked.plan import BlockShare, Plan, Stint, announce
-from cula_kernels.chunked.pool import NO_SLOT, Stop, has_initial_state, is_pooled, slot_of
-from cula_kernels.chunked.problem import CHUNK, Problem, Stored, Tokens, Work
-from cula_kernels.chunked.ring import Ring, Seat, Stage
+from cula_kernels.chunked.pair import EitherRing, SharedRing, SplitRing
+from cula_kernels.chunked.plan import Plan, Stint, announce, draw, each_stint
+from cula_kernels.chunked.pool import NO_SLOT, Leg, each_leg, has_initial_state, is_pooled, slot_of
+from cula_kernels.chunked.problem import Problem, Stored, Tokens, Work
+from cula_kernels.chunked.ring import Kind, Ring, Stage, can_trade_registers
 from cula_kernels.chunked.rule import ChunkRule, Job, Preparer, fill, uses_warpgroups
 from cula_kernels.chunked.state import PerToken, Place, State
+from cula_kernels.chunked.turns import Finish, take_turns
 from cula_kernels.chunked.workspace import Workspace, entry_address
-from cula_kernels.device.flow import branch, either, fold, persist, pick, repeat, spin, when
+from cula_kernels.device.flow import branch, either, pick, repeat, spin, when
 from cula_kernels.device.math import mod
 from cula_kernels.device.warpgroup import has_warpgroups
 
-Step = Callable[[Int32, Stage, State], tuple[State, PerToken]]
-"""From a chunk, its stage and the state before it, to the state after it and its outputs."""
+Step = Callable[[Int32, Stage, State, bool], tuple[State, PerToken]]
+"""From a chunk, its stage, the state and whether the stage is exact, to the next state and the outputs."""
 
 
 class Task(Protocol):
@@ -53,7 +53,10 @@ class Forward:
     def carry(
         self, each_chunk: Callable[[Step, type[Numeric]], State], work: Work, place: Place, state: State
     ) -> State:
-        return each_chunk(lambda _, stage, state: self.rule.step(place, stage, state), self.rule.shape.dtype)
+        def step(_: Int32, stage: Stage, state: State, exact: bool) -> tuple[State, PerToken]:
+            return (self.rule.exact if exact and self.rule.exact else self.rule).step(place, stage, state)
+
+        return each_chunk(step, self.rule.shape.dtype)
 
     def clear(self, problem: Problem, thread: Int32, threads: Int32) -> None:
         zero_padding(problem, problem.o, 2 * self.rule.shape.value_size, thread, threads)
@@ -64,10 +67,10 @@ def sweep_rings(rule: ChunkRule) -> list[Ring]:
     shape, alone = rule.shape, _ring_alone(rule)
     if not (rule.costs.pair and has_warpgroups() and shape.value_size == 128 and shape.key_size % 64 == 0):
         return [alone]
-    registers = (200, 152) if alone.holders == 4 else (200, 104)
     if rule.costs.prepares_little:
-        return [alone, SplitRing(shape, 4, 8, 11, registers)]
-    return [alone, SharedRing(shape, 4, 8, 11, registers, by_warpgroups=True)]
+        return [alone, SplitRing(shape, 4, 8, 11, (200, 104))]
+    assert alone.registers
+    return [alone, SharedRing(shape, 4, 8, 11, (200, alone.registers[1]), by_warpgroups=True)]
 
 
 def _ring_alone(rule: ChunkRule) -> Ring:
@@ -78,23 +81,32 @@ def _ring_alone(rule: ChunkRule) -> Ring:
         if rule.costs.prepares_little:  # with more chunks in flight, an H100's memory delivered 7% less
             return Ring(shape, holders, 4, 5, by_warpgroups=True)
         return Ring(shape, holders, 8, 11, (152, 104) if holders > 4 else None, by_warpgroups=True)
-    trades = cula_core.supports("setmaxnreg", action="inc", count=224, arch=cula_core.current_arch())
-    ring = Ring.fitting(shape, 4, 8 if trades else 4)
-    return replace(ring, registers=(224, 136)) if ring.preparers > 4 else ring
+    ring = Ring.fitting(shape, 4, 8 if can_trade_registers() else 4)
+    return replace(ring, registers=(232, 136)) if ring.preparers > 4 else ring
 
 
-def sweep(
-    rule: ChunkRule, task: Task, problem: Problem, block: Int32, scale: Float32, constant: Float32
-) -> None:
-    """The kernel that writes the outputs and the final states."""
-    alone, *paired = (
-        _Sweep(rule, task, problem, ring, block // ring.blocks, scale, constant).run
-        for ring in sweep_rings(rule)
-    )
-    if paired:
-        branch(Plan(problem).is_paired(), *paired, alone)
+def sweep(rule: ChunkRule, task: Task, problem: Problem, scale: Float32, constant: Float32) -> None:
+    """The kernel that writes the outputs and the final states.
+
+    A block draws two tickets at once, a byte each: one among all blocks, and one among those of its rank in a pair.
+    """
+    plan, shift = Plan(problem), 8 + 8 * (cute.arch.block_idx()[0] & 1)
+    tickets = draw(plan.tickets.sweep, 1 + (Int32(1) << shift))
+
+    def run(ring: Any) -> None:
+        ring.post(pick(ring.blocks > 1, tickets >> shift, tickets) & 0xFF)
+        ring.divide(partial(work, _Sweep.prepare), partial(work, _Sweep.hold))
+
+    def work(role: Callable[..., None], ring: Any, warp: Int32, lane: Int32) -> None:
+        role(_Sweep(rule, task, problem, ring, ring.ticket(), scale, constant), warp, lane)
+
+    alone, *others = sweep_rings(rule)
+    if not others:
+        run(alone)
+    elif isinstance(paired := others[0], SharedRing):
+        run(EitherRing(alone, paired, plan.is_paired()))
     else:
-        alone()
+        branch(plan.is_paired(), partial(run, paired), partial(run, alone))
 
 
 @dataclass(frozen=True)
@@ -108,19 +120,13 @@ class _Sweep:
     scale: Float32
     constant: Float32
 
-    def run(self) -> None:
-        self.ring.divide(self._prepare, self._hold)
-
-    def _prepare(self, warp: Int32, lane: Int32) -> None:
-        problem, ring, share = self.problem, self.ring, BlockShare(self.problem, self.share)
+    def prepare(self, warp: Int32, lane: Int32) -> None:
+        problem, ring = self.problem, self.ring
         (own, stride), threads = ring.rotation(warp), 32 * ring.preparers
         thread = ring.rank * threads + 32 * warp + lane
 
-        def stint(index: Int32, passed: Int32) -> Int32:
-            work, first = share.stint(index).work, mod(own - passed, stride)
-            if problem.pool is not None:
-                size = 2 * ring.shape.value_size
-                when(work.length == 0, lambda: _zero_row(work, size, thread, ring.blocks * threads))
+        def prepare(work: Work, passed: Int32) -> Int32:
+            first = (own - passed) & (stride - 1)  # a power of two
 
             def prepare_own() -> None:
                 preparer = self.task.preparer(
@@ -129,8 +135,8 @@ class _Sweep:
 
                 def one(turn: Int32) -> None:
                     loaded = preparer.load(chunk := work.chunk(turn))
-                    stage = ring.await_empty(passed + turn, lane)
-                    fill(ring, work, preparer, loaded, stage, chunk, work.chunk(turn + stride))
+                    stage = ring.await_stage(ring.vacancy(passed + turn), lane)
+                    fill(ring.values, work, preparer, loaded, stage, chunk, work.chunk(turn + stride))
                     ring.hand_on(passed + turn, lane)
 
                 repeat(first, work.chunks, stride, one)
@@ -138,82 +144,121 @@ class _Sweep:
             when(first < work.chunks, prepare_own)
             return passed + work.chunks
 
-        fold(0, share.stints, 1, stint, Int32(0))
+        def take(find: Callable[[], Stint], passed: Int32) -> Int32:
+            work = find().work
+            if problem.pool is None:
+                return prepare(work, passed)
+            size = 2 * self.rule.shape.value_size
+            when(work.length == 0, lambda: _zero_row(work, size, thread, ring.blocks * threads))
+            return each_leg(
+                lambda: find().work,
+                lane,
+                lambda leg, passed: prepare(leg.work, passed),
+                passed,
+                every_stop=False,
+            )
+
+        each_stint(problem, self.share, take, Int32(0))
         self.task.clear(problem, self.share * ring.blocks * threads + thread, Int32(problem.blocks) * threads)
 
-    def _hold(self, warp: Int32, lane: Int32) -> None:
-        ring, share = self.ring, BlockShare(self.problem, self.share)
+    def hold(self, warp: Int32, lane: Int32) -> None:
+        ring = self.ring
         bands = ring.shape.value_size // (16 * ring.blocks * ring.holders)
         warp += ring.rank * ring.holders
         place = Place(ring.shape, bands, lane, (8 * warp + lane // 4) * 2 * bands, is_roomy=ring.holders == 4)
+        each_stint(self.problem, self.share, partial(self._carry, place, warp), Int32(0))
 
-        def stint(index: Int32, passed: Int32) -> Int32:
-            own = share.stint(index)
-            self._carry(own, place, warp, passed)
-            return passed + own.work.chunks
-
-        fold(0, share.stints, 1, stint, Int32(0))
-
-    def _carry(self, stint: Stint, place: Place, warp: Int32, passed: Int32) -> None:
-        """Take a state through a stint, which follows `passed` turns of the ring."""
-        problem, work, ring = self.problem, stint.work, self.ring
-        slot = slot_of(problem, work.sequence)
-        is_live = (work.length > 0) | ~Boolean(is_pooled(problem))
-        entry = self._entry_state(stint, place, warp, slot, is_live)
-        handover = Stored(Workspace.of(self.rule, problem).handover(Int64(self.share)))
-        last = problem.final.at(slot, work.head).unless(stint.hands_over, handover)
-        is_wanted = stint.hands_over | (stint.is_last & (problem.final.address != 0) & is_live)
-
-        def advance(first: Any, stop: Int32, state: State) -> State:
-            def each_chunk(step: Step, dtype: type[Numeric]) -> State:
-                o = work.cursor(problem.o, 2 * place.first)
-
-                def one(turn: Int32, carried: Any) -> Any:
-                    """It finds the next turn's seat too, so that no turn waits for that arithmetic."""
-                    chunk, stage = work.chunk(turn), ring.await_filled(Seat(*carried[0]), place.lane)
-                    following = ring.seat(passed + turn + 1)
-                    state, outputs = step(chunk, stage, carried[1])
-                    ring.mark_empty(passed + turn, place.lane)
-                    place.store_outputs(o, chunk, outputs, dtype)
-                    return tuple(ops.reg_fence(tuple(following))), state
-
-                after: State = fold(first, stop, 1, one, (tuple(ring.seat(passed + first)), state))[1]
-                return after
-
-            return self.task.carry(each_chunk, work, place, state)
-
-        if (pool := problem.pool) is None:
-            state = advance(0, work.chunks, entry)
+    def _carry(self, place: Place, warp: Int32, find: Callable[[], Stint], passed: Int32) -> Int32:
+        """Take a state through a stint, which follows `passed` turns of the ring. Returns those passed by its end."""
+        stint = find()
+        state = self._entry_state(stint, place, warp)
+        if self.problem.pool is None:
+            last, is_wanted = self._exit(stint)
+            state = self._advance(stint.work, place, passed, state)
             when(is_wanted, lambda: place.store(state, last))
+            passed += stint.work.chunks
         else:
+            take = partial(self._take_leg, place, find)
+            passed, _ = each_leg(lambda: find().work, place.lane, take, (passed, state), every_stop=True)
+        when(stint.hands_over, lambda: announce(Plan(self.problem).handed(self.share, warp), place.lane))
+        return passed
 
-            def leg(carried: Any) -> tuple[Boolean, Any]:
-                done, previous, state = carried
-                stop = Stop(*previous).following(work, place.lane)
-                turns, is_kept = stop.chunks - work.skipped // CHUNK, stop.slot != NO_SLOT
-                state = advance(done, turns, state)
-                stored = last.unless(is_kept, pool.kept.at(stop.slot, work.head))
-                when(is_kept | is_wanted, lambda: place.store(state, stored))
-                return is_kept, (turns, tuple(stop), state)
+    def _take_leg(self, place: Place, find: Callable[[], Stint], leg: Leg, carried: Any) -> Any:
+        (passed, state), pool, is_kept = carried, self.problem.pool, leg.slot != NO_SLOT
+        assert pool is not None
 
-            persist(leg, (Int32(0), tuple(Stop.before(work)), entry))
-        when(stint.hands_over, lambda: announce(Plan(problem).handed(self.share, warp), place.lane))
+        def spare() -> Stored:
+            return Stored(Workspace.of(self.rule, self.problem).spare(Int64(self.share)))
 
-    def _entry_state(self, stint: Stint, place: Place, warp: Int32, slot: Int32, is_live: Boolean) -> State:
-        problem, work, previous = self.problem, stint.work, stint.previous
-        handed = Plan(problem).handed(self.share - 1, warp)
+        last, is_wanted = self._exit(find())
+        stored = last.unless(is_kept, pool.kept.at(leg.slot, leg.work.head)).unless(leg.sets_aside, spare())
+        state = self._advance(leg.work, place, passed, state, is_silent=leg.is_detour)
+        when(is_kept | is_wanted, lambda: place.store(state, stored))
+        return passed + leg.work.chunks, either(
+            leg.is_detour, lambda: place.load(spare()), lambda: state, state
+        )
+
+    def _advance(
+        self, work: Work, place: Place, passed: Int32, state: State, is_silent: Any = False
+    ) -> State:
+        """The state after `work`. Unless it `is_silent`, its outputs are written."""
+
+        def each_chunk(step: Step, dtype: type[Numeric]) -> State:
+            o = work.cursor(self.problem.o, 2 * place.first)
+            o = replace(o, last=pick(is_silent, Int32(-1), o.last))
+
+            def start(turn: Int32, stage: Stage, exact: bool, state: State) -> Finish:
+                after, outputs = step(chunk := work.chunk(turn), stage, state, exact)
+
+                store = partial(place.store_outputs, o, chunk, outputs, dtype)
+
+                def finish(release: Callable[[], None]) -> State:
+                    if exact or not self.ring.by_warpgroups:
+                        release()
+                        store()
+                        return after
+                    store()  # while the tensor cores work
+                    state = self.ring.settled(after)
+                    release()
+                    return state
+
+                return finish
+
+            kinds = {Kind.EXACT} if self.rule.exact else set()
+            return take_turns(self.ring, place.lane, (passed, work.chunks), start, state, kinds)
+
+        return self.task.carry(each_chunk, work, place, state)
+
+    def _exit(self, stint: Stint) -> tuple[Stored, Boolean]:
+        """Where the state goes after a stint, and whether it does."""
+        problem, work = self.problem, stint.work
+        handover = Stored(Workspace.of(self.rule, problem).handover(Int64(self.share)))
+        final = problem.final.at(slot_of(problem, work.sequence), work.head)
+        is_final = stint.is_last & (problem.final.address != 0) & _is_live(work)
+        return final.unless(stint.hands_over, handover), stint.hands_over | is_final
+
+    def _entry_state(self, stint: Stint, place: Place, warp: Int32) -> State:
+        problem, work, previous, before = self.problem, stint.work, stint.previous, self.share - 1
+        handed, slot = Plan(problem).handed(before, warp), slot_of(problem, work.sequence)
         when(stint.takes_over, lambda: spin(lambda: ops.ld_global(handed, sem="acquire")[0] != 0))
-        handover = Workspace.of(self.rule, problem).handover(Int64(self.share - 1))
+        handover = Workspace.of(self.rule, problem).handover(Int64(before))
         ours = Stored(
             pick(stint.takes_over, handover, entry_address(self.rule, problem, previous, work.head))
         )
         stored = problem.initial.at(slot, work.head).unless(stint.takes_over | (previous != -1), ours)
-        is_given = stint.takes_over | (previous >= 0) | (has_initial_state(problem, work.sequence) & is_live)
+        is_given = (
+            stint.takes_over | (previous >= 0) | (has_initial_state(problem, work.sequence) & _is_live(work))
+        )
         state: State = either(is_given, lambda: place.load(stored), place.zeros, place.zeros())
         return state
 
 
-def _zero_row(work: Work, size: int, thread: Int32, threads: int) -> None:
+def _is_live(work: Work) -> Boolean:
+    """On a pool, a sequence with no tokens touches no state."""
+    return (work.length > 0) | ~Boolean(is_pooled(work.problem))
+
+
+def _zero_row(work: Work, size: int, thread: Int32, threads: Int32 | int) -> None:
     """Write zeros for one head of a padded row, whose tokens reach to the next row's. `zero_padding` has the last."""
     problem, lanes = work.problem, size // 16
     count = (

@@ -30,7 +30,8 @@ class Workspace:
 
     @classmethod
     def of(cls, rule: Retracer, problem: Problem) -> "Workspace":
-        return cls(rule, problem.workspace, problem.blocks, problem.summaries)
+        has_spares = 0 if problem.pool is None else pick(problem.pool.columns > 0, Int64(1), 0)
+        return cls(rule, problem.workspace, problem.blocks, problem.summaries, has_spares)
 
     def handover(self, block: Integer) -> Integer:
         return self.address + block * self.rule.shape.state_bytes

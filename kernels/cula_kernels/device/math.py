@@ -11,6 +11,7 @@ from cula_core import inline_ptx, ops
 from cula_kernels.device.flow import pick
 
 LOG2_E: Final = math.log2(math.e)
+LARGEST_FLOAT: Final = (2 - 2.0**-23) * 2.0**127
 
 Floats = tuple[Float32, ...]
 
@@ -78,6 +79,16 @@ def magnitude(x: Float32) -> Float32:
     return inline_ptx("abs.f32 $0, $1;", x, outputs=Float32, pure=True)
 
 
+def clamp(x: Float32, low: float, high: float) -> Float32:
+    """A NaN stays one."""
+    return ops.fmin(ops.fmax(x, Float32(low), nan=True), Float32(high), nan=True)
+
+
+def silu(x: Float32) -> Float32:
+    """`x * sigmoid(x)`, which is 0 at minus infinity."""
+    return ops.fmax(x, Float32(-LARGEST_FLOAT), nan=True) * sigmoid(x)
+
+
 def inverse_norm(squared_norm: Float32) -> Float32:
     """What the l2norm multiplies a vector by. A vector of zeros stays zero."""
     return ops.rsqrt(squared_norm + 1e-6, ftz=True)
@@ -104,6 +115,12 @@ def running_sum(value: Float32, lane: Int32, width: Literal[16, 32]) -> Float32:
     """The sum over this lane and those before it, in groups of `width` lanes."""
     for distance in (1, 2, 4, 8, 16)[: width.bit_length() - 1]:
         value += pick(mod(lane, width) >= distance, ops.shfl(value, distance, mode="up", width=width), 0)
+    return value
+
+
+def sum_over_warp(value: Float32) -> Float32:
+    for distance in (16, 8, 4, 2, 1):
+        value += ops.shfl(value, distance, mode="bfly")
     return value
 
 

@@ -4,9 +4,8 @@ A `Square` is a tensor-core accumulator. Its element `e` lies in row `lane // 4 
 column `2 * (lane % 4) + e % 2 + 8 * (e // 4)`. Rounded to bf16 with `narrow`, it is a left fragment as it stands.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from functools import partial
 from typing import Any, Final
 
 from cutlass import BFloat16, Float16, Float32, Int32, Numeric, cute
@@ -115,6 +114,12 @@ class Tile:
         """The transpose of the `block`th 16 columns, as a left fragment: a row a channel and a column a token."""
         return tuple(ops.ldmatrix(self._across(block), num=4, trans=True))
 
+    def row(self, row: Int32) -> Iterator[Words]:
+        """Of one row, the entries in the lane's four columns of each square. It loads them as they are wanted."""
+        for block in range(0, self.columns // 16, 2):
+            words = ops.ldmatrix(self.at(row, self.lane // 8 * 8, block), num=4)
+            yield from (words[:2], words[2:])
+
     def _along(self, block: Any) -> Int32:
         return self.at(mod(self.lane, 16), self.lane // 16 * 8, block)
 
@@ -148,32 +153,22 @@ class PanelTile(Tile):
         return (self.address + within ^ (block & 3) << 5) + 2 * STRIP * (self.first + strip * self.height)
 
 
-def inner_products(lefts: list[Tile], right: Tile) -> list[Square]:
+def inner_products(lefts: list[Tile], right: Tile, dtype: type[Numeric] = BFloat16) -> list[Square]:
     """`left right^T` for each of `lefts`: the inner product of every pair of tokens."""
-    products = [zeros() for _ in lefts]
+    products, atype = [zeros() for _ in lefts], "f16" if dtype is Float16 else "bf16"
     for block in range(right.columns // 16):
         fragment = right.right_transposed(block)
         products = [
-            multiply(left.left(block), fragment, each) for left, each in zip(lefts, products, strict=True)
+            multiply(left.left(block), fragment, each, atype)
+            for left, each in zip(lefts, products, strict=True)
         ]
     return products
 
 
-def squared_norms(tiles: list[Tile], dtype: type[Numeric]) -> Float32:
-    """That of row t of the first tile in lane t, and that of row t of the last in lane 16 + t."""
-    lane, squares = tiles[0].lane, [zeros() for _ in tiles]
-    mma = partial(ops.mma_sync, shape="m16n8k8", atype="f16" if dtype is Float16 else "bf16")
-    for block in range(tiles[0].columns // 16):
-        for i, tile in enumerate(tiles):
-            words = tile.left(block)
-            # Eight columns at a time, the registers of the left factor serve as the right one with no move.
-            for a in (words[:2], words[2:]):
-                squares[i] = (*mma(a, a[:1], squares[i][:4]), *mma(a, a[1:], squares[i][4:]))
+def diagonal(square: Square, lane: Int32) -> Float32:
+    """Entry t of the diagonal, in lanes t and 16 + t."""
     holder = mod(lane, 8) * 4 + mod(lane, 8) // 2
-    norms = [
-        pick((lane & 8) == 0, *(ops.shfl(x, holder) for x in on_diagonal(each, lane))) for each in squares
-    ]
-    return pick(lane < 16, norms[0], norms[-1])
+    return pick((lane & 8) == 0, *(ops.shfl(x, holder) for x in on_diagonal(square, lane)))
 
 
 def half_products(left: Tile, right: Tile, first: Int32) -> Square:

@@ -57,7 +57,10 @@ def _start_products(lefts: Sequence[Square], first: int, tile: GroupTile, tiles:
 
 
 def multiply_into(sums: Sequence[Square], terms: Sequence[tuple[Fragment, GroupTile]]) -> list[Square]:
-    """A row of squares, plus the product of each term's square with as many columns of its tile."""
+    """A row of squares, plus the product of each term's square with as many columns of its tile.
+
+    The tensor cores are still at work when it returns. The result and the tiles are theirs until `awaited`.
+    """
     flat, lefts = (
         ops.reg_fence([x for square in sums for x in square]),
         [ops.reg_fence(each) for each, _ in terms],
@@ -68,7 +71,13 @@ def multiply_into(sums: Sequence[Square], terms: Sequence[tuple[Fragment, GroupT
             left, tile.descriptor(), flat, n=16 * len(sums), atype="bf16", trans_b=True
         )
     ops.wgmma_commit_group()
-    return _squares(_awaited(flat))
+    return _squares(flat)
+
+
+def awaited(rows: Sequence[Sequence[Square]]) -> tuple[tuple[Square, ...], ...]:
+    """Results of `multiply_into`, once they are there."""
+    ops.wgmma_wait_group(0)
+    return tuple(tuple(tuple(ops.reg_fence(square)) for square in row) for row in rows)
 
 
 def _awaited(sums: Any) -> Any:

@@ -5,7 +5,6 @@ from typing import Final
 from cutlass import Float32, Int64
 
 from cula_kernels.chunked.problem import Work, load_parameters
-from cula_kernels.device.math import exp
 from cula_kernels.kda.gate import Gate, GateKind
 
 STEEPEST_LOG: Final = -150.0
@@ -14,7 +13,7 @@ STEEPEST_LOG: Final = -150.0
 
 def head_gate(kind: GateKind, work: Work, lower_bound: Float32) -> Gate:
     if kind == "ready":
-        return Gate(kind, 1.0, None, lower_bound)
+        return Gate(kind)
     problem = work.problem
-    (rate,), bias = (load_parameters(each, Int64(work.head), 1) for each in (problem.rates, problem.dt_bias))
-    return Gate(kind, exp(rate), bias, lower_bound)
+    (a_log,), bias = (load_parameters(each, Int64(work.head), 1) for each in (problem.rates, problem.dt_bias))
+    return Gate.of(kind, a_log, bias, lower_bound)

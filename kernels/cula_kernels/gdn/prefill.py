@@ -17,34 +17,50 @@ The gradient flows back through the transposes, with dS as it is after the chunk
     dv_j + sum_{t>j} L_tj dv_t = write_j dS k_j + sum_{t>=j} P_tj do_t                              (6)
     dS <- G(-1, 15) dS + sum_t output_t do_t q_t^T - recall_t dv_t k_t^T                            (7)
 
-No exponent is positive, so gates of any strength take one path.
+No exponent is positive, so gates of any strength take one path. Keys that repeat take that of `chunked.exact`.
 """
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import reduce
+from operator import eq, gt, or_
 from typing import Any, NamedTuple
 
-from cutlass import BFloat16, Float32, Int32, Numeric, cute
+from cutlass import BFloat16, Boolean, Float32, Int32, Numeric
 
 from cula_core import ops
+from cula_kernels.chunked.exact import ExactSteps, fill_exactly, has_reflections, has_repeats, when_fragile
 from cula_kernels.chunked.kernel import PrefillKernel
 from cula_kernels.chunked.plan import Costs
-from cula_kernels.chunked.problem import CHUNK, Shape, Tokens, Work
-from cula_kernels.chunked.ring import Stage
+from cula_kernels.chunked.problem import CHUNK, Shape, Tokens, Work, await_copies, copy_chunks
+from cula_kernels.chunked.ring import Kind, Stage
 from cula_kernels.chunked.rule import Job
 from cula_kernels.chunked.solve import solve, store_inverse
-from cula_kernels.chunked.state import PerToken, Place, State, read_state, scaled, update_state
+from cula_kernels.chunked.state import PerToken, Place, State, scaled
 from cula_kernels.device.flow import either, pick, when
-from cula_kernels.device.math import LOG2_E, Floats, inverse_norm, mod, narrow, running_sum, sigmoid, times
+from cula_kernels.device.math import (
+    LOG2_E,
+    Floats,
+    inverse_norm,
+    magnitude,
+    mod,
+    narrow,
+    running_sum,
+    sigmoid,
+    times,
+)
+from cula_kernels.device.ptxas import seldom
 from cula_kernels.device.tiles import (
+    Fragment,
     Square,
+    Tile,
     by_column,
     column,
+    diagonal,
     flipped,
     inner_products,
     multiply,
     position,
-    squared_norms,
     transposed,
     zeros,
 )
@@ -63,6 +79,7 @@ class GdnChunkRule:
     reverses = False
     is_lean = True
     mixes_channels = True
+    exact = ExactSteps(decays_by_channel=False)
     costs = Costs(summary=1.0, link=1.6, pair=0.63, prefers_warpgroups=True)
 
     def preparer(self, job: Job) -> "GdnPreparer":
@@ -91,6 +108,7 @@ class GdnChunkRule:
 class Chunk(NamedTuple):
     """A stage, with the factors (2) of a lane's four tokens and the decay over all 16."""
 
+    place: Place
     stage: Stage
     recall: Floats
     write: Floats
@@ -100,42 +118,50 @@ class Chunk(NamedTuple):
     @classmethod
     def of(cls, place: Place, stage: Stage) -> "Chunk":
         recall, write, output, total = zip(*map(stage.factors, place.tokens), strict=True)
-        return cls(stage, recall, write, output, total[:1] * 4)
+        return cls(place, stage, recall, write, output, total[:1] * 4)
 
     def advance(self, state: State, v: PerToken) -> tuple[State, PerToken]:
         """The state after the chunk, and its outputs."""
-        recalled, answers = read_state(state, [self.stage.keys, self.stage.queries])
-        r, scores = self.errors(v, recalled), self.stage.scores()
-        o = [
-            multiply(narrow(x), scores, y) for x, y in zip(r, scaled(answers, self.output), strict=True)
-        ]  # (4)
-        return self.written(state, r), o
+        (recalled, answers), update = self._visit(state, self.stage.keys, self.stage.queries)
+        r, scores = self._errors(v, recalled), self.stage.scores()
+        earlier = scaled(answers, self.output)
+        o = [multiply(narrow(x), scores, y) for x, y in zip(r, earlier, strict=True)]  # (4)
+        return update(self._writes(r)), o
 
-    def errors(self, v: PerToken, recalled: PerToken) -> PerToken:
+    def correct(self, state: State, v: PerToken) -> tuple[State, PerToken]:
+        """The state after the chunk, and r."""
+        (recalled,), update = self._visit(state, self.stage.keys)
+        r = self._errors(v, recalled)
+        return update(self._writes(r)), r
+
+    def retreat(self, d_state: State, do: PerToken | None) -> tuple[State, PerToken]:
+        """dS before the chunk by (7), and dv by (6). A `do` of None is zeros."""
+        stage, reads = self.stage, []
+        (answers,), update = self._visit(d_state, stage.keys)
+        sides = scaled(answers, self.write)
+        if do is not None:
+            scores = flipped(stage.scores())
+            sides = [multiply(narrow(each), scores, side) for each, side in zip(do, sides, strict=True)]
+            reads = [(list(map(narrow, scaled(do, self.output))), stage.queries)]
+        inverse = stage.inverse.right(0)
+        dv = [solve(side, inverse) for side in sides]
+        erased = list(map(narrow, scaled(dv, [-x for x in self.recall])))
+        return update(*reads, (erased, stage.keys)), dv
+
+    def _visit(self, state: State, *tiles: Tile) -> tuple[list[PerToken], Callable[..., State]]:
+        return self.place.visit(state, list(tiles), lambda _: self.total)
+
+    def _errors(self, v: PerToken, recalled: PerToken) -> PerToken:
         """(3), given each `S k_t`."""
-        inverse = self.stage.inverse.right(0)
+        inverse = self.stage.inverse.right_transposed(0)
         return [
             solve(tuple(own[e] - self.recall[column(e)] * old[e] for e in range(8)), inverse)
             for own, old in zip(v, recalled, strict=True)
         ]
 
-    def written(self, state: State, r: PerToken) -> State:
-        """(5)"""
-        writes = list(map(narrow, scaled(r, self.write)))
-        return update_state(state, lambda _: self.total, (writes, self.stage.keys))
-
-    def retreat(self, d_state: State, do: PerToken | None) -> tuple[State, PerToken]:
-        """dS before the chunk by (7), and dv by (6). A `do` of None is zeros."""
-        stage, reads = self.stage, []
-        sides = scaled(read_state(d_state, [stage.keys])[0], self.write)
-        if do is not None:
-            scores = flipped(stage.scores())
-            sides = [multiply(narrow(each), scores, side) for each, side in zip(do, sides, strict=True)]
-            reads = [(list(map(narrow, scaled(do, self.output))), stage.queries)]
-        inverse = stage.inverse.right_transposed(0)
-        dv = [solve(side, inverse) for side in sides]
-        erased = list(map(narrow, scaled(dv, [-x for x in self.recall])))
-        return update_state(d_state, lambda _: self.total, *reads, (erased, stage.keys)), dv
+    def _writes(self, r: PerToken) -> tuple[list[Fragment], Tile]:
+        """Those of (5)."""
+        return list(map(narrow, scaled(r, self.write))), self.stage.keys
 
 
 class GdnPreparer:
@@ -162,9 +188,7 @@ class GdnPreparer:
 
     def prepare(self, chunk: Int32, loaded: Any, stage: Stage, copy_values: Callable[[], None]) -> None:
         job, shape, tiles = self.job, self.rule.shape, [stage.keys, stage.queries][: len(self.vectors)]
-        for cursor, tile in zip(self.vectors, tiles, strict=True):
-            cursor.copy_chunk(chunk, tile, shape.key_size)
-        ops.cp_async_commit_group()
+        copy_chunks(self.vectors, chunk, tiles)
         copy_values()
 
         lane, problem, token = job.lane, job.work.problem, chunk * CHUNK + mod(job.lane, 16)
@@ -173,25 +197,46 @@ class GdnPreparer:
         log = running_sum(own_log := ops.fmax(own_log, Float32(STEEPEST_LOG), nan=True), lane, 16)
         beta = pick(problem.beta_ceiling != 0, Float32(problem.beta_ceiling) * sigmoid(beta), beta)
 
-        ops.cp_async_wait_group(0)
-        cute.arch.sync_warp()
+        await_copies()
         for tile in tiles:
             tile.to_bf16(shape.dtype)
         products, one = inner_products(tiles, stage.keys), Float32(1)
-        norm = either(
-            problem.l2norm != 0, lambda: inverse_norm(squared_norms(tiles, BFloat16)), lambda: one, one
-        )
+
+        def normalise() -> Float32:
+            squared = diagonal(products[0], lane)
+            if job.queries:
+                squared = pick(has_key, squared, diagonal(*inner_products(tiles[1:], tiles[1]), lane))
+            return inverse_norm(squared)
+
+        norm = either(problem.l2norm != 0, normalise, lambda: one, one)
         if self.factors is not None:
             address = job.work.cursor(self.factors, lane // 16 * 8).at(token)
             values = norm, pick(has_key, beta, own_log)
             when((problem.reverse != 0) & is_token, lambda: ops.st_global(address, values))
         reader = pick(is_token, norm * pick(has_key, one, job.scale), 0)
-        self._store(stage, products, log, reader, reader * beta)
+        system = self._store(stage, products, log, reader, reader * beta)
+
+        def look_closer() -> None:
+            own = stage.afresh()
+            squared = diagonal(products[0], own.lane)
+            repeats = has_repeats(products[0], squared, own.lane)
+            reflects = has_reflections(beta * reader * reader * squared, own.lane)
+            when_fragile(own, repeats, reflects, lambda each: each.factors(Int32(0))[3], make_exact)
+
+        def make_exact(stage: Stage) -> None:
+            numbers = (
+                pick(is_token, pick(has_key, one, job.scale), 0),
+                pick(has_key, beta, ops.ex2(own_log, ftz=True)),
+            )
+            fill_exactly(stage, job.work, chunk, self.vectors, shape.dtype, numbers)
+
+        stage.mark(Kind.ROUNDED)
+        seldom(_is_coupled(system, lane), look_closer)
 
     def _store(
         self, stage: Stage, products: list[Square], log: Float32, reader: Float32, writer: Float32
-    ) -> None:
-        """(1) and (2). `log` is that of G(-1, t), `reader` is n or m, and `writer` is n beta."""
+    ) -> Square:
+        """(1) and (2). `log` is that of G(-1, t), `reader` is n or m, and `writer` is n beta. Returns L."""
         lane, total = self.job.lane, ops.shfl(log, 15)
         to_end = ops.ex2(pick(lane < 16, total - log, total), ftz=True)
         stage.store_factors(reader * ops.ex2(log, ftz=True), pick(lane < 16, writer * to_end, to_end))
@@ -214,6 +259,18 @@ class GdnPreparer:
         if scores:
             stage.store_scores(transposed(scores[0]))
         store_inverse(stage.inverse, self.job.system, system, lambda *_: (Float32(1), Float32(1)))
+        return system
+
+
+def _is_coupled(system: Square, lane: Int32) -> Boolean:
+    """A quick test that spares most chunks `when_fragile`. `system` is L, with each token's gain on its diagonal.
+
+    A repeated key gives an entry of beta, and where that is small, so are the errors.
+    """
+    limits = (pick(eq(*position(lane, e)), Float32(1.9), 0.3) for e in (0, 1))
+    largest = [ops.fmax(magnitude(system[e]), magnitude(system[6 + e])) for e in (0, 1)]
+    is_large = ops.fmax(magnitude(system[2]), magnitude(system[3])) > 0.3
+    return ops.vote(reduce(or_, map(gt, largest, limits), is_large), mode="any")
 
 
 EXAMPLE = GdnChunkRule(Shape(128, 128, BFloat16), "ready", Float32, Float32)

@@ -26,7 +26,7 @@ class KdaTokenRule:
     """If not 0, beta is this number times the sigmoid of its input."""
 
     def transform(self, share: Share, inputs: TokenTensors, head: Int32) -> Transform:
-        a_log = None if inputs.rates is None else inputs.rates[head].to(Float32)
+        a_log = Float32(0) if inputs.rates is None else inputs.rates[head].to(Float32)
         biases = None if inputs.dt_bias is None else self.load_biases(share, inputs, head)
 
         def prepare(token: Token) -> Prepared:
@@ -34,7 +34,7 @@ class KdaTokenRule:
             beta = (
                 tuple(self.beta_ceiling * sigmoid(x) for x in token.beta) if self.beta_ceiling else token.beta
             )
-            gate = Gate(self.gate, 1.0 if a_log is None else exp(a_log), biases, inputs.constant)
+            gate = Gate.of(self.gate, a_log, biases or (Float32(0),) * len(token.g), inputs.constant)
             decay = tuple(map(exp, gate.log_decay(token.g)))
             return Prepared(q, k, decay * (len(k) // len(decay)), beta)
 

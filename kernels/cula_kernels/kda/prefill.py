@@ -11,7 +11,7 @@ what the tokens write, u, solves a triangular system, and gives the outputs and 
     S  <- S Diag(G(-1, 15)) + sum_j u_j (G(j, 15) k_j)^T                                     (4)
 
 `KdaPreparer` does all that needs no state, and `KdaChunkRule.step` the rest. The factors of a matrix product are
-bf16 for fp16 inputs too, since decayed values need its range.
+bf16 for fp16 inputs too, since decayed values need its range. Where that is too coarse, `chunked.exact` takes over.
 
 A pair's decay `G(j, t)` differs by channel, so (1) must split it between the two factors. Splitting every pair at the
 chunk's start takes one product, but one factor then grows as the inverse of the chunk's whole decay. Where that would
@@ -29,25 +29,33 @@ import cutlass
 from cutlass import BFloat16, Boolean, Float32, Int32, Int64, Numeric, Uint32, cute
 
 from cula_core import ops
+from cula_kernels.chunked.exact import ExactSteps, fill_exactly, has_reflections, has_repeats, when_fragile
 from cula_kernels.chunked.kernel import PrefillKernel
 from cula_kernels.chunked.plan import Costs
-from cula_kernels.chunked.problem import CHUNK, Shape, Work, load_parameters
-from cula_kernels.chunked.ring import Stage
+from cula_kernels.chunked.problem import (
+    CHUNK,
+    Shape,
+    Work,
+    await_copies,
+    copy_chunks,
+    load_number,
+    load_parameters,
+)
+from cula_kernels.chunked.ring import Kind, Stage
 from cula_kernels.chunked.rule import Job
 from cula_kernels.chunked.solve import solve, store_inverse
 from cula_kernels.chunked.state import PerToken, Place, State, read_state, scaled, update_state
-from cula_kernels.device.flow import either, fold, pick
+from cula_kernels.device.flow import either, fold, pick, repeat, when
 from cula_kernels.device.math import (
     Floats,
     Words,
-    exp,
     inverse_norm,
     magnitude,
     mod,
     narrow,
     powers_of_two,
     sigmoid,
-    sum_over_lanes,
+    sum_over_two_lanes,
     times,
     widen,
 )
@@ -56,6 +64,8 @@ from cula_kernels.device.tiles import (
     Square,
     by_column,
     column,
+    diagonal,
+    inner_products,
     multiply,
     position,
     transposed,
@@ -88,6 +98,7 @@ class KdaChunkRule:
     reverses = False
     is_lean = False
     mixes_channels = True
+    exact = ExactSteps(decays_by_channel=True)
     costs = Costs(summary=0.85, link=0.8, pair=0.58)
 
     def preparer(self, job: Job) -> "KdaPreparer":
@@ -100,7 +111,7 @@ class KdaChunkRule:
         """The transpose of (4) and then of (2)."""
         ((by_write,),) = read_state(transition, [stage.updates])
         of_value, of_recalled, _, _ = zip(*map(stage.factors, place.tokens), strict=True)
-        by_side = [solve(by_write, stage.inverse.right_transposed(0))]
+        by_side = [solve(by_write, stage.inverse.right(0))]
         erased = [narrow(each) for each in scaled(by_side, [-x for x in of_recalled])]
         return update_state(transition, stage.decay, (erased, stage.keys)), scaled(by_side, of_value)[0]
 
@@ -109,7 +120,7 @@ def advance(place: Place, stage: Stage, state: State, v: PerToken) -> tuple[Stat
     """The state after a chunk whose values are `v`, and its outputs."""
     (recalled, answers), write = place.visit(state, [stage.keys, stage.queries], stage.decay)
     of_value, of_recalled, of_output, _ = zip(*map(stage.factors, place.tokens), strict=True)
-    inverse, scores, u = stage.inverse.right(0), stage.scores(), []
+    inverse, scores, u = stage.inverse.right_transposed(0), stage.scores(), []
     for values, old in zip(v, recalled, strict=True):
         side = tuple(of_value[column(e)] * values[e] - of_recalled[column(e)] * old[e] for e in range(8))
         u.append(narrow(solve(side, inverse)))  # (2)
@@ -150,10 +161,12 @@ class KdaPreparer:
         self.vectors = [
             work.cursor(each, 0, grouped=True) for each in (problem.k, problem.q)[: 1 + job.queries]
         ]
-        self.rate = exp(load_parameters(problem.rates, Int64(work.head), 1)[0])
+        (a_log,) = load_parameters(problem.rates, Int64(work.head), 1)
         firsts = () if rule.gate == "ready" else range(0, channels, 32)
         own = Int64(work.head) * channels + job.lane
-        self.biases = tuple(load_parameters(problem.dt_bias, own + first, 1)[0] for first in firsts)
+        biases = tuple(load_parameters(problem.dt_bias, own + first, 1)[0] for first in firsts)
+        self.gate = Gate.of(rule.gate, a_log, biases, job.constant)
+        self.offsets = self.gate.offsets()
         """The lane's one of each 32 channels."""
 
     def prefetch(self, chunk: Int32) -> None:
@@ -169,10 +182,14 @@ class KdaPreparer:
         job, lane, sources = self.job, self.job.lane, range(len(self.vectors))
         count = job.work.count - chunk * CHUNK
         self._copy(chunk, stage)
-        up_to = _spans(lane, count, lambda t: (0, t + 1))
+        up_to = tuple(ops.reg_fence(_spans(lane, count, lambda t: (0, t + 1))))
+        await_copies()
+        (products,) = inner_products([stage.keys], stage.keys, self.shape.dtype)
+        squared = diagonal(products, lane)
+        repeats = has_repeats(products, squared, lane)
 
         def take(block: Int32, amounts: Fragment, vectors: list[Square], carried: Any) -> Any:
-            """The decayed vectors of (2), (3) and (4), and the block's terms of (1) and of the norms."""
+            """The decayed vectors of (2), (3) and (4), and the block's terms of (1) and of q's norms."""
             pairs, squares, steepest = carried
             logs = multiply(up_to, amounts, zeros(), "f16")
             decay, grown = powers_of_two(logs), times(vectors[0], powers_of_two([-x for x in logs]))
@@ -180,19 +197,19 @@ class KdaPreparer:
             stage.store_decay(block, total)
             stage.updates.store(block, scaled([grown], total)[0])
             lefts, right = self._store_decayed(stage, block, vectors, decay), transposed(grown)
-            rows = [[each[e + first] for e in (0, 1, 4, 5)] for each in vectors for first in (0, 2)]
+            rows = [[each[e + first] for e in (0, 1, 4, 5)] for each in vectors[1:] for first in (0, 2)]
             return (
                 tuple(multiply(left, right, each) for left, each in zip(lefts, pairs, strict=True)),
                 tuple(reduce(lambda s, x: s + x * x, row, s) for row, s in zip(rows, squares, strict=True)),
                 reduce(lambda most, e: ops.fmax(most, magnitude(logs[e]), nan=True), _LATE, steepest),
             )
 
-        nothing = tuple(zeros() for _ in sources), zeros()[: 2 * len(sources)], Float32(0)
+        nothing = tuple(zeros() for _ in sources), zeros()[: 2 * job.queries], Float32(0)
         pairs, squares, steepest = self._each_block(stage, take, nothing, together=2)
-        squared = ops.shfl(sum_over_lanes(list(squares * 2)[:4], lane), mod(lane, 8) * 4 + lane // 8)
-        s = self.weighting.store_factors(
-            chunk, stage, *self._beta_and_norm(loaded, squared, mod(lane, 16) < count)
-        )
+        if job.queries:
+            squared = pick(lane < 16, squared, _sum_rows(squares, lane))
+        s = self.weighting.store_factors(chunk, stage, *self._beta_and_norm(chunk, loaded, squared))
+        reflects = has_reflections(s * squared, lane)
         pairs = either(
             _is_in_range(steepest, squared),
             lambda: pairs,
@@ -204,6 +221,29 @@ class KdaPreparer:
             causal = [row >= column for row, column in (position(lane, e) for e in range(8))]
             stage.store_scores(transposed(tuple(map(pick, causal, pairs[1], zeros()))))
         store_inverse(stage.inverse, job.system, pairs[0], partial(self.weighting.weights, s))
+        stage.mark(Kind.ROUNDED)
+        when_fragile(stage, repeats, reflects, Stage.slowest_decay, partial(self._make_exact, chunk))
+
+    def _make_exact(self, chunk: Int32, stage: Stage) -> None:
+        """Each lane has one of each 32 channels' log-decays."""
+        chunk, job, dtype = ops.shfl(chunk, 0), self.job, self.rule.g_dtype
+        lane, size = stage.lane, dtype.width // 8
+
+        def store_logs(token: Int32) -> None:
+            address = self.g.at(chunk * CHUNK + token) + Int64(Uint32(size * lane))
+            firsts = range(0, self.shape.key_size, 32)
+            g = tuple(load_number(address + size * first, dtype).to(Float32) for first in firsts)
+            for first, bits in zip(firsts, self.gate.amounts(g, self.offsets, 1.0), strict=True):
+                log = pick(chunk * CHUNK + token < job.work.count, -bits, 0)
+                word = ops.pack(log, ops.shfl(log, 1, mode="down"), fmt="f16x2")
+                when(
+                    (lane & 1) == 0, partial(ops.st_shared, stage.updates.at(token, lane, first // 16), word)
+                )
+
+        repeat(0, CHUNK, 1, store_logs)
+        beta, _ = self._beta_and_norm(chunk, self.load(chunk), Float32(1))
+        numbers = pick(lane < 16, Float32(1), beta), beta
+        fill_exactly(stage, job.work, chunk, self.vectors, self.shape.dtype, numbers)
 
     def _steep_products(self, chunk: Int32, stage: Stage, squared: Float32) -> tuple[Square, ...]:
         """A and P, arbitrary above the diagonal. It makes the tiles again, since one of them may have overflowed.
@@ -223,6 +263,7 @@ class KdaPreparer:
             (lambda j: (j + 1, 12)),
         )
         up_to, after, middle, across = (_spans(lane, count, each) for each in ends)
+        await_copies()
 
         def take(block: Int32, amounts: Fragment, vectors: list[Square], carried: Any) -> Any:
             pairs, least = carried
@@ -260,46 +301,38 @@ class KdaPreparer:
     def _copy(self, chunk: Int32, stage: Stage) -> None:
         """g goes where the updates will be. The second half of one in fp32 goes to the scratch."""
         columns = self.shape.key_size
-        for cursor, tile in zip(self.vectors, (stage.keys, stage.queries), strict=False):
-            cursor.copy_chunk(chunk, tile, columns)
         self.g.copy_chunk(chunk, stage.updates, columns)
         if self.rule.g_dtype is Float32:
             self.g.skipping(Int32(0), 2 * columns).copy_chunk(chunk, stage.values, columns)
-        ops.cp_async_commit_group()
+        copy_chunks(self.vectors, chunk, (stage.keys, stage.queries))
 
     def _each_block(self, stage: Stage, take: Callable[..., Any], carried: Any, *, together: int) -> Any:
-        """`carried = take(block, amounts, vectors, carried)` for each 16 channels, once the copies have landed.
+        """`carried = take(block, amounts, vectors, carried)` for each 16 channels.
 
         `amounts` says how much each token decays, in `_STEP`s and as a right fragment in fp16.
         """
         lane, tiles = self.job.lane, (stage.keys, stage.queries)[: len(self.vectors)]
-        ops.cp_async_wait_group(0)
-        cute.arch.sync_warp()
 
         def some(index: Int32, both: Any) -> Any:
-            (biases, carried), blocks = both, [together * index + i for i in range(together)]
+            (offsets, carried), blocks = both, [together * index + i for i in range(together)]
             loaded = [(self._load_g(stage, block), [tile.left(block) for tile in tiles]) for block in blocks]
             firsts = [(block & 1) * 16 + half for block in blocks for half in (0, 8)]
-            own = [ops.shfl(x, first + lane // 4) for x in biases[:1] for first in firsts]
+            own = [ops.shfl(x, first + lane // 4) for x in offsets[:1] for first in firsts]
             cute.arch.sync_warp()
             for i, (g, vectors) in enumerate(loaded):
-                gate = Gate(
-                    self.rule.gate,
-                    self.rate,
-                    tuple(x for x in own[2 * i : 2 * i + 2] for _ in range(4)),
-                    self.job.constant,
+                amounts = self.gate.amounts(
+                    g, tuple(x for x in own[2 * i : 2 * i + 2] for _ in range(4)), _STEP
                 )
-                amounts = gate.amounts(g, _STEP)
                 words = tuple(
                     ops.pack(*amounts[e : e + 2], fmt="f16x2", satfinite=True) for e in range(0, 8, 2)
                 )
                 carried = take(blocks[i], words, [widen(each, self.shape.dtype) for each in vectors], carried)
             is_used = (blocks[-1] & 1) == 1
             return tuple(
-                pick(is_used, new, old) for new, old in zip(biases[1:] + biases[-1:], biases, strict=True)
+                pick(is_used, new, old) for new, old in zip(offsets[1:] + offsets[-1:], offsets, strict=True)
             ), carried
 
-        return fold(0, self.shape.key_size // (16 * together), 1, some, (self.biases, carried))[1]
+        return fold(0, self.shape.key_size // (16 * together), 1, some, (self.offsets, carried))[1]
 
     def _load_g(self, stage: Stage, block: Int32) -> Floats:
         """In the order of a right fragment: four tokens of channel `lane // 4`, and then of the one 8 further."""
@@ -325,13 +358,19 @@ class KdaPreparer:
             for tile, x in zip((stage.keys, stage.queries), vectors, strict=False)
         ]
 
-    def _beta_and_norm(self, beta: Any, squared: Float32, is_token: Any) -> tuple[Float32, Float32]:
+    def _beta_and_norm(self, chunk: Int32, beta: Any, squared: Float32) -> tuple[Float32, Float32]:
         """Beta in lane t and the scale in lane 16 + t, or 0 past the end; and what normalises the lane's vector."""
         job, problem = self.job, self.job.work.problem
-        beta = beta.to(Float32)
+        beta, is_token = beta.to(Float32), mod(job.lane, 16) < job.work.count - chunk * CHUNK
         beta = pick(problem.beta_ceiling != 0, Float32(problem.beta_ceiling) * sigmoid(beta), beta)
         norm = pick(problem.l2norm != 0, inverse_norm(squared), 1)
         return pick(is_token, pick(job.lane < 16, beta, job.scale), 0), norm
+
+
+def _sum_rows(sums: Floats, lane: Int32) -> Float32:
+    """From each lane's sums in its two rows of a square, to that of row t in lanes t and 16 + t."""
+    total = sum_over_two_lanes(sums[0], sums[1], lane, 1)
+    return ops.shfl(total + ops.shfl(total, 2, mode="bfly"), mod(lane, 8) * 4 + mod(lane // 8, 2))
 
 
 def _spans(lane: Int32, count: Int32, ends: Callable[[Int32], tuple[Any, Any]]) -> Fragment:

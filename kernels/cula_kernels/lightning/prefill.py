@@ -20,7 +20,7 @@ from cutlass import BFloat16, Float32, Int32, Int64, cute
 from cula_core import ops
 from cula_kernels.chunked.kernel import PrefillKernel
 from cula_kernels.chunked.plan import Costs
-from cula_kernels.chunked.problem import CHUNK, Shape, Work, load_parameters
+from cula_kernels.chunked.problem import CHUNK, Shape, Work, await_copies, copy_chunks, load_parameters
 from cula_kernels.chunked.ring import Stage
 from cula_kernels.chunked.rule import Job
 from cula_kernels.chunked.state import PerToken, Place, State, read_state, scaled, update_state
@@ -38,6 +38,7 @@ class LightningChunkRule:
     reverses = True
     is_lean = True
     mixes_channels = False
+    exact = None
     costs = Costs(summary=0.6, link=1.0, state=5, pair=0.56, prepares_little=True, prefers_warpgroups=True)
 
     def preparer(self, job: Job) -> "LightningPreparer":
@@ -77,13 +78,10 @@ class LightningPreparer:
 
     def prepare(self, chunk: Int32, loaded: None, stage: Stage, copy_values: Callable[[], None]) -> None:
         job, shape, tiles = self.job, self.shape, (stage.updates, stage.queries)[: len(self.vectors)]
-        for cursor, tile in zip(self.vectors, tiles, strict=True):
-            cursor.copy_chunk(chunk, tile, shape.key_size)
-        ops.cp_async_commit_group()
+        copy_chunks(self.vectors, chunk, tiles)
         copy_values()
         if job.queries or shape.dtype is not BFloat16:
-            ops.cp_async_wait_group(0)
-            cute.arch.sync_warp()
+            await_copies()
         for tile in tiles:
             tile.to_bf16(shape.dtype)
 
@@ -107,9 +105,9 @@ class LightningPreparer:
 
 
 def _log2_decay(work: Work, constant: Float32) -> Float32:
-    """The base-2 logarithm of the head's decay a token."""
+    """The base-2 logarithm of the head's decay a token. It is finite, so that the power 0 of the decay is 1."""
     rate = load_parameters(work.problem.rates, Int64(work.head), 1)[0]
-    return log_decay(work.head, constant, rate) * LOG2_E
+    return ops.fmax(log_decay(work.head, constant, rate) * LOG2_E, Float32(-256), nan=True)
 
 
 def example() -> tuple[object, ...]:

@@ -25,7 +25,7 @@ import cula_core
 from cula_core import ops
 from cula_kernels.device.flow import branch, pick, repeat, when
 from cula_kernels.device.jit import Bundle, JitFunction
-from cula_kernels.device.math import Floats, mod, sigmoid, times
+from cula_kernels.device.math import Floats, mod, sigmoid, silu, sum_over_warp, times
 from cula_kernels.device.ptxas import issue_loads
 from cula_kernels.recurrent.decode import down_first_axis, fake_decode_arguments
 from cula_kernels.recurrent.pool import Overlap, is_live
@@ -283,7 +283,7 @@ class _Convolution:
             self._channels, windows, self._weights, self._biases, strict=True
         ):
             y = reduce(add, times(window, weights), bias)
-            when(each.place < self._size, partial(ops.st_shared, convolved + each.place, (y * sigmoid(y),)))
+            when(each.place < self._size, partial(ops.st_shared, convolved + each.place, (silu(y),)))
         ops.barrier_sync(0)
         if self._kernel.cluster() > 1:
             ops.barrier_cluster_wait()
@@ -329,12 +329,10 @@ class _Norm:
         def finish() -> None:
             lane = mod(self._thread, WARP)
             mine = [ops.ld_shared(outputs + lane + i, dtype=Float32)[0] for i in range(0, self._size, WARP)]
-            total = reduce(add, (x * x for x in mine))
-            for distance in (16, 8, 4, 2, 1):
-                total += ops.shfl(total, distance, mode="bfly")
+            total = sum_over_warp(reduce(add, (x * x for x in mine)))
             factor = ops.rsqrt(total * (1 / self._size) + self._eps, ftz=True) * self._weight
             if self._gate is not None:
-                factor *= sigmoid(self._gate) * (self._gate if self._form.activation == "silu" else 1.0)
+                factor *= (silu if self._form.activation == "silu" else sigmoid)(self._gate)
             (x,) = ops.ld_shared(outputs + self._thread, dtype=Float32)
             o[self._thread] = (x * factor).to(o.element_type)
 

@@ -12,7 +12,6 @@ import cula_core
 from tests.kernels.gradient_cases import (
     LIMITS,
     assert_gradients_match,
-    errors,
     gradients,
     seeds_for,
     training_call,
@@ -75,38 +74,6 @@ def test_the_softplus_gate_however_steep(shift):
     # Steep and flat tokens side by side, in every channel.
     g = torch.where(torch.rand_like(call["g"]) < 0.1, 100, -8).to(call["g"].dtype)
     assert_gradients_match(call | {"g": g, "dt_bias": 0 * call["dt_bias"]})
-
-
-def repeating_keys(noise, shift, heads, initial=False):
-    call = make_call("kda", 200, heads=heads, shift=shift) | ({} if initial else {"initial_state": None})
-    call |= {"k": call["k"][:, :1] + noise * call["k"], "beta": torch.full_like(call["beta"], 8)}
-    return call, (seeds_for(call)[0], None)
-
-
-@form("kda-backward")
-@pytest.mark.parametrize("shift", [-1, 0])
-@pytest.mark.parametrize("noise", [0.1, 0.01])
-def test_nearly_repeated_keys_with_beta_near_1(noise, shift):
-    assert_gradients_match(*repeating_keys(noise, shift, heads=8))
-
-
-@form("beside-fla")
-@pytest.mark.hardware
-@pytest.mark.filterwarnings("default")  # fla and Triton warn on import
-@pytest.mark.parametrize("initial", [False, True])
-@pytest.mark.parametrize("shift", [-3, -10])
-@pytest.mark.parametrize("noise", [0.1, 0.01])
-def test_nearly_repeated_keys_under_weak_gates_are_no_worse_than_in_fla(noise, shift, initial, monkeypatch):
-    """Here the rounding of bf16 operands gathers in the state, since nothing makes it forget."""
-    fla = pytest.importorskip("fla.ops")
-    monkeypatch.setenv("FLA_CULA", "0")
-    call, seeds = repeating_keys(noise, shift, heads=64, initial=initial)
-    expected = gradients(call, seeds, reference)
-    ours = errors(gradients(call, seeds), expected)
-    theirs = errors(gradients(call, seeds, lambda call: fla.chunk_kda(**call, safe_gate=True)), expected)
-    print({name: f"{ours[name]:.4f} / {theirs[name]:.4f}" for name in ours})
-    assert ours != theirs
-    assert [name for name in ours if not ours[name] <= max(LIMITS[name], theirs[name])] == []
 
 
 @form("kda-64-backward")

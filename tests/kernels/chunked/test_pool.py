@@ -76,7 +76,7 @@ def test_a_mixed_batch_with_checkpoints(family, is_cut, dtype, transposed, card)
         has_state[:, None, None, None], pool[tensor(slots).clamp(0, 13)].float(), 0
     )
     kept = {(1, 1584): 5, (1, 16): 6, (1, 320): 7, (1, 0): 8, (4, 32): 9, (4, 16): 10}
-    offsets = [[16, 1, -16, 0], [1584, 16, 320, 0], [0] * 4, [0] * 4, [32, 16, 16, 48], [0] * 4, [0] * 4]
+    offsets = [[16, 2, -16, 0], [1584, 16, 320, 0], [0] * 4, [0] * 4, [32, 16, 16, 48], [0] * 4, [0] * 4]
     targets = [[11, 11, 11, 0], [5, 6, 7, 8], [11] * 4, [11] * 4, [9, 10, 12, 11], [11] * 4, [-1] * 4]
     out = torch.full((1, 1643, 2, 128), torch.nan, dtype=torch.bfloat16, device="cuda")
     options = {"checkpoint_offsets": tensor(offsets), "checkpoint_indices": tensor(targets, torch.int64)}
@@ -96,6 +96,70 @@ def test_a_mixed_batch_with_checkpoints(family, is_cut, dtype, transposed, card)
     assert max(relative_rms(pool[slot], state_after(call, *place)) for place, slot in kept.items()) < ERROR
     assert torch.equal(pool[10], pool[12])
     assert torch.equal(pool[[0, 2, 11, 13]], before[[0, 2, 11, 13]])
+
+
+def keeping(call, offsets, dtype=torch.float32):
+    """The output, the final states, and the states `[N, C]` that are kept at `offsets`, or else NaN."""
+    initial, offsets = call["initial_state"], tensor(offsets)
+    pool = torch.cat([initial, initial.new_full((offsets.numel(), *initial.shape[1:]), torch.nan)]).to(dtype)
+    indices, kept = torch.arange(len(pool), device="cuda").split([len(initial), offsets.numel()])
+    o = prefill(call, pool, indices, checkpoint_offsets=offsets, checkpoint_indices=kept.view_as(offsets))
+    return o, pool[indices], pool[kept].unflatten(0, offsets.shape)
+
+
+def assert_kept(call, offsets, kept):
+    for sequence, length in enumerate(call["cu_seqlens"].diff().tolist()):
+        for offset, state in zip(offsets[sequence], kept[sequence], strict=True):
+            if 0 <= offset <= length:
+                assert relative_rms(state, state_after(call, sequence, offset)) < ERROR, (sequence, offset)
+            else:
+                assert state.isnan().all()
+
+
+@pytest.mark.simulated("sm_90a", family="kda")
+@pytest.mark.parametrize(("processors", "heads"), [(2, 3), (4, 1), (32, 1)], ids=["handed", "paired", "cut"])
+@pytest.mark.parametrize("family", FAMILIES)
+def test_a_checkpoint_at_any_offset_is_kept_and_changes_no_other_bit(family, processors, heads, card):
+    card.processors, length = processors, 1601 if processors == 32 else 150
+    call = batch(family, [1, length, 21], heads)
+    call["initial_state"] = call["initial_state"].mT
+    offsets = [[1, 2, 0, -1, 1, 17], [length, 1, 37, 33, 48, length - 40], [21, 22, 15, 16, 17, 15]]
+    *results, kept = keeping(call, offsets)
+    (plan,) = card.plans()
+    assert (plan.summarised > 0) == (processors == 32)
+    assert plan.handovers or processors > 2
+    assert_kept(call, offsets, kept)
+    assert same(results, keeping(call, [[-1]] * 3)[:2])
+
+
+@pytest.mark.simulated("sm_90a", family="lightning")
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=["fp32", "bf16"])
+@pytest.mark.parametrize("family", FAMILIES)
+def test_a_checkpoint_at_every_offset(family, dtype):
+    """There are more of them than a warp has lanes. A narrow pool does not round the state that goes on."""
+    call = batch(family, [40])
+    call["initial_state"] = call["initial_state"].mT.to(dtype).float()
+    offsets = [torch.randperm(42).tolist()]
+    *results, kept = keeping(call, offsets, dtype)
+    assert_kept(call, offsets, kept)
+    assert same(results, keeping(call, [[-1]], dtype)[:2])
+
+
+@pytest.mark.hardware
+@pytest.mark.parametrize("family", FAMILIES)
+def test_a_graph_replays_with_new_offsets(family):
+    call = batch(family, [700, 30], heads=2)
+    initial = call["initial_state"] = call["initial_state"].mT
+    pool, indices, offsets = initial.new_zeros(6, 2, 128, 64), tensor([0, 1]), tensor([[16, 32], [0, 16]])
+    options = {"checkpoint_offsets": offsets, "checkpoint_indices": tensor([[2, 3], [4, 5]])}
+    prefill(call, pool, indices, **options)
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        prefill(call, pool, indices, **options)
+    for each in ([[699, 5], [30, 31]], [[64, 333], [7, 9]]):
+        offsets.copy_(tensor(each))
+        pool[:2], pool[2:] = initial, torch.nan
+        graph.replay()
+        assert_kept(call, each, pool[2:].unflatten(0, (2, 2)))
 
 
 @form("lightning-pool")

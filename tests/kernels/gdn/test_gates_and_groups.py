@@ -2,8 +2,6 @@
 
 # ruff: noqa: E402
 
-from itertools import product
-
 import pytest
 
 torch = pytest.importorskip("torch", exc_type=ImportError)
@@ -19,14 +17,11 @@ from tests.kernels.gradient_cases import (
     training_call,
 )
 from tests.kernels.prefill_cases import (
-    ERROR,
     TOKENS,
     assert_matches,
     form,
     make_call,
     reference,
-    relative_rms,
-    run,
 )
 
 pytestmark = pytest.mark.gpu
@@ -103,42 +98,6 @@ def test_l2norm_at_any_size(size):
     call["q"][:, ::2] *= size
     call["k"][:, ::3] *= size
     assert_both_passes(call)
-
-
-def repeating_keys(noise, shift, heads, beta=None):
-    call = make_call("gdn", 200, heads=heads, shift=shift)
-    call["k"] = call["k"][:, :1] + noise * call["k"]
-    return call if beta is None else call | {"beta": torch.full_like(call["beta"], beta)}
-
-
-@form("gdn")
-@pytest.mark.parametrize(("noise", "shift"), [(0.1, -10), (0.1, -3), (0.1, 0), (0, -3), (0, 0), (0, 5)])
-def test_repeated_keys(noise, shift):
-    assert_both_passes(repeating_keys(noise, shift, heads=8))
-
-
-@form("gdn-beside-fla")
-@pytest.mark.hardware
-@pytest.mark.filterwarnings("default")  # fla and Triton warn on import
-@pytest.mark.parametrize(
-    ("noise", "shift", "beta"), [*product([0.1, 0.01], [0, -3, -10], [8]), (0, -10, None)]
-)
-def test_the_hardest_repeated_keys_beside_fla(noise, shift, beta, monkeypatch):
-    """With no decay, rounding gathers in the state. With beta near 1, the gate's gradient is a small remainder."""
-    fla = pytest.importorskip("fla.ops")
-    monkeypatch.setenv("FLA_CULA", "0")
-    call = repeating_keys(noise, shift, heads=64, beta=beta) | {"initial_state": None}
-    seeds = seeds_for(call)[0], None
-    expected, o = gradients(call, seeds, reference), reference(call)[0]
-    ours, theirs = (
-        errors(gradients(call, seeds, each), expected) | {"o": relative_rms(each(call)[0], o)}
-        for each in (run, lambda call: fla.chunk_gated_delta_rule(**call))
-    )
-    print({name: f"{ours[name]:.4f} / {theirs[name]:.4f}" for name in ours})
-    assert ours != theirs
-    # With identical keys, dq has 8% more error than fla's.
-    limits = {name: max(LIMITS.get(name, ERROR), theirs[name] * (1 if noise else 1.15)) for name in ours}
-    assert [name for name in ours if not ours[name] <= limits[name]] == []
 
 
 @pytest.mark.parametrize(

@@ -22,6 +22,7 @@ The gradients of beta and of the log-decay come from the numbers `y_tj = p_tj (q
     dg_i = G(-1, 63) (S . dS) + sum_{t>=i} q_t . query_t + k_t . recall_t                                   (6)
          + sum_{j<i} beta_j k_j . write_j + sum_{j<i<=t} beta_j y_tj
 
+(5) equals `dv_j . r_j / beta_j`, in which nothing cancels however the keys repeat, so that serves unless beta is small.
 The last sum is a running one, of each token's column of y less its row. Both are taken in fp32 from the same numbers
 and leave out the diagonal, so a steep gate's tiny gradient keeps its digits. Last comes the l2norm, and likewise for q:
 

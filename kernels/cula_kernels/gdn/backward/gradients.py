@@ -191,6 +191,7 @@ class SpanBlock:
         """`sums` with this head's (1) added. The sums of the rows and columns of y go to shared memory."""
         lane, shared = self.lane, self.buffers.fields.sums
         of_do, of_dv = finished(inner_products([inputs.do(late), inputs.dv(late)], inputs.r(early)))
+        self._share_diagonal(late, early, of_dv)
         of_q, of_k = finished(inner_products([inputs.q(late), inputs.k(late)], inputs.k(early)))
         readers = [inputs.factors(CHUNK * late + lane // 4 + half) for half in (0, 8)]
         writers = by_column(lane, lambda token: inputs.factors(CHUNK * early + token))
@@ -216,6 +217,15 @@ class SpanBlock:
             lambda: ops.st_shared(shared[CHUNK * late + lane // 4 + 8 * (lane & 1)].rows[early], row),
         )
         return plus(sums[0], times(beta, tuple(p))), plus(sums[1], times(beta, tuple(c)))
+
+    def _share_diagonal(self, late: Int32, early: Int32, square: Square) -> None:
+        lane, diagonal = self.lane, self.buffers.fields.diagonal
+
+        def store() -> None:
+            for half, product in zip((0, 8), on_diagonal(square, lane), strict=True):
+                ops.st_shared(diagonal[CHUNK * late + lane // 4 + half], product)
+
+        when((late == early) & (mod(lane, 4) == lane // 8), store)
 
     def _store_vectors(self, inputs: SpanInputs, work: Work, totals: _Totals) -> None:
         """(3), (4) and (7)."""

@@ -6,11 +6,12 @@ from cuda.bindings.driver import CUstream
 from cutlass import Float32, Int32, Numeric, cute
 
 from cula_kernels.chunked.backward import BackwardProblem, BothWays, BothWaysKernel
+from cula_kernels.chunked.exact import betas
 from cula_kernels.chunked.kernel import ChunkedFunction, launch_blocks
 from cula_kernels.chunked.problem import Problem, unflatten
 from cula_kernels.chunked.ring import Stage
 from cula_kernels.chunked.rule import Job
-from cula_kernels.chunked.state import PerToken, Place, State, read_state
+from cula_kernels.chunked.state import PerToken, Place, State, scaled
 from cula_kernels.chunked.sweep import zero_padding
 from cula_kernels.device.flow import when
 from cula_kernels.device.jit import Bundle
@@ -31,12 +32,15 @@ class _Sweeps(BothWays):
     def preparer(self, job: Job) -> GdnPreparer:
         return GdnPreparer(self.rule, job, self.backward.factors)
 
-    def step(self, place: Place, stage: Stage, state: State) -> tuple[State, PerToken]:
-        chunk = Chunk.of(place, stage)
-        r = chunk.errors(place.columns(stage.values), read_state(state, [stage.keys])[0])
-        return chunk.written(state, r), r
+    def step(self, place: Place, stage: Stage, state: State, exact: bool) -> tuple[State, PerToken]:
+        if exact:
+            return self.rule.exact.errors(place, stage, state)
+        return Chunk.of(place, stage).correct(state, place.columns(stage.values))
 
-    def step_back(self, place: Place, stage: Stage, state: State) -> tuple[State, PerToken]:
+    def step_back(self, place: Place, stage: Stage, state: State, exact: bool) -> tuple[State, PerToken]:
+        if exact:
+            state, x = self.rule.exact.step_back(place, stage, state)
+            return state, scaled(x, betas(place, stage))
         return Chunk.of(place, stage).retreat(state, place.columns(stage.values))
 
     def zero_gradients(self, problem: Problem, thread: Int32, threads: Int32) -> None:

@@ -111,6 +111,7 @@ class SpanBuffers:
             pairs=Array(
                 len(SQUARES) - WARPS, Array(4, Array(32, 16))
             ),  # sums for which there are no registers
+            diagonal=Array(SPAN, 4),  # dv_t . r_t
             passing=Array(WARPS, 4),  # S . dS
         )
 

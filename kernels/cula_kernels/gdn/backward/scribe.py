@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from functools import reduce
 from operator import add
-from typing import Any
+from typing import Any, Final
 
 from cutlass import Float32, Int32
 
@@ -11,11 +11,14 @@ from cula_core import ops
 from cula_kernels.chunked.backward import BackwardProblem
 from cula_kernels.chunked.problem import Work
 from cula_kernels.device.flow import pick
-from cula_kernels.device.math import LOG2_E, Floats, plus, running_sum
+from cula_kernels.device.math import LOG2_E, Floats, magnitude, plus, running_sum
 from cula_kernels.device.ptxas import fresh_lane
 from cula_kernels.gdn.backward.memory import SPAN_CHUNKS, SpanBuffers, SpanInputs
 from cula_kernels.gdn.gate import STEEPEST_LOG, head_gate
 from cula_kernels.gdn.prefill import GdnChunkRule
+
+_LEAST_DIVISOR: Final = 2.0**-4
+"""The smallest beta whose gradient comes from dv."""
 
 
 @dataclass(frozen=True)
@@ -64,7 +67,9 @@ class Scribe:
             read, write = (self.buffers.sum_strips(sums.channels[i][0]) for i in (0, 1))
             whole, strict = (write + some(sums.columns[i][0], lambda late: late >= chunk) for i in (0, 1))
             slope = pick(ceiling != 0, beta - beta * beta * ops.rcp(ceiling, ftz=True), 1)
-            work.cursor(backward.dbeta, 0).store(token, (whole * slope,))
+            (product,) = ops.ld_shared(shared.diagonal[token], dtype=Float32)
+            dbeta = pick(magnitude(beta) >= _LEAST_DIVISOR, product * ops.rcp(beta, ftz=True), whole)
+            work.cursor(backward.dbeta, 0).store(token, (dbeta * slope,))
             reads.append(read)
             writes.append(beta * strict - some(sums.rows[0], lambda early: early <= chunk))
             logs.append(log)

@@ -22,7 +22,6 @@ from cula_kernels.device.flow import either, fold, pick, repeat, when
 from cula_kernels.device.math import (
     LOG2_E,
     Floats,
-    exp,
     mod,
     narrow,
     plus,
@@ -163,9 +162,9 @@ class _Span:
 def _load_gate(rule: KdaChunkRule, work: Work, channel: Int32, lower_bound: Float32) -> Gate:
     """The gate of a lane's square, whose two rows are `channel` and the one 8 further."""
     first = Int64(work.head) * rule.shape.key_size + channel
-    rate = exp(load_parameters(work.problem.rates, Int64(work.head), 1)[0])
+    (a_log,) = load_parameters(work.problem.rates, Int64(work.head), 1)
     biases = [load_parameters(work.problem.dt_bias, first + offset, 1)[0] for offset in (0, 8)]
-    return Gate(rule.gate, rate, tuple(biases[e // 2 % 2] for e in range(8)), lower_bound)
+    return Gate.of(rule.gate, a_log, tuple(biases[e // 2 % 2] for e in range(8)), lower_bound)
 
 
 def _retreat(d_state: _StripGradient, inputs: ChunkInputs, passage: Passage) -> _StripGradient:

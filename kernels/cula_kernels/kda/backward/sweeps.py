@@ -10,6 +10,7 @@ from cutlass import Float32, Int32
 
 from cula_core import ops
 from cula_kernels.chunked.backward import BothWays
+from cula_kernels.chunked.exact import betas
 from cula_kernels.chunked.problem import CHUNK, Problem, Shape, Tokens, Work
 from cula_kernels.chunked.ring import Stage
 from cula_kernels.chunked.rule import Job
@@ -36,10 +37,14 @@ class EitherWay(BothWays):
     def preparer(self, job: Job) -> KdaPreparer:
         return _UnhurriedPreparer(self.rule, job, _BackwardWeighting(job, self.backward.factors))
 
-    def step(self, place: Place, stage: Stage, state: State) -> tuple[State, PerToken]:
+    def step(self, place: Place, stage: Stage, state: State, exact: bool) -> tuple[State, PerToken]:
+        if exact:
+            return _with_beta(place, stage, *self.rule.exact.errors(place, stage, state))
         return _step(place, stage, state)
 
-    def step_back(self, place: Place, stage: Stage, state: State) -> tuple[State, PerToken]:
+    def step_back(self, place: Place, stage: Stage, state: State, exact: bool) -> tuple[State, PerToken]:
+        if exact:
+            return _with_beta(place, stage, *self.rule.exact.step_back(place, stage, state))
         return _step_back(place, stage, state)
 
     def zero_gradients(self, problem: Problem, thread: Int32, threads: Int32) -> None:
@@ -56,6 +61,7 @@ class EitherSummary:
     rule: KdaChunkRule
     mixes_channels = True
     is_lean = True
+    exact = KdaChunkRule.exact
 
     @property
     def shape(self) -> Shape:
@@ -110,7 +116,7 @@ def _step(place: Place, stage: Stage, state: State) -> tuple[State, PerToken]:
         tuple(lengths[column(e)] * v[e] - old[e] for e in range(8))
         for v, old in zip(place.columns(stage.values), recalled, strict=True)
     ]
-    inverse = stage.inverse.right(0)
+    inverse = stage.inverse.right_transposed(0)
     y = [solve(side, inverse) for side in errors]
     writes = list(map(narrow, scaled(y, s)))
     return write((writes, stage.updates)), scaled(y, of_result)
@@ -123,10 +129,15 @@ def _step_back(place: Place, stage: Stage, state: State) -> tuple[State, PerToke
     (answers,), write = place.visit(state, [stage.updates], stage.decay)
     scores = flipped(stage.scores())
     sums = [multiply(each, scores, answer) for each, answer in zip(do, answers, strict=True)]
-    inverse = stage.inverse.right_transposed(0)
+    inverse = stage.inverse.right(0)
     z = [solve(side, inverse) for side in sums]
     erased = list(map(narrow, scaled(z, [-each for each in s])))
     return write((do, stage.queries), (erased, stage.keys)), scaled(z, of_result)
+
+
+def _with_beta(place: Place, stage: Stage, state: State, vectors: PerToken) -> tuple[State, PerToken]:
+    """The results of an exact stage, with r or x turned into the vector to leave."""
+    return state, scaled(vectors, [pick(magnitude(x) >= _LEAST_APPLIED, x, 1) for x in betas(place, stage)])
 
 
 def _factors(place: Place, stage: Stage) -> tuple[Floats, ...]:
