@@ -12,6 +12,8 @@ from cula_core.source.drift.uses import Search, Use, shape
 from cula_core.source.editing.code import Code, Verbatim, fill, plain
 from cula_core.source.editing.patch import Patch
 
+_IRREPLACEABLE = "nothing replaces it"
+
 
 class Unmendable(Exception):
     """Why a use stays as it is."""
@@ -57,7 +59,7 @@ class Rewrite:
     def _replacement(self, path: str) -> str:
         if new := self._builds.replacement(path):
             return new
-        raise Unmendable("no other name means the same on all of these builds")
+        raise Unmendable(_IRREPLACEABLE)
 
     def _require_certain(self, node: ast.expr) -> None:
         root = root_of(node)
@@ -172,7 +174,7 @@ class Rewrite:
                 if any(f"{path}.".startswith(f"{imported.loaded}.") for path in paths[each])
             ]
         if not own or not gone.issuperset(own):
-            return "no other name means the same on all of these builds"
+            return _IRREPLACEABLE
         return None if imported.loaded != imported.path else self._patch.imports.why_needed(imported)
 
     def _drop_idle_imports(self) -> None:

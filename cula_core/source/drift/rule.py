@@ -38,8 +38,14 @@ def mend(source: str, builds: Builds, borrowed: Collection[str] = ()) -> Mended:
         search = Search(module, patch.text, builds)
         uses = search.uses()
         reasons = Rewrite(patch, search, uses, builds).reasons
-        findings = {_finding(use, module, builds): reasons.get(use) for use in uses}
+        found = ((_finding(use, module, builds), reasons.get(use)) for use in uses)
+        findings = {finding: why and f"{why} ({_builds_of(finding)})" for finding, why in found}
         return Mended(patch.applied() if len(reasons) < len(uses) else source, dict(sorted(findings.items())))
+
+
+def _builds_of(finding: Finding) -> str:
+    """What its notes say of the builds, without the builds' own words."""
+    return "; ".join(note.partition(": ")[0] for _, note in finding.advice.notes)
 
 
 def _finding(use: Use, module: Module, builds: Builds) -> Finding:

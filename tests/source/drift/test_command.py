@@ -77,6 +77,7 @@ def test_migrate_gives_the_lines_of_what_it_leaves_and_a_second_run_changes_noth
     left = report("migrate", ".", "--build", "4.4.2,4.9.1")["left"]
     lines = file.read_text().splitlines()
     assert all(each["name"].rpartition(".")[2] in lines[each["line"] - 1] for each in left)
+    assert left[1]["reason"].startswith("nothing replaces it (not in 4.9.1; it is in 4.4.2, ")
     again = report("migrate", ".", "--build", "4.4.2,4.9.1")
     assert (again["changed"], again["left"]) == ([], left)
 

@@ -228,11 +228,11 @@ def test_an_import_that_another_file_takes_stays():
 @pytest.mark.parametrize(
     ("builds", "source", "reason"),
     [
-        (BOTH, "cute.arch.mapa(p)", "no other name"),
-        (NEW, "cute.nvgpu.tcgen05.MmaFP8Op", "no other name"),  # its successor takes other arguments
-        (OLD, "cute.nvgpu.OperandMajorMode.K", "no other name"),  # 4.4 has one for each kind of MMA
-        (NEW, "kind = cute.arch.ProxyKind.alias", "no other name"),
-        (NEW, "own(cute.arch.ProxyKind.alias)", "no other name"),
+        (BOTH, "cute.arch.mapa(p)", "nothing replaces it"),
+        (NEW, "cute.nvgpu.tcgen05.MmaFP8Op", "nothing replaces it"),  # its successor takes other arguments
+        (OLD, "cute.nvgpu.OperandMajorMode.K", "nothing replaces it"),  # 4.4 has one for each kind of MMA
+        (NEW, "kind = cute.arch.ProxyKind.alias", "nothing replaces it"),
+        (NEW, "own(cute.arch.ProxyKind.alias)", "nothing replaces it"),
         (BOTH, "cute.math.exp2(x, approx=True)", "no way to pass"),
         (BOTH, "cute.math.exp2(fastmath=True, a=x)", "no way to pass"),
         (BOTH, "cutlass.pipeline.CooperativeGroup(a, 32, next(sizes))", "no way to pass"),
