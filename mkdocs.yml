@@ -52,6 +52,7 @@ nav:
       - simulator.md
       - migrating.md
       - lint.md
+      - public-names.md
       - upgrading.md
       - caching.md
       - export.md
