@@ -4,6 +4,7 @@ import json
 import os
 import shutil
 from collections import Counter, defaultdict
+from collections.abc import Collection
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -47,15 +48,18 @@ class Baseline:
             new += moved[scopes.total() :]
         return sorted(new)
 
-    def size(self, file: Path) -> int:
-        """How many uses are accepted in `file`."""
-        return sum(map(len, self.files.get(self._name(file), {}).values()))
+    def size(self, file: Path, unsought: Collection[str] = ()) -> int:
+        """How many uses are accepted in `file`, without those of the `unsought` kinds."""
+        uses = self.files.get(self._name(file), {}).items()
+        return sum(len(scopes) for use, scopes in uses if use.partition(" ")[0] not in unsought)
 
-    def accept(self, file: Path, findings: list[Finding]) -> None:
-        """Make `findings` the accepted uses of `file`."""
-        groups = _by_use(findings).items()
+    def accept(self, file: Path, findings: list[Finding], unsought: Collection[str] = ()) -> None:
+        """Make `findings` the accepted uses of `file`. Those of the `unsought` kinds stay."""
+        old = self.files.get(self._name(file), {}).items()
+        kept = {use: scopes for use, scopes in old if use.partition(" ")[0] in unsought}
+        found = {use: sorted(each.scope for each in group) for use, group in _by_use(findings).items()}
         self.outdated.discard(self._name(file))
-        self.files[self._name(file)] = {use: sorted(each.scope for each in group) for use, group in groups}
+        self.files[self._name(file)] = kept | found
 
     def save(self) -> None:
         """Replace the file in one step, without the entries of files that are clean or gone."""

@@ -8,7 +8,7 @@ from pathlib import Path
 from cula_core.errors import ArgumentError
 from cula_core.source.drift import choice, rule
 from cula_core.source.files import python_files
-from cula_core.source.finding import Finding
+from cula_core.source.finding import PUBLIC_KINDS, Finding
 from cula_core.source.lint.baseline import Baseline
 from cula_core.source.lint.search import find
 from cula_core.source.scan import Unreadable, scan, searched
@@ -62,6 +62,7 @@ def lint(
         outcomes |= zip(group, scan(group, partial(searched, partial(find_all, words))), strict=True)
 
     report = Report(files, groups, allowed=len(allowed))
+    without_builds = set(groups.get((), ()))
     for file in files:
         outcome = outcomes.get(file, [])
         if isinstance(outcome, Unreadable):
@@ -70,11 +71,12 @@ def lint(
         report.checked += file in outcomes
         new = outcome
         if accepted := baselines.get(file):
+            unsought = PUBLIC_KINDS if file in without_builds else ()
             if update:
-                accepted.accept(file, outcome)
+                accepted.accept(file, outcome, unsought)
             new = accepted.new(file, outcome)
             report.accepted += len(outcome) - len(new)
-            report.fixed += accepted.size(file) - (len(outcome) - len(new))
+            report.fixed += accepted.size(file, unsought) - (len(outcome) - len(new))
         report.findings += ((file, finding) for finding in new)
     for each in dict.fromkeys(baselines.values()) if update else ():
         each.save()

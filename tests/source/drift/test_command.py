@@ -139,3 +139,11 @@ def test_the_page_shows_what_the_commands_do(file):
     cula("migrate", "src", "--build", "4.4.2,4.9.1")
     assert tile.read_text() == after
     assert {*MOVED, *RETIRED} <= set(re.findall(r"`(\w+)`", page))
+
+
+def test_a_run_with_no_build_keeps_the_baselines_public_names(file):
+    cula("lint", "--baseline", "base.json", "--build", "4.9.1", "--update-baseline", status=0)
+    accepted = file.with_name("base.json").read_text()
+    assert report("lint", "--baseline", "base.json", status=0)["fixed"] == 0
+    cula("lint", "--baseline", "base.json", "--update-baseline", status=0)
+    assert file.with_name("base.json").read_text() == accepted
