@@ -67,9 +67,6 @@ def test_all_that_has_a_replacement_is_rewritten(migration):
     assert cula("migrate", tree, "--build", "4.9.1")[0]["changed"] == []
 
 
-@pytest.mark.xfail(
-    strict=True, reason="CuTeDSL deprecates its tile schedulers, and has nothing in their place"
-)
 def test_the_share_of_deprecated_uses(migration):
     before, after, _ = migration
     assert 1 - len(after) / len(before) >= 0.95
