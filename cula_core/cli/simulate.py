@@ -26,6 +26,10 @@ def simulate(
         list[str] | None,
         typer.Option("--ignore", metavar="KIND", help="A kind of hazard not to look for, or `all`."),
     ] = None,
+    waive: Annotated[
+        list[str] | None,
+        typer.Option("--waive", metavar="FILE:LINE", help="A line at which hazards are not reported."),
+    ] = None,
     time_limit: Annotated[
         float, typer.Option("--time-limit", metavar="SECONDS", help="Stop a block after this much CPU time.")
     ] = 60,
@@ -49,6 +53,7 @@ def simulate(
         raise ArgumentError(f"There is no file {str(script)!r}. Name a Python script.")
     settings = {
         "ignore": ignore or (),
+        "waive": waive or (),
         "time_limit": time_limit,
         "processors": processors,
         "reverse": reverse,

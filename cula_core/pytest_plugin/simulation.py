@@ -12,6 +12,7 @@ MARKER = (
 )
 _SETTINGS: dict[str, dict[str, Any]] = {
     "ignore": {"action": "append", "metavar": "KIND", "help": "a kind of hazard not to look for, or `all`"},
+    "waive": {"action": "append", "metavar": "FILE:LINE", "help": "a line at which hazards are not reported"},
     "time_limit": {
         "type": float,
         "metavar": "SECONDS",

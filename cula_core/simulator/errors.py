@@ -5,8 +5,11 @@ from dataclasses import dataclass
 
 from cula_core.errors import CulaError
 
-ORDERING_HAZARDS = ("race", "proxy-fence", "reuse", "early-read", "uninitialised", "early-exit")
-"""The kinds of hazard after which a kernel can run on, and which can be ignored."""
+IGNORABLE_HAZARDS = (
+    *("race", "proxy-fence", "reuse", "early-read", "uninitialised", "early-exit"),
+    *("scope", "barrier", "misuse"),
+)
+"""The kinds of hazard after which a kernel may run on, and which can then be ignored or waived."""
 
 
 @dataclass(frozen=True)

@@ -2,14 +2,17 @@
 
 import ctypes
 import re
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 
 from cula_core.errors import NotModelledError
-from cula_core.simulator.errors import ORDERING_HAZARDS, Hazard
+from cula_core.simulator.errors import IGNORABLE_HAZARDS, Hazard
 from cula_core.simulator.kernel import Kernel
 from cula_core.simulator.places import line_of, place
 
-KINDS = (*ORDERING_HAZARDS, "out-of-bounds", "deadlock", "misuse", "time-limit", "not-modelled")
+SUSPECT = "suspect"
+"""A read of unwritten shared memory. It is `uninitialised` only if the launch's result depends on it."""
+
+_KINDS = (*IGNORABLE_HAZARDS, SUSPECT, "out-of-bounds", "deadlock", "time-limit", "not-modelled")
 """`Finding` of machine.h."""
 
 _INSTRUCTION = re.compile(r"@(\d+)$", re.MULTILINE)
@@ -24,12 +27,18 @@ class _Finding(ctypes.Structure):
     )
 
 
+def bits_of(kinds: Collection[str]) -> int:
+    """As the runtime takes a set of kinds."""
+    suspects = [SUSPECT] if "uninitialised" in kinds else []
+    return sum(1 << _KINDS.index(each) for each in (*kinds, *suspects))
+
+
 def hazards(runtime: ctypes.CDLL, kernel: Kernel, limit: float) -> Iterator[Hazard]:
     """Those of the latest launch."""
     count = ctypes.c_uint32.in_dll(runtime, "sim_finding_count").value
     statements = {step.statement.line: step.statement for step in (kernel.steps if count else ())}
     for finding in (_Finding * count).in_dll(runtime, "sim_findings"):
-        kind, text = KINDS[finding.kind], finding.text.decode(errors="replace")
+        kind, text = _KINDS[finding.kind], finding.text.decode(errors="replace")
         if kind == "time-limit":
             text = (
                 f"a block has run for {limit:g} s of CPU time, and may never end. If it is only slow, raise "

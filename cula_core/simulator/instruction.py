@@ -1,7 +1,7 @@
 """One PTX instruction as its translator sees it, and the table of translators."""
 
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import NoReturn
 
 from cula_core.simulator.kernel import SHARED_START, Name, Step, not_modelled
@@ -11,9 +11,14 @@ Translator = Callable[["Instruction"], str]
 INTEGERS = tuple(f"{kind}{bits}" for kind in "bus" for bits in (8, 16, 32, 64))
 HALVES = ("f16", "bf16", "f16x2", "bf16x2")
 TYPES = (*INTEGERS, *HALVES, "f32", "f64", "f32x2", "pred")
-SCOPES = ("cta", "cluster", "gpu", "sys")
-ORDERINGS = ("relaxed", "acquire", "release", "acq_rel", "sc", "volatile", "mmio")
 
+_SCOPES = {"cta": "CTA", "cluster": "CLUSTER", "gpu": "GPU", "gl": "GPU", "sys": "GPU"}
+_ORDERINGS = {
+    **dict.fromkeys(("relaxed", "volatile"), "STRONG"),
+    **dict.fromkeys(("acq_rel", "sc"), "STRONG | ACQUIRES | RELEASES"),
+    "acquire": "STRONG | ACQUIRES",
+    "release": "STRONG | RELEASES",
+}
 _STORAGE = {"f16": "u16", "bf16": "u16", "f16x2": "u32", "bf16x2": "u32", "f32x2": "u64", "pred": "u32"}
 _SPACES = ("global", "shared", "shared::cta", "shared::cluster", "local", "param", "param::entry", "const")
 _OPERAND = re.compile(r"(?:\[[^\]]*\]|\{[^}]*\}|[^,])+")
@@ -88,8 +93,9 @@ def struct(name: str, fields: Mapping[str, object]) -> str:
 class Instruction:
     """An operand is given by its position, or by its text, as `vector` returns it."""
 
-    def __init__(self, step: Step) -> None:
+    def __init__(self, step: Step, unread: Collection[str] = ()) -> None:
         self.statement, self.names = step
+        self._unread = unread
         self.operands = [each.strip() for each in _OPERAND.findall(self.statement.rest)]
         self.stem, self.modifiers = self.statement.opcode, list[str]()
         self.read, self.written = list[Name](), list[Name]()
@@ -125,6 +131,15 @@ class Instruction:
 
     def ignore_cache_hints(self) -> None:
         self.modifiers = [each for each in self.modifiers if not each.startswith(("L1::", "L2::"))]
+
+    def order(self, ordering: str = "weak", scope: str = "gpu") -> str:
+        """Take the ordering and the scope, whose defaults these are. Returns them as C, or nothing if it is weak."""
+        self.ignore("mmio")
+        ordering, scope = self.take("weak", *_ORDERINGS) or ordering, self.take(*_SCOPES) or scope
+        return f"{_ORDERINGS[ordering]} | SCOPE_{_SCOPES[scope]}" if ordering != "weak" else ""
+
+    def is_result_read(self) -> bool:
+        return any(each != "_" and each not in self._unread for each in self.vector(0))
 
     def space(self) -> str:
         """Take a state space: global, shared, cluster, local, param, const or generic."""

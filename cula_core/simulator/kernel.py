@@ -13,6 +13,9 @@ from cula_core.simulator.places import place
 SHARED_START = 1024
 """As on sm_90, the first kibibyte of the shared window is not the kernel's."""
 
+REGISTERS = 65536
+"""Of one multiprocessor."""
+
 _VARIABLE = re.compile(
     r"\.(?P<space>param|shared|local|global|const)\s+(?:\.align\s+(?P<align>\d+)\s+)?\.[a-z]+(?P<bits>\d+)\s+"
     r"(?:\.ptr\s+(?:\.\w+\s+)?\.align\s+\d+\s+)?(?P<name>[\w$]+)(?P<extents>(?:\[\d*\])*)"
@@ -59,6 +62,17 @@ class Kernel:
     def dynamic_shared(self) -> int:
         """Where the launch's shared memory starts."""
         return _round_up(self.sizes["shared"], 16)
+
+    @property
+    def starting_registers(self) -> int:
+        """Those that ptxas gives each thread of a kernel with `setmaxnreg`; 0 if it cannot tell, and ignores that."""
+        threads = self.directive("reqntid") or self.directive("maxntid")
+        if limit := self.directive("maxnreg"):
+            return _round_up(limit[0], 8)
+        if not (threads and (blocks := self.directive("minnctapersm"))):
+            return 0
+        lanes = _round_up(_round_up(prod(threads), 32) * blocks[0], 128)
+        return min(REGISTERS // lanes // 8 * 8, 256)
 
     def directive(self, name: str) -> tuple[int, ...] | None:
         """The three extents that `.reqntid` or the like gives."""

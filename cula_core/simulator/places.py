@@ -2,6 +2,7 @@
 
 import linecache
 from functools import cache
+from pathlib import Path
 from urllib.parse import quote, unquote
 
 from cula_core.binary.ptx import Source, Statement
@@ -15,6 +16,11 @@ def for_ptx(file: str) -> str:
 
 def line_of(source: Source) -> str:
     return f"{_file(source)}:{source.line}"
+
+
+@cache
+def path_of(source: Source) -> Path:
+    return Path(_file(source)).absolute()
 
 
 def place(statement: Statement) -> str:

@@ -6,16 +6,18 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from multiprocessing import spawn
+from pathlib import Path
 from typing import Any
 
 from cula_core.dsl.target import arch_of, canonical
-from cula_core.errors import ArgumentError, UnknownNameError
+from cula_core.errors import ArgumentError
 from cula_core.posing.card import Card
 from cula_core.posing.patches import Patches
 from cula_core.posing.pose import posing_as
 from cula_core.simulator import device, ledger, native
-from cula_core.simulator.errors import ORDERING_HAZARDS
+from cula_core.simulator.errors import IGNORABLE_HAZARDS
 from cula_core.simulator.functions import simulate_functions
+from cula_core.simulator.waivers import kinds_named, project_of, waivers_named
 from cula_core.spec import targets
 
 __tracebackhide__ = True  # pytest shows a hazard at the user's call
@@ -26,6 +28,7 @@ def simulate(
     arch: str = "sm_90a",
     *,
     ignore: str | Iterable[str] = (),
+    waive: str | Iterable[str] = (),
     time_limit: float = 60,
     processors: int | None = None,
     reverse: bool = False,
@@ -38,11 +41,14 @@ def simulate(
     Args:
         arch: The card's architecture, and the default target.
         ignore: Kinds of hazard not to look for, or "all".
+        waive: Lines at which no hazard is reported, such as "gemm.py:120"; or none of one kind, as "race gemm.py:120".
         time_limit: The seconds of CPU time after which a block of a kernel is taken never to end.
         processors: How many multiprocessors the card reports. The default is that of the usual card.
         reverse: Run the blocks of a grid, the warps of a block and the lanes of a warp from last to first.
     """
-    chosen = new_device(arch, ignore=ignore, time_limit=time_limit, processors=processors, reverse=reverse)
+    chosen = new_device(
+        arch, ignore=ignore, waive=waive, time_limit=time_limit, processors=processors, reverse=reverse
+    )
     with ledger.opened() as notes, running_on(chosen):
         yield chosen.launches
         for fault in notes.faults():
@@ -54,16 +60,18 @@ def new_device(
     arch: str = "sm_90a",
     *,
     ignore: str | Iterable[str] = (),
+    waive: str | Iterable[str] = (),
     time_limit: float = 60,
     processors: int | None = None,
     reverse: bool = False,
 ) -> device.Device:
-    """The device with `simulate`'s settings, once they are checked."""
-    card, checked = _card(arch, processors), _checked(ignore)
+    """The device with `simulate`'s settings and those of the current directory's project, once they are checked."""
+    card, project = _card(arch, processors), project_of(Path.cwd(), {})
+    checked = frozenset(IGNORABLE_HAZARDS) - kinds_named(ignore) - project.ignored
     if not time_limit > 0:
         raise ArgumentError(f"time_limit must be a positive number of seconds, not {time_limit!r}.")
     native.compiler()
-    return device.Device(card, checked, time_limit, reverse)
+    return device.Device(card, checked, time_limit, reverse, waivers_named(waive) | project.waivers)
 
 
 @contextmanager
@@ -112,11 +120,3 @@ def _card(arch: str, processors: int | None) -> Card:
     if not (isinstance(processors, int) and processors > 0):
         raise ArgumentError(f"processors must be a positive whole number, not {processors!r}.")
     return Card(card.arch, processors)
-
-
-def _checked(ignore: str | Iterable[str]) -> frozenset[str]:
-    words = (ignore if isinstance(ignore, str) else ",".join(ignore)).lower().replace(",", " ").split()
-    kinds = {word.replace("_", "-").replace("ized", "ised") for word in words}
-    for kind in kinds - {*ORDERING_HAZARDS, "all"}:
-        raise UnknownNameError("kind of hazard", kind, [*ORDERING_HAZARDS, "all"], " to ignore")
-    return frozenset(() if "all" in kinds else ORDERING_HAZARDS) - kinds

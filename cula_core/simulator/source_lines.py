@@ -21,7 +21,7 @@ def keep_source_lines(patches: Patches) -> None:
     patches.enter_context(remembering_source_lines())
     patches.replace(trace, "marks_lines", True)
     patches.wrap(mlir.llvm, "inline_asm", _located)
-    for name in ("load_ext", "store_ext"):
+    for name in ("load_ext", "store_ext", "atomicrmw"):
         patches.wrap(mlir.nvvm, name, _marked)
     if current_build().before("4.7"):
         patches.wrap(mlir.ir.Location, "file", _with_file_in_column)

@@ -70,12 +70,12 @@ def _now():
 
 
 @cute.jit
-def deliver(out, words, count: cutlass.Constexpr, mbar):
+def deliver(out, words, count: cutlass.Constexpr, mbar, scope: cutlass.Constexpr = "cta"):
     """Copy `words` to `out` once `mbar` completes. If it does not in time, `out` stays as it was."""
     deadline = _now() + PATIENCE_NS
     done, waiting = Boolean(False), Boolean(True)
     while waiting:
-        done = ops.mbarrier_try_wait(mbar, 0)
+        done = ops.mbarrier_try_wait(mbar, 0, scope=scope)
         waiting = (not done) and _now() < deadline
     if done:
         move(out, words, count)

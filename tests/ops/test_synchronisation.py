@@ -5,7 +5,7 @@ from cutlass import Float32, Int32, Int64, cute, range_constexpr
 import cula_core
 from cula_core import ops
 from cula_core.dsl import raw
-from cula_core.errors import ArgumentError
+from cula_core.errors import ArgumentError, CulaError
 from tests.ops.async_copy_support import (
     barrier,
     cluster_sync,
@@ -199,7 +199,7 @@ def check_remote_arrival(device):
         ops.nanosleep(DELAY_NS * block())
         ops.st_shared(ops.mapa(word, other), ops.ld_global(values + block()), space="shared::cluster")
         ops.mbarrier_arrive(ops.mapa(mbar, other), scope="cluster", space="shared::cluster")
-        deliver(out + block(), word, 1, mbar)
+        deliver(out + block(), word, 1, mbar, "cluster")
         cluster_sync()
 
     values, out = random_words(2), device.tensor(poisoned(2))
@@ -337,5 +337,5 @@ def test_exit_thread(device):
 def test_trap(device, request):
     if not request.config.getoption("--cula-simulate"):
         pytest.skip("a trap would leave the CUDA context unusable")
-    with pytest.raises(Exception, match="trapped"):
+    with pytest.raises(CulaError, match="trapped"):
         device.launch(lambda _: ops.trap(), device.tensor(np.zeros(1, np.int32)))

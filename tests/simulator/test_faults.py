@@ -78,7 +78,7 @@ def test_a_thread_that_spins_on_a_plain_load_lets_the_others_run():
         spin = "{ .reg .pred p; again: ld.global.cg.b32 $0, [$1]; setp.eq.s32 p, $0, 0; @p bra again; }"
         return inline_ptx(spin, data, outputs=(Int32,))[0]
 
-    assert run(body) == [9] * 64
+    assert run(body, ignore="race") == [9] * 64
 
 
 def test_a_launch_is_within_the_cards_limits():

@@ -2,19 +2,9 @@
 
 import re
 
-from cula_core.simulator.instruction import (
-    ORDERINGS,
-    SCOPES,
-    TYPES,
-    Instruction,
-    storage,
-    struct,
-    translates,
-    width,
-)
+from cula_core.simulator.instruction import TYPES, Instruction, storage, struct, translates, width
 from cula_core.simulator.instructions.barriers import mbarrier
 from cula_core.simulator.instructions.memory import REDUCTIONS, reduction
-from cula_core.simulator.instructions.warp import collective
 
 _COMPLETE_TX = "mbarrier::complete_tx::bytes"
 _MAP_FIELDS = (
@@ -41,13 +31,14 @@ def commit(i: Instruction) -> str:
 
 @translates("cp.async.wait_group", "cp.async.bulk.wait_group")
 def wait(i: Instruction) -> str:
-    i.ignore("read")
-    return f"sim_wait_group({int('bulk' in i.stem)}, {i.get(0, 'u32')});"
+    if "bulk" in i.stem:
+        return f"sim_wait_bulk_group({i.get(0, 'u32')}, {int(bool(i.take('read')))});"
+    return f"sim_wait_group({i.get(0, 'u32')});"
 
 
 @translates("cp.async.wait_all")
 def wait_all(_: Instruction) -> str:
-    return "sim_commit(0); sim_wait_group(0, 0);"
+    return "sim_commit(0); sim_wait_group(0);"
 
 
 @translates("cp.async.mbarrier.arrive")
@@ -96,16 +87,16 @@ def replace_field(i: Instruction) -> str:
 
 @translates("tensormap.cp_fenceproxy.global.shared::cta.tensormap::generic.release")
 def publish_map(i: Instruction) -> str:
-    i.ignore("sync", "aligned", *SCOPES)
-    source = f"sim_access({i.pointer(1, 'shared', 128)}, 128, READ)"
-    return collective(i, "warp_meet", []) + f"memcpy({i.pointer(0, 'global', 128)}, {source}, 128);"
+    i.ignore("sync", "aligned")
+    i.order()
+    return f"sim_publish_map({i.pointer(0, 'global', 128)}, {i.pointer(1, 'shared', 128)});"
 
 
 @translates("st.async", "red.async")
 def store(i: Instruction) -> str:
     """With no mbarrier, it is a release to global memory."""
-    reports = i.take(_COMPLETE_TX)
-    i.ignore("weak", "v2", "v4", *ORDERINGS, *SCOPES)
+    reports, order = i.take(_COMPLETE_TX), i.order("release")
+    i.ignore("v2", "v4")
     kind, operation = reduction(i) if i.stem == "red.async" else (i.need(*TYPES), "(Reduction){}")
     values, space = [i.get(each, kind) for each in i.vector(1)], i.space()
     size = len(values) * width(kind) // 8
@@ -113,14 +104,15 @@ def store(i: Instruction) -> str:
     if reports:
         return f"{code} sim_store_async(p, v, {size}, {operation}, {i.pointer(2, space, 8)});"
     update = f"reduce(p, v, {size}, {operation}, 1);" if i.stem == "red.async" else f"memcpy(p, v, {size});"
-    return f"{code} {update} sim_release(p, 1);"
+    mode = "WRITE | UPDATES" if i.stem == "red.async" else "WRITE"
+    return f"{code} sim_strong(p, {size}, {mode} | {order or 'STRONG'}); {update}"
 
 
 @translates("st.bulk")
 def store_zeros(i: Instruction) -> str:
     i.ignore("weak")
     code = f"u64 size = {i.get(1, 'u32')}; u8 *p = {i.pointer(0, i.space(), 'size', 8)};"
-    return code + "for (u64 at = 0; at < size; at += 8) sim_store(p + at, &(u64){0}, 8, 0);"
+    return code + "for (u64 at = 0; at < size; at += 8) sim_store(p + at, &(u64){0}, 8);"
 
 
 @translates("clusterlaunchcontrol.try_cancel.async")

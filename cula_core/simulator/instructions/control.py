@@ -5,6 +5,8 @@ import re
 from cula_core.simulator.instruction import Instruction, translates
 
 _FUEL = "if (!--sim_fuel) sim_refuel();"
+_RESTRICTIONS = ("sync_restrict::shared::cta", "sync_restrict::shared::cluster")
+_FENCED = {"generic": "FENCE_SHARED | FENCE_GLOBAL", "global": "FENCE_GLOBAL"}
 
 
 @translates("bra")
@@ -51,15 +53,36 @@ def sleep(i: Instruction) -> str:
 
 @translates("fence", "membar")
 def fence(i: Instruction) -> str:
-    """Memory is always consistent here, so a fence matters only to the search for hazards."""
-    modifiers, i.modifiers = i.modifiers, []
-    if "proxy" not in modifiers:
-        return "sim_fence();"
-    return "sim_fence_proxy();" if modifiers[1].startswith("async") and "global" not in modifiers else ""
+    """One that is restricted to shared memory is taken to cover all."""
+    i.ignore(*_RESTRICTIONS)
+    return f"sim_fence({i.order('acq_rel')});"
 
 
-@translates("setmaxnreg", "griddepcontrol")
+@translates("fence.mbarrier_init.release.cluster")
+def fence_initialisation(_: Instruction) -> str:
+    return "sim_fence_mbarrier_init();"
+
+
+@translates("fence.proxy", "membar.proxy")
+def fence_proxy(i: Instruction) -> str:
+    """No two addresses are aliases here."""
+    proxy = i.need("alias", "async", "async::generic", "tensormap::generic")
+    order, space = i.order(), "shared" if i.take(*_RESTRICTIONS) else i.space()
+    if proxy == "tensormap::generic" and "ACQUIRES" in order:
+        return f"sim_acquire_map({i.pointer(0, 'generic', 128, 64)});"
+    if proxy == "tensormap::generic":
+        return "sim_fence_proxy(FENCE_MAPS);"
+    return "" if proxy == "alias" else f"sim_fence_proxy({_FENCED.get(space, 'FENCE_SHARED')});"
+
+
+@translates("setmaxnreg")
+def set_registers(i: Instruction) -> str:
+    i.ignore("sync", "aligned", "u32")
+    return f"sim_set_registers({i.get(0, 'u32')}, {int(i.need('inc', 'dec') == 'inc')});"
+
+
+@translates("griddepcontrol")
 def nothing(i: Instruction) -> str:
-    """Registers are unlimited, and launches never overlap."""
+    """Launches never overlap."""
     i.modifiers.clear()
     return ""

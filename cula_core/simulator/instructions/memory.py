@@ -1,6 +1,6 @@
 """Loads, stores, atomics and addresses."""
 
-from cula_core.simulator.instruction import ORDERINGS, SCOPES, TYPES, Instruction, storage, translates, width
+from cula_core.simulator.instruction import TYPES, Instruction, storage, translates, width
 
 REDUCTIONS = ("add", "min", "max", "and", "or", "xor", "inc", "dec", "exch")
 
@@ -10,37 +10,31 @@ _WINDOWS = {
     "local": "sim_thread->local",
     "param": "sim_launch.parameters",
 }
-_WATCHED = ("shared", "cluster", "generic")
-
-
-def _ordering(i: Instruction) -> tuple[str, str]:
-    """Take the ordering and scope. Returns the ordering, and C that releases through `p` as it says."""
-    ordering = i.take(*ORDERINGS)
-    i.ignore(*ORDERINGS, *SCOPES)
-    return ordering, f"sim_release(p, {int(ordering in ('release', 'acq_rel', 'volatile'))});"
+_WATCHED = ("shared", "cluster", "global", "generic")
 
 
 @translates("ld", "ldu", "st")
 def transfer(i: Instruction) -> str:
-    ordered, release = _ordering(i)
-    i.ignore("weak", "nc", "ca", "cg", "cs", "lu", "cv", "wb", "wt", "v2", "v4", "v8")
+    order = i.order()
+    i.ignore("nc", "ca", "cg", "cs", "lu", "cv", "wb", "wt", "v2", "v4", "v8")
     i.ignore_cache_hints()
     kind, store, space = i.need(*TYPES, "b128"), i.stem == "st", i.space()
     if (base := i.names.get(i.terms(int(not store))[0])) and base.space == "local" and space == "param":
         space = "local"
-    registers, ctype, mode = i.vector(int(store)), storage(kind), "ATOMIC" if ordered else "0"
+    registers, ctype = i.vector(int(store)), storage(kind)
     size = len(registers) * width(kind) // 8
     code = f"{ctype} *p = {i.pointer(int(not store), space, size)};"
-    if store and space in _WATCHED:
-        values = ", ".join(i.get(each, kind) for each in registers)
-        code += f"sim_store(p, ({ctype}[]){{{values}}}, {size}, {mode});"
-    elif not store:
-        code += "sim_poll(p); sim_acquire(p);" if ordered else ""
-        code += f"sim_access(p, {size}, {mode});" if space in _WATCHED else ""
+    if order:
+        code += f"sim_strong(p, {size}, {'WRITE' if store else 'OBSERVES'} | {order});"
+    elif space in _WATCHED and not store:
+        code += f"sim_access(p, {size}, READ);"
+    elif space in _WATCHED:
+        values = (f"p[{at}]" if each == "_" else i.get(each, kind) for at, each in enumerate(registers))
+        return code + f"sim_store(p, ({ctype}[]){{{', '.join(values)}}}, {size});"
     for index, each in enumerate(registers):
-        if each != "_" and not (store and space in _WATCHED):
+        if each != "_":
             code += f"p[{index}] = {i.get(each, kind)};" if store else i.set(each, kind, f"p[{index}]")
-    return code + release if ordered and store else code
+    return code
 
 
 @translates("mov.b128")
@@ -64,7 +58,8 @@ def reduction(i: Instruction) -> tuple[str, str]:
 
 @translates("atom", "red")
 def atomic(i: Instruction) -> str:
-    _, release = _ordering(i)
+    """One whose result is never read has seen nothing, and so acquires nothing."""
+    order = i.order("relaxed")
     i.ignore("v2", "v4", "v8")
     i.ignore_cache_hints()
     at, space = int(i.stem == "atom"), i.space()
@@ -77,11 +72,12 @@ def atomic(i: Instruction) -> str:
         update = f"reduce(p, v, sizeof v, {operation}, {int(space not in ('shared', 'cluster'))});"
     ctype, size = storage(kind), len(values) * width(kind) // 8
     code = f"{ctype} *p = {i.pointer(at, space, size)}, v[] = {{{', '.join(i.get(each, kind) for each in values)}}};"
-    update = f"sim_access(p, {size}, WRITE | ATOMIC); {update} {release}"
+    observes = "OBSERVES | " if at and i.is_result_read() else ""
+    code += f"sim_strong(p, {size}, WRITE | UPDATES | {observes}{order});"
     if not at:
         return code + update
     olds = "".join(i.set(each, kind, f"old[{index}]") for index, each in enumerate(i.vector(0)))
-    return f"{code} sim_poll(p); sim_acquire(p); {ctype} old[{len(values)}]; memcpy(old, p, {size}); {update} {olds}"
+    return f"{code} {ctype} old[{len(values)}]; memcpy(old, p, {size}); {update} {olds}"
 
 
 @translates("cvta")

@@ -31,9 +31,8 @@ def allocate(i: Instruction) -> str:
 
 
 @translates("tcgen05.fence::before_thread_sync", "tcgen05.fence::after_thread_sync")
-def fence(_: Instruction) -> str:
-    """CuTe has no way to issue these, so nearly every kernel goes without, and none is required here."""
-    return ""
+def fence(i: Instruction) -> str:
+    return f"sim_tcgen05_fence({int('before' in i.stem)});"
 
 
 @translates("tcgen05.wait::ld.sync.aligned", "tcgen05.wait::st.sync.aligned")

@@ -21,11 +21,6 @@ def collective(
     return f"u32 v[{size}] = {{{', '.join(inputs) or 0}}}; {call} {results}"
 
 
-@translates("bar.warp.sync")
-def synchronise(i: Instruction) -> str:
-    return collective(i, "warp_ballot", [], mask=i.get(0, "b32"))
-
-
 @translates("shfl.sync")
 def shuffle(i: Instruction) -> str:
     *operands, mask = i.sources(i.need("b32"))

@@ -1,129 +1,203 @@
-/* What happens before what, by vector clocks.
+/* What happens before what within a cluster, by vector clocks.
  *
  * Threads that know the same share one clock. A thread's knowledge of itself and of its warp is kept beside its
- * clock, so that the many instructions at which a warp meets cost next to nothing. */
-#include <stdlib.h>
-
+ * clock, so that a warp's barrier costs next to nothing. */
 #include "machine.h"
 
-enum { FLAGS = 61 };
+enum { CHANGES_KEPT = 32 };
 
-u32 agents, ticks[MAX_BLOCKS * (MAX_THREADS + MAX_THREADS / 32 * QUEUES + MBARRIER_AGENTS)];
+/* Only the first `planes` planes are in use. The others hold zeros until a fence first needs them. */
+PER_LAUNCH u32 agents, planes;
+PER_CLUSTER u32 *ticks;
 
-static Clock **made, *unused;
-static u32 made_count;
 static u64 serials;
-/* The latest result of `acquire`, of `learn` and of a proxy fence: the next lane will most likely want the same. */
-static struct { u64 from, with; Clock *result; } acquired, learnt, fenced;
-/* What was released through flags in memory. Flags that share a place here seem to order more than they do. */
-static Clock *flags[FLAGS];
-
-static u32 queue_agents(void) { return (sim_blocks * block_size / 32 * QUEUES + 31) / 32 * 32; }
+PER_CLUSTER static Clock *made, *unused;
+PER_CLUSTER static struct { u64 from, what; Change how; Clock *result; } changes[CHANGES_KEPT];
+PER_CLUSTER static u32 change_count;
 
 u32 mbarrier_agent(u32 rank, u32 index) {
-  return sim_blocks * block_size + queue_agents() + rank * MBARRIER_AGENTS + index % MBARRIER_AGENTS;
+  u32 queues = (thread_count / 32 * QUEUES + 31) / 32 * 32;
+  return thread_count + queues + rank * MBARRIER_AGENTS + index % MBARRIER_AGENTS;
+}
+
+u32 warp_start(u32 agent) { return agent < thread_count ? agent & ~31 : (agent - thread_count) / QUEUES * 32; }
+
+static void join_pasts(Clock *into, const Clock *other) {
+  if (!other->past) return;
+  merge_past(&into->past, other->past);
+  for (u32 i = 0; i < FENCES; i++) merge_past(&into->fenced_pasts[i], other->fenced_pasts[i]);
+}
+
+static void drop_pasts(Clock *clock) {
+  drop_past(&clock->past);
+  for (u32 i = 0; i < FENCES; i++) drop_past(&clock->fenced_pasts[i]);
 }
 
 static Clock *fresh(const Clock *original) {
   Clock *clock = unused;
-  if (clock) unused = clock->next;
+  if (clock) unused = clock->next_unused;
   else {
-    made = realloc(made, (made_count + 1) * sizeof *made);
-    clock = made[made_count++] = aligned_alloc(32, sizeof *clock + 8 * agents);
+    clock = allocate(&cluster_arena, sizeof *clock + PLANES * agents * sizeof(u32));
+    clock->next_made = made, made = clock;
   }
-  *clock = (Clock){1, ++serials, original ? original->serial : 0};
-  original ? memcpy(clock->times, original->times, 8 * agents) : memset(clock->times, 0, 8 * agents);
+  clock->references = 1, clock->serial = ++serials, clock->merged_planes = ALL_PLANES;
+  clock->merged = original ? original->serial : 0;
+  if (!original) return memset(clock->times, 0, planes * agents * sizeof(u32)), clock;
+  memcpy(clock->times, original->times, planes * agents * sizeof(u32));
+  join_pasts(clock, original);
   return clock;
 }
 
 Clock *copy_clock(const Clock *original) { return original ? fresh(original) : 0; }
 
+Clock *share(Clock *clock) {
+  if (clock) clock->references++;
+  return clock;
+}
+
 void drop(Clock **clock) {
-  if (*clock && !--(*clock)->references) (*clock)->next = unused, unused = *clock;
+  if (*clock && !--(*clock)->references) {
+    if ((*clock)->past) drop_pasts(*clock);
+    (*clock)->next_unused = unused, unused = *clock;
+  }
   *clock = 0;
 }
 
-void start_clocks(void) {
-  while (made_count) free(made[--made_count]);
-  unused = acquired.result = learnt.result = fenced.result = 0, acquired.from = learnt.from = fenced.from = 0;
-  memset(flags, 0, sizeof flags);
-  agents = mbarrier_agent(sim_blocks, 0);
-  memset(ticks, 0, agents * sizeof *ticks);
-  Clock *nothing = sim_launch.checked ? fresh(0) : 0;
-  EVERY_THREAD(t) adopt(t, nothing);
+static void replace(Clock **place, Clock *clock) {
+  share(clock);
+  drop(place);
+  *place = clock;
 }
 
-static inline void raise_to(u32 *time, u32 least) { *time = *time > least ? *time : least; }
+void start_clocks(void) {
+  agents = mbarrier_agent(sim_blocks, 0);
+  raise_to(&planes, SHARED_FENCED);
+  ticks = allocate(&cluster_arena, agents * sizeof *ticks);
+  Clock *nothing = sim_launch.checked ? fresh(0) : 0;
+  EVERY_THREAD(t) t->clock = share(nothing);
+}
 
-static void join(u32 *restrict into, const u32 *restrict from, u32 count) {
-  for (u32 i = 0; i < count; i++) raise_to(&into[i], from[i]);
+void end_clocks(void) {
+  for (; made; made = made->next_made) drop_pasts(made);
+}
+
+void raise_all(u32 *restrict times, const u32 *restrict least, u32 count) {
+  for (u32 i = 0; i < count; i++) raise_to(&times[i], least[i]);
+}
+
+static void join(Clock *into, Clock *other, u32 which) {
+  EACH_LANE(plane, which & ((1 << planes) - 1)) raise_all(plane_of(into, plane), plane_of(other, plane), agents);
+  if (which >> VISIBLE & 1) join_pasts(into, other);
 }
 
 void keep_least(Clock *into, const Clock *other) {
-  for (u32 i = 0; into && i < 2 * agents; i++) into->times[i] = into->times[i] < other->times[i] ? into->times[i] : other->times[i];
+  if (!into) return;
+  for (u32 i = 0, count = planes * agents; i < count; i++)
+    into->times[i] = into->times[i] < other->times[i] ? into->times[i] : other->times[i];
+  into->merged = 0;
 }
 
-void publish(Thread *t, Clock **clock) {
-  if (!t->clock) return;
-  Clock *into = *clock = *clock ?: fresh(t->clock);
-  if (into->merged != t->clock->serial) join(into->times, t->clock->times, 2 * agents);
-  into->merged = t->clock->serial, into->serial = ++serials;
-  u32 *lanes = into->times + (t->agent & ~31), synchronised = t->warp->synchronised, warp_fenced = t->warp_fenced;
-  u32 *fenced_lanes = lanes + agents;
-  for (u32 lane = 0; lane < 32; lane++) raise_to(&lanes[lane], synchronised);
-  for (u32 lane = 0; lane < 32; lane++) raise_to(&fenced_lanes[lane], warp_fenced);
-  raise_to(&fenced_lanes[t->is.lane], t->fenced);
-  t->time = (lanes[t->is.lane] = time_of(t)) + 1;
+Clock *changed(Clock **clock, Change how, u64 what) {
+  u64 from = *clock ? (*clock)->serial : 0;
+  for (u32 age = 1; age <= CHANGES_KEPT; age++) {
+    __auto_type change = &changes[(change_count - age) % CHANGES_KEPT];
+    if (change->from == from && change->what == what && change->how == how && change->result) return replace(clock, change->result), (Clock *)0;
+  }
+  __auto_type change = &changes[change_count++ % CHANGES_KEPT];
+  drop(&change->result);
+  change->from = from, change->what = what, change->how = how, change->result = fresh(*clock);
+  replace(clock, change->result);
+  return *clock;
+}
+
+static inline void diverge(Warp *warp) {
+  warp->diverged = 1;
+  if (warp->common) drop(&warp->common);
+}
+
+Clock *changed_for(Thread *t, Change how, u64 what) {
+  diverge(t->warp);
+  return changed(&t->clock, how, what);
+}
+
+void join_into(Clock **clock, Clock *other, u32 which) {
+  if (!other || *clock == other) return;
+  if (!*clock && which == ALL_PLANES) return replace(clock, other);
+  Clock *copy = changed(clock, JOINING, other->serial << PLANES | which);
+  if (copy) join(copy, other, which);
+}
+
+View view_of(Thread *t) {
+  View view = {t->clock, t->agent, {time_of(t), t->warp->synchronised, ticks[queue_of(t, JOINT)]}};
+  memcpy(view.fenced, t->fenced, sizeof view.fenced);
+  t->time = view.done.own + 1;
   raise_to(&t->warp->latest, t->time);
+  return view;
 }
 
-void note(Clock **clock, u32 agent, u32 time) {
+void add_view(const View *view, Clock **clock, u32 which) {
+  if (!view->clock) return;
+  Clock *into = *clock = *clock ?: fresh(which == ALL_PLANES ? view->clock : 0);
+  if (into->merged != view->clock->serial || which & ~into->merged_planes) {
+    join(into, view->clock, which);
+    into->merged = view->clock->serial, into->merged_planes = which;
+  }
+  into->serial = ++serials;
+  u32 joint = queue_of(threads + view->agent, JOINT);
+  EACH_LANE(plane, which & ((1 << planes) - 1)) {
+    Progress progress = plane < SHARED_FENCED ? view->done : view->fenced[plane - SHARED_FENCED];
+    u32 *times = plane_of(into, plane), *lanes = times + (view->agent & ~31);
+    for (u32 lane = 0; lane < 32; lane++) raise_to(&lanes[lane], progress.lanes);
+    raise_to(&times[view->agent], progress.own);
+    raise_to(&times[joint], progress.joint);
+  }
+}
+
+void publish(Thread *t, Clock **clock, u32 which) {
+  if (!t->clock) return;
+  View view = view_of(t);
+  add_view(&view, clock, which);
+}
+
+void note(Clock **clock, u32 agent, u32 time, u32 which) {
   if (!sim_launch.checked) return;
   *clock = *clock ?: fresh(0);
-  raise_to(&(*clock)->times[agent], time);
+  EACH_LANE(plane, which) raise_to(&plane_of(*clock, plane)[agent], time);
   (*clock)->serial = ++serials;
 }
 
 void adopt(Thread *t, Clock *clock) {
   if (!clock) return;
-  clock->references++;
-  drop(&t->clock);
-  t->clock = clock, t->warp->diverged = 1;
+  replace(&t->clock, clock);
+  diverge(t->warp);
 }
 
-void acquire(Thread *t, const Clock *clock) {
-  if (!clock || t->acquired == clock->serial) return;
-  if (acquired.from != t->clock->serial || acquired.with != clock->serial) {
-    drop(&acquired.result);
-    acquired.from = t->clock->serial, acquired.with = clock->serial, acquired.result = fresh(t->clock);
-    join(acquired.result->times, clock->times, 2 * agents);
-  }
-  adopt(t, acquired.result);
-  t->acquired = clock->serial;
+void acquire(Thread *t, Clock *clock, u32 which) {
+  if (!clock || t->acquired == (clock->serial << PLANES | which)) return;
+  diverge(t->warp);
+  join_into(&t->clock, clock, which);
+  t->acquired = clock->serial << PLANES | which;
 }
 
-void learn(Thread *t, u32 agent, u32 time) {
-  if (!t->clock || t->clock->times[agent] >= time) return;
-  u64 lesson = (u64)agent << 32 | time;
-  if (learnt.from != t->clock->serial || learnt.with != lesson) {
-    drop(&learnt.result);
-    learnt.from = t->clock->serial, learnt.with = lesson, learnt.result = fresh(t->clock);
-    learnt.result->times[agent] = time;
+/* That tensor work is over passes through a relaxed barrier only after a tcgen05.fence. */
+void learn(Thread *t, u32 agent, u32 count, u32 time) {
+  if (!t->clock || plane_of(t->clock, ORDERED)[agent + count - 1] >= time) return;
+  Clock *copy = changed_for(t, LEARNING, (u64)(agent * QUEUES + count) << 32 | time);
+  for (u32 each = agent; copy && each < agent + count; each++) {
+    raise_to(&plane_of(copy, ORDERED)[each], time);
+    if ((each - thread_count) % QUEUES >= JOINT) raise_to(&plane_of(copy, EXECUTED)[each], time);
   }
-  adopt(t, learnt.result);
 }
 
 void learn_together(Thread *t, u32 agent, u32 time) {
-  learn(t, agent, time);
-  EACH_LANE(lane, t->warp->alive) adopt(t - t->is.lane + lane, t->clock);
-  t->warp->diverged = 0;
+  EACH_LANE(lane, t->warp->alive) learn(first_lane(t) + lane, agent, 1, time);
 }
 
 void join_lanes(Thread *first, u32 members) {
   Warp *warp = first->warp;
   if (warp->diverged || members != warp->alive) {
     Clock *clock = 0;
-    EACH_LANE(lane, members) publish(first + lane, &clock);
+    EACH_LANE(lane, members) publish(first + lane, &clock, ALL_PLANES);
     EACH_LANE(lane, members) adopt(first + lane, clock);
     drop(&clock);
   }
@@ -133,28 +207,39 @@ void join_lanes(Thread *first, u32 members) {
   }
 }
 
-void sim_fence_proxy(void) {
-  Thread *t = SELF;
-  if (!t->clock) return;
-  if (fenced.from != t->clock->serial) {
-    drop(&fenced.result);
-    fenced.from = t->clock->serial, fenced.result = fresh(t->clock);
-    join(fenced.result->times + agents, fenced.result->times, agents);
+Clock *common_clock(Thread *t) {
+  Warp *warp = t->warp;
+  if (warp->common || !t->clock) return warp->common;
+  Clock *previous = 0;
+  EACH_LANE(lane, warp->alive) {
+    Clock *own = first_lane(t)[lane].clock;
+    if (!previous) warp->common = share(own);
+    else if (own != previous) keep_least(changed(&warp->common, NARROWING, own->serial), own);
+    previous = own;
   }
-  adopt(t, fenced.result);
-  t->fenced = time_of(t), t->warp_fenced = t->warp->synchronised;
-  t->time = t->fenced + 1;
-  raise_to(&t->warp->latest, t->time);
+  return warp->common;
 }
 
-void sim_fence(void) { SELF->has_fenced = 1; }
-
-/* A relaxed write releases only what a fence has ordered, which is taken to be everything once there has been one. */
-void sim_release(const void *flag, int always) {
-  if (always || SELF->has_fenced) publish(SELF, &flags[(u64)flag / 4 % FLAGS]);
+Clock *common_knowledge(Thread *t) {
+  View view = {common_clock(t), t->agent, {0, t->warp->synchronised, ticks[queue_of(t, JOINT)]}};
+  Progress *least = &view.fenced[0];
+  least->lanes = least->joint = ~0u;
+  EACH_LANE(lane, t->warp->alive) {
+    const Progress *own = &first_lane(t)[lane].fenced[0];
+    if (own->lanes < least->lanes) least->lanes = own->lanes;
+    if (own->joint < least->joint) least->joint = own->joint;
+  }
+  Clock *clock = 0;
+  add_view(&view, &clock, ALL_PLANES);
+  return clock;
 }
 
-void sim_acquire(const void *flag) { acquire(SELF, flags[(u64)flag / 4 % FLAGS]); }
+int runs_after(Thread *t, u32 agent, u32 time) {
+  if (!t->clock || agent == queue_of(t, JOINT) || plane_of(t->clock, EXECUTED)[agent] >= time) return 1;
+  for (Thread *lane = first_lane(t); lane < first_lane(t) + 32; lane++)
+    if (plane_of(lane->clock, EXECUTED)[agent] >= time) return 1;
+  return 0;
+}
 
 void close_group(Groups *groups, u32 time) { groups->times[groups->count++ % GROUPS_KEPT] = time; }
 

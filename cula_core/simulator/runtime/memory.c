@@ -1,4 +1,5 @@
 /* The state spaces. A generic or global address is a host address; the others are offsets. */
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -6,8 +7,9 @@
 
 enum { PAGE = 4096 };
 
-/* `pages` holds a copy of each page of the region, from before the launch first touched it. */
-typedef struct { u64 start, size; u8 **pages; } Region;
+/* Copies of a page that the launch has touched: from before that, and, once it is run again, from its first end. */
+typedef struct { u8 *before, *after; } Page;
+typedef struct { u64 start, size; Page *pages; } Region;
 
 _Alignas(4096) u8 sim_shared_window[MAX_BLOCKS << RANK_SHIFT];
 static Region *regions, latest;
@@ -15,40 +17,49 @@ static u32 region_count;
 
 static void poison_shared(void) {
   for (u32 rank = 0, noise = 1; rank < sim_blocks; rank++) {
-    u8 *shared = memset(sim_shared_window + (rank << RANK_SHIFT), 255, sim_launch.shared_end);
-    for (u32 i = 0; sim_launch.replays && i < sim_launch.shared_end; i++) shared[i] = (noise = noise * 1664525 + 1013904223) >> 24;
+    u8 *shared = memset(sim_shared_window + (rank << RANK_SHIFT), sim_launch.replays ? 0 : 255, sim_launch.shared_end);
+    for (u32 i = 0; sim_launch.replays == ON_NOISE && i < sim_launch.shared_end; i++) shared[i] = (noise = noise * 1664525 + 1013904223) >> 24;
   }
 }
 AT_CLUSTER_START(poison_shared);
 
 void sim_allow(void *start, u64 size) {
   regions = realloc(regions, ++region_count * sizeof *regions);
-  regions[region_count - 1] = (Region){(u64)start, size, calloc(size / PAGE + 1, sizeof(u8 *))};
+  regions[region_count - 1] = (Region){(u64)start, size, calloc(size / PAGE + 1, sizeof(Page))};
 }
 
 #define EACH_COPY(region, page) \
   for (Region *region = regions; region < regions + region_count; region++) \
     for (u64 page = 0; page * PAGE < region->size; page++) \
-      if (region->pages[page])
+      if (region->pages[page].before)
 
 static u8 *page_at(const Region *region, u64 page) { return (u8 *)region->start + page * PAGE; }
 static u64 page_size(const Region *region, u64 page) { return region->size - page * PAGE < PAGE ? region->size - page * PAGE : PAGE; }
 
-/* Exchanges global memory with its copy. Returns whether the two differ. */
-int sim_exchange_memory(void) {
+static u8 *copy_page(const Region *region, u64 page) { return memcpy(malloc(PAGE), page_at(region, page), page_size(region, page)); }
+
+/* Gives global memory the contents that the launch found. */
+void sim_rewind_memory(void) {
+  EACH_COPY(region, page) {
+    Page *copies = &region->pages[page];
+    copies->after = copies->after ?: copy_page(region, page);
+    memcpy(page_at(region, page), copies->before, page_size(region, page));
+  }
+}
+
+/* Gives it those that the launch's first run left. Returns whether they differ from the latest run's. */
+int sim_restore_memory(void) {
   int differs = 0;
   EACH_COPY(region, page) {
-    u8 now[PAGE];
-    u64 size = page_size(region, page);
-    if (!memcmp(page_at(region, page), region->pages[page], size)) continue;
-    memcpy(now, page_at(region, page), size), memcpy(page_at(region, page), region->pages[page], size);
-    memcpy(region->pages[page], now, size), differs = 1;
+    const u8 *first = region->pages[page].after ?: region->pages[page].before;
+    if (!memcmp(page_at(region, page), first, page_size(region, page))) continue;
+    memcpy(page_at(region, page), first, page_size(region, page)), differs = 1;
   }
   return differs;
 }
 
 void sim_forget_memory(void) {
-  EACH_COPY(region, page) free(region->pages[page]);
+  EACH_COPY(region, page) free(region->pages[page].before), free(region->pages[page].after);
   while (region_count) free(regions[--region_count].pages);
   latest = (Region){0};
 }
@@ -100,10 +111,22 @@ void *sim_param(u64 address, u64 size, u32 alignment) {
   return within("parameter", sim_launch.parameters, 0, sim_launch.parameter_size, address, size, alignment);
 }
 
-_Noreturn static void report_stray(u64 address, u64 size) {
+static Region region_below(u64 address) {
   Region below = {0};
   for (Region *each = regions; each < regions + region_count; each++)
     if (each->start <= address && each->start > below.start) below = *each;
+  return below;
+}
+
+const char *describe_global(u64 address) {
+  static char text[96];
+  Region region = region_below(address);
+  sprintf(text, "byte %lu of a storage of %lu bytes in global memory", address - region.start, region.size);
+  return text;
+}
+
+_Noreturn static void report_stray(u64 address, u64 size) {
+  Region below = region_below(address);
   fail(OUT_OF_BOUNDS, "%lu bytes at the global address %#lx are out of bounds of every live tensor; the nearest storage below "
        "has %lu bytes, and this is its byte %lu.", size, address, below.size, address - below.start);
 }
@@ -113,7 +136,7 @@ void *sim_global(u64 address, u64 size, u32 alignment) {
     if (!i) report_stray(address, size);
   check_alignment("global", address, alignment);
   for (u64 page = (address - latest.start) / PAGE; page * PAGE < address - latest.start + size; page++)
-    if (!latest.pages[page]) latest.pages[page] = memcpy(malloc(PAGE), page_at(&latest, page), page_size(&latest, page));
+    if (!latest.pages[page].before) latest.pages[page].before = copy_page(&latest, page);
   return (void *)address;
 }
 

@@ -8,15 +8,17 @@
 enum { MAX_HAZARDS = 24, TEXT = 4096 };
 
 struct { u32 kind, line, other; char text[TEXT]; } sim_findings[MAX_HAZARDS + 1];
-u32 sim_finding_count;
+PER_LAUNCH u32 sim_finding_count;
 
 int is_news(Finding kind, u32 other) {
-  const u32 *places = sim_launch.places;
+  const u32 *places = sim_launch.places, *waived = sim_launch.waived;
+  if (!((sim_launch.checked & ~waived[sim_line] & ~waived[other]) >> kind & 1)) return kind == TIME_LIMIT;
   for (u32 i = 0, here = places[sim_line], there = places[other]; i < sim_finding_count; i++) {
     u32 first = places[sim_findings[i].line], second = places[sim_findings[i].other];
     if (sim_findings[i].kind == kind && ((first == here && second == there) || (first == there && second == here))) return 0;
   }
-  return kind >= OUT_OF_BOUNDS || (sim_launch.checked >> kind & 1 && sim_finding_count < MAX_HAZARDS);
+  /* Suspects must leave room for what is certain. */
+  return sim_finding_count < (kind == SUSPECT_READ ? MAX_HAZARDS / 2 : MAX_HAZARDS);
 }
 
 static void record(Finding kind, u32 other, const char *prefix, const char *format, va_list arguments) {
@@ -52,18 +54,21 @@ void sim_fail(const char *format, ...) {
   record_fatal(MISUSE, format, arguments);
 }
 
-const char *name_of(u32 agent) {
+const char *name_in(u32 cluster, u32 agent) {
   static char names[4][96];
   static u32 turn;
   char *name = names[turn++ % 4];
-  u32 queued = agent - sim_blocks * block_size;
-  if (agent >= mbarrier_agent(0, 0)) return "an asynchronous copy";
-  const Identity *is = &threads[agent < sim_blocks * block_size ? agent : queued / QUEUES * 32].is;
-  int used = agent < sim_blocks * block_size ? sprintf(name, "thread %u", agent % block_size)
-                                             : sprintf(name, "asynchronous work of warp %u", is->warp);
-  sprintf(name + used, " of block (%u, %u, %u)", is->block[0], is->block[1], is->block[2]);
+  u32 block[3], is_copy = agent >= mbarrier_agent(0, 0), first = warp_start(agent), warp = first % block_size / 32;
+  int used = is_copy                                    ? sprintf(name, "an asynchronous copy")
+             : agent < thread_count                     ? sprintf(name, "thread %u", agent % block_size)
+             : (agent - thread_count) % QUEUES == JOINT ? sprintf(name, "warp %u", warp)
+                                                        : sprintf(name, "asynchronous work of warp %u", warp);
+  locate_block(cluster, is_copy ? (agent - mbarrier_agent(0, 0)) / MBARRIER_AGENTS : first / block_size, block);
+  sprintf(name + used, " of block (%u, %u, %u)", block[0], block[1], block[2]);
   return name;
 }
+
+const char *name_of(u32 agent) { return name_in(this_cluster, agent); }
 
 /* The device's `vprintf`: each argument lies at its own alignment, and floats come as doubles. */
 u32 sim_print(const char *format, const u8 *arguments) {

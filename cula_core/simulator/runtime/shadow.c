@@ -1,263 +1,348 @@
-/* The accesses to shared and tensor memory that a later one must follow, and the check that it does.
- *
- * A cell is 16 bytes of shared memory, or 16 lanes of one column of tensor memory. Its parts are those bytes or lanes. */
-#include <immintrin.h>
+/* The check that an access follows those that it conflicts with. */
 #include <stdio.h>
-#include <stdlib.h>
 
-#include "machine.h"
+#include "shadow.h"
 
-enum { SHARED_CELLS = SHARED_CAPACITY / 16, TMEM_CELLS = LANES / 16 * COLUMNS };
+enum { TMEM_CELLS = LANES / 16 * COLUMNS };
 
-typedef struct { u32 time, lanes, line : 24, flags : 8; u16 group, parts; } Access;
-typedef struct { Access *items; u32 count, capacity; } Accesses;
-typedef struct { Accesses writes, reads; } Cell;
+PER_CLUSTER static Cell *shared_cells[MAX_BLOCKS], *tmem_cells_of[MAX_BLOCKS];
 
-static Cell cells[MAX_BLOCKS][SHARED_CELLS + TMEM_CELLS];
-static u32 uses_tmem;
-/* For each block, each agent's latest access from another block. */
-static struct { u32 time, line; } *visits;
+static u32 shared_cell_count(void) { return (sim_launch.shared_end + 15) / 16; }
 
-static void forget(Cell *cell, u32 count) {
-  for (; count--; cell++) cell->writes.count = cell->reads.count = 0;
+static void start(void) {
+  for (u32 rank = 0; sim_launch.checked && rank < sim_blocks; rank++)
+    shared_cells[rank] = allocate(&cluster_arena, shared_cell_count() * sizeof(Cell));
 }
-
-static void clear(void) {
-  if (!sim_launch.checked) return;
-  for (u32 rank = 0; rank < sim_blocks; rank++) forget(cells[rank], (sim_launch.shared_end + 15) / 16);
-  EACH_LANE(rank, uses_tmem) forget(cells[rank] + SHARED_CELLS, TMEM_CELLS);
-  free(visits);
-  uses_tmem = 0, visits = calloc(sim_blocks * agents, sizeof *visits);
-}
-AT_CLUSTER_START(clear);
+AT_CLUSTER_START(start);
 
 /* Those of `lanes` whose time in `times` has not reached `time`. */
 static inline u32 behind(const u32 *times, u32 lanes, u32 time) {
+  typedef u32 Times __attribute__((vector_size(32)));
+  typedef f32 Signs __attribute__((vector_size(32)));
   if (!(lanes & (lanes - 1))) return lanes && times[__builtin_ctz(lanes)] < time ? lanes : 0;
-  u32 reached = 0;
-  for (int i = 0; i < 32; i += 8) {
-    __m256i known = _mm256_load_si256((const __m256i *)(times + i));
-    __m256i enough = _mm256_cmpeq_epi32(_mm256_max_epu32(known, _mm256_set1_epi32(time)), known);
-    reached |= (u32)_mm256_movemask_ps((__m256)enough) << i;
-  }
-  return lanes & ~reached;
+  u32 late = 0;
+  for (int i = 0; i < 4; i++) late |= (u32)__builtin_ia32_movmskps256((Signs)(((const Times *)times)[i] < time)) << 8 * i;
+  return lanes & late;
 }
 
-/* The lanes of `earlier` that the actor is not known to follow. */
-static inline u32 unordered(const Actor *actor, const Access *earlier) {
+static u32 behind_past(const Past *past, const Access *earlier, u32 lanes, Plane plane) {
+  const u32 *times = times_in(past, earlier->cluster);
+  return times ? behind(times + plane * agents + earlier->group, lanes, earlier->time) : lanes;
+}
+
+static inline u32 unordered_in(Plane plane, const Actor *actor, const Access *earlier) {
   u32 lanes = earlier->lanes;
-  if (earlier->group == actor->group && earlier->time != PENDING) {
+  if (earlier->cluster != this_cluster) return behind_past(actor->clock->past, earlier, lanes, plane);
+  if (earlier->group == actor->home && earlier->time != PENDING) {
     if (earlier->time <= actor->synchronised) return 0;
-    lanes &= ~actor->follows;
-  }
-  lanes = behind(actor->clock->times + earlier->group, lanes, earlier->time);
-  if (lanes && actor->flags & earlier->flags & PIPELINED)
-    lanes = behind(actor->clock->times + agents + earlier->group, lanes, earlier->time);
+    lanes &= ~actor->own;
+  } else if (earlier->group == actor->queues) lanes &= ~actor->follows;
+  const u32 *times = plane_of(actor->clock, plane) + earlier->group;
+  lanes = behind(times, lanes, earlier->time);
+  if (lanes && actor->flags & earlier->flags & PIPELINED) lanes = behind(times, lanes << TENSOR_ISSUES, earlier->time) >> TENSOR_ISSUES;
   return lanes;
+}
+
+/* Only a thread's write needs a scope. A read that has its value, and asynchronous work that is over, are so for all. */
+static inline Plane plane_needed(const Access *earlier) {
+  if (!(earlier->flags & WRITE) || (earlier->flags & ASYNC && earlier->group >= thread_count)) return ORDERED;
+  return earlier->flags & SIGNALLED ? EXECUTED : VISIBLE;
+}
+
+static inline u32 unordered(const Actor *actor, const Access *earlier) { return unordered_in(plane_needed(earlier), actor, earlier); }
+
+u32 unfollowed(const Actor *actor, const Access *earlier) { return unordered(actor, earlier); }
+
+u32 unfenced(const Actor *actor, const Access *earlier, Plane plane) {
+  if (earlier->cluster == this_cluster) return behind(plane_of(actor->clock, plane) + earlier->group, earlier->lanes, earlier->time);
+  u32 lanes = behind_past(actor->clock->past, earlier, earlier->lanes, plane);
+  return behind_past(actor->clock->fenced_pasts[plane - SHARED_FENCED], earlier, lanes, ORDERED);
+}
+
+u32 rank_of_access(const Access *access) { return warp_start(access->group + __builtin_ctz(access->lanes)) / block_size; }
+
+/* Whether both are strong, and the scope of each includes the other. */
+static inline int are_morally_strong(u32 mode, const Access *earlier) {
+  if (!(mode & earlier->flags & STRONG)) return 0;
+  u32 scope = scope_of(mode) < scope_of(earlier->flags) ? scope_of(mode) : scope_of(earlier->flags);
+  if (scope == scope_of(SCOPE_GPU)) return 1;
+  if (earlier->cluster != this_cluster) return 0;
+  return scope == scope_of(SCOPE_CLUSTER) || sim_blocks == 1 || rank_of_access(earlier) == sim_thread->rank;
 }
 
 static const char *place_of(const Cell *cell, u32 parts) {
   static char text[96];
-  u32 index = (cell - cells[0]) % (SHARED_CELLS + TMEM_CELLS), part = __builtin_ctz(parts), in_tmem = index - SHARED_CELLS;
-  int used = index < SHARED_CELLS ? sprintf(text, "byte %u of shared memory", 16 * index + part - SHARED_START)
-                                  : sprintf(text, "lane %u, column %u of tensor memory", in_tmem / COLUMNS * 16 + part, in_tmem % COLUMNS);
-  if (sim_blocks > 1) sprintf(text + used, " in the block of rank %lu", (cell - cells[0]) / (SHARED_CELLS + TMEM_CELLS));
-  return text;
+  u32 part = __builtin_ctz(parts);
+  for (u32 rank = 0; rank < sim_blocks; rank++) {
+    u64 index = ((u64)cell - (u64)shared_cells[rank]) / sizeof *cell, in_tmem = ((u64)cell - (u64)tmem_cells_of[rank]) / sizeof *cell;
+    if (index >= shared_cell_count() && in_tmem >= TMEM_CELLS) continue;
+    int used = in_tmem >= TMEM_CELLS ? sprintf(text, "byte %lu of shared memory", 16 * index + part - SHARED_START)
+                                     : sprintf(text, "lane %lu, column %lu of tensor memory", in_tmem / COLUMNS * 16 + part, in_tmem % COLUMNS);
+    if (sim_blocks > 1) sprintf(text + used, " in the block of rank %u", rank);
+    return text;
+  }
+  return describe_global((u64)opened_address() + part);
 }
 
-__attribute__((cold)) static void conflict(Finding kind, const Actor *actor, u32 mode, const Cell *cell, u32 parts,
-                                           const Access *earlier, u32 lanes) {
-  static const char *causes[] = {
-      [RACE] = "nothing orders two accesses to %s. Put a barrier between them.",
-      [PROXY_FENCE] = "no fence.proxy.async lies between a thread's access to %s and that of the async proxy. "
-                      "Put one after the first, before the barrier that hands the buffer over.",
-      [REUSE] = "%s is overwritten while an asynchronous reader may still need it. Wait for the reader first.",
-      [EARLY_READ] = "%s is read while an asynchronous write may still be under way. Wait for the write first.",
-  };
+static const char *cause_of(Finding kind, const Actor *actor, u32 mode, const Access *earlier) {
+  int is_relaxed = !unordered_in(EXECUTED, actor, earlier), is_global = mode & IN_GLOBAL;
+  if (kind == PROXY_FENCE)
+    return is_global ? "no fence.proxy.async that covers global memory lies between a thread's write to %s and the access of "
+                       "the async proxy. Put one after the write."
+                     : "no fence.proxy.async lies between a thread's access to %s and that of the async proxy. "
+                       "Put one after the first, before the barrier that hands the buffer over.";
+  if (kind == SCOPE)
+    return mode & earlier->flags & STRONG ? "two strong accesses to %s have a scope that leaves the other out. Widen both."
+                                          : "what orders two accesses to %s has too narrow a scope. Release and acquire at the cluster's.";
+  if (is_relaxed)
+    return "only a relaxed signal lies between two accesses to %s. Release and acquire, or put a fence on each side: "
+           "fence.mbarrier_init serves an mbarrier's initialisation, and tcgen05.fence tensor memory.";
+  if (kind == REUSE) return "%s is overwritten while an asynchronous reader may still need it. Wait for the reader first.";
+  if (kind == EARLY_READ) return "%s is read while an asynchronous write may still be under way. Wait for the write first.";
+  return earlier->cluster == this_cluster ? "nothing orders two accesses to %s. Put a barrier between them."
+                                          : "nothing orders two blocks' accesses to %s. Release and acquire a flag between them, "
+                                            "at the scope `gpu`.";
+}
+
+__attribute__((cold)) static void tell(Finding kind, const Actor *actor, u32 mode, const Cell *cell, u32 parts,
+                                       const Access *earlier, u32 lanes) {
   if (!is_news(kind, earlier->line)) return;
-  char cause[320];
-  snprintf(cause, sizeof cause, causes[kind], place_of(cell, parts & earlier->parts));
-  report(kind, earlier->line, "%s\n%s %s at @%u\n%s %s at @%u", cause, name_of(earlier->group + __builtin_ctz(lanes)),
-         earlier->flags & WRITE ? "writes" : "reads", earlier->line, name_of(actor->group + __builtin_ctz(actor->lanes)),
+  char cause[400];
+  snprintf(cause, sizeof cause, cause_of(kind, actor, mode, earlier), place_of(cell, parts & earlier->parts));
+  report(kind, earlier->line, "%s\n%s %s at @%u\n%s %s at @%u", cause, name_in(earlier->cluster, earlier->group + __builtin_ctz(lanes)),
+         earlier->flags & WRITE ? "writes" : "reads", earlier->line, name_of(agent_acting(actor)),
          mode & WRITE ? "writes" : "reads", sim_line);
 }
 
 /* Whether the actor follows another write of the same value as `write`. No other writes overlap. */
 static int follows_twin(const Actor *actor, const Cell *cell, const Access *write, u32 parts) {
   parts &= write->parts;
-  for (const Access *each = cell->writes.items; each < cell->writes.items + cell->writes.count; each++)
-    if (each->line == write->line && !(each->flags & ATOMIC) && unordered(actor, each) != each->lanes) parts &= ~each->parts;
+  EACH_ACCESS(each, &cell->writes)
+    if (each->line == write->line && !(each->flags & STRONG) && unordered(actor, each) != each->lanes) parts &= ~each->parts;
   return !parts;
 }
 
-static inline void check(const Actor *actor, u32 mode, const Cell *cell, u32 parts, const Access *earlier) {
-  if (mode & earlier->flags & ATOMIC) return;
+/* Whatever follows a thread's look at a flag follows the writes that made its value. */
+static int follows_observer(const Actor *actor, const Accesses *list, u32 parts) {
+  EACH_ACCESS(each, list)
+    if (each->flags & OBSERVES && each->parts & parts && unordered(actor, each) != each->lanes) return 1;
+  return 0;
+}
+
+__attribute__((noinline)) static void conflict(const Actor *actor, u32 mode, const Cell *cell, u32 parts, const Access *earlier, u32 lanes) {
+  if (!(mode & WRITE) && follows_twin(actor, cell, earlier, parts)) return;
+  u32 both = parts & earlier->parts;
+  if (earlier->flags & OBSERVED && (follows_observer(actor, &cell->writes, both) || follows_observer(actor, &cell->reads, both))) return;
+  Finding kind = !(earlier->flags & ASYNC) || mode & earlier->flags & WRITE ? RACE : mode & WRITE ? REUSE : EARLY_READ;
+  if (mode & earlier->flags & STRONG || !unordered_in(ORDERED, actor, earlier)) kind = SCOPE;
+  tell(kind, actor, mode, cell, parts, earlier, lanes);
+}
+
+/* In global memory only a write needs a proxy fence after it. */
+__attribute__((always_inline)) static inline void check(const Actor *actor, u32 mode, const Cell *cell, u32 parts, const Access *earlier) {
+  if (are_morally_strong(mode, earlier)) return;
   u32 lanes = unordered(actor, earlier);
-  if (lanes) {
-    if (!(mode & WRITE) && follows_twin(actor, cell, earlier, parts)) return;
-    Finding kind = !(earlier->flags & ASYNC) || mode & earlier->flags & WRITE ? RACE : mode & WRITE ? REUSE : EARLY_READ;
-    conflict(kind, actor, mode, cell, parts, earlier, lanes);
-  } else if (mode & ~earlier->flags & ASYNC_PROXY) {
-    lanes = behind(actor->clock->times + agents + earlier->group, earlier->lanes, earlier->time);
-    if (lanes) conflict(PROXY_FENCE, actor, mode, cell, parts, earlier, lanes);
+  if (lanes) conflict(actor, mode, cell, parts, earlier, lanes);
+  else if (mode & ~earlier->flags & ASYNC_PROXY && (!(mode & IN_GLOBAL) || earlier->flags & WRITE)) {
+    lanes = unfenced(actor, earlier, mode & IN_GLOBAL ? GLOBAL_FENCED : SHARED_FENCED);
+    if (lanes) tell(PROXY_FENCE, actor, mode, cell, parts, earlier, lanes);
   }
 }
 
-static inline void append(Accesses *list, const Actor *actor, u32 parts, u32 mode) {
-  if (list->count == list->capacity)
-    list->items = realloc(list->items, (list->capacity = list->capacity ? 2 * list->capacity : 2) * sizeof(Access));
-  list->items[list->count++] = (Access){actor->time, actor->lanes, sim_line, mode, actor->group, parts};
+void reserve(Accesses *list, u32 count) {
+  if (count <= list->capacity) return;
+  list->capacity = 2 * count + 1;
+  list->items = memcpy(allocate(&cluster_arena, list->capacity * sizeof(Access)), list->items, list->count * sizeof(Access));
 }
 
-/* Adds an access that does not conflict with the list's, in place of the actor's own that it stands for. */
-static inline void join(Accesses *list, const Actor *actor, u32 parts, u32 mode) {
+static inline void append(Accesses *list, Access access) {
+  if (list->count == list->capacity) reserve(list, list->count + 1);
+  list->items[list->count++] = access;
+}
+
+/* Adds an access that does not conflict with the list's, in place of those of its own lanes that it stands for, and
+ * of its whole group's up to `synchronised`. */
+__attribute__((always_inline)) static inline void join(Accesses *list, Access access, u32 synchronised) {
   Access *same = 0;
-  for (Access *each = list->items; each < list->items + list->count; each++) {
-    if (each->group != actor->group || each->parts & ~parts || each->flags != (u8)mode) continue;
-    if (each->time == actor->time && each->parts == parts && each->line == sim_line) same = each;
-    else if (each->time <= actor->synchronised || !(each->lanes &= ~actor->lanes)) *each-- = list->items[--list->count];
+  EACH_ACCESS(each, list) {
+    if (each->group != access.group || each->parts & ~access.parts) continue;
+    if ((each->flags ^ access.flags) & ~OBSERVED || each->cluster != access.cluster) continue;
+    if (each->time == access.time && each->parts == access.parts && each->line == access.line && each->flags == access.flags) same = each;
+    else if (each->time == PENDING && access.time != PENDING) continue;
+    else if (each->time <= synchronised || !(each->lanes &= ~access.lanes)) *each-- = list->items[--list->count];
   }
-  if (same) same->lanes |= actor->lanes;
-  else append(list, actor, parts, mode);
+  if (same) same->lanes |= access.lanes;
+  else append(list, access);
 }
 
-/* Checks a write against the list, and takes from the list what the write stands for from now on. */
-static inline void overwrite(Accesses *list, const Actor *actor, Cell *cell, u32 parts, u32 mode) {
-  for (Access *each = list->items; each < list->items + list->count; each++) {
-    if (!(each->parts & parts)) continue;
-    check(actor, mode, cell, parts, each);
-    if (!(mode & ATOMIC) && !(each->parts &= ~parts)) *each-- = list->items[--list->count];
-  }
+__attribute__((always_inline)) static inline void join_actor(Accesses *list, const Actor *actor, u32 parts, u32 mode) {
+  join(list, access_by(actor, parts, mode), actor->group == actor->home ? actor->synchronised : 0);
+}
+
+/* A fence that acquired a tensor map conflicts with nothing, and any write undoes it. */
+static inline int is_fence(const Access *access) { return (access->flags & (MAP | WRITE)) == MAP; }
+
+static inline void check_all(const Accesses *list, const Actor *actor, const Cell *cell, u32 parts, u32 mode) {
+  EACH_ACCESS(each, list)
+    if (each->parts & parts && !is_fence(each)) check(actor, mode, cell, parts, each);
+}
+
+/* Takes from the list what a write stands for from now on. */
+static inline void erase(Accesses *list, u32 parts) {
+  EACH_ACCESS(each, list)
+    if (!(each->parts &= ~parts)) *each-- = list->items[--list->count];
 }
 
 /* Threads may store the same value by the same instruction in any order. */
 static int is_twin(const Actor *actor, const Cell *cell, u32 parts) {
-  for (const Access *each = cell->writes.items; each < cell->writes.items + cell->writes.count; each++)
+  EACH_ACCESS(each, &cell->writes)
     if (each->line == sim_line && each->parts == parts && unordered(actor, each)) return 1;
   return 0;
 }
 
-/* Checks a read against the writes. Returns the parts that nothing has written. */
+/* Checks an access against the writes. Returns the parts that nothing has written. */
 static inline u32 follow_writes(const Actor *actor, const Cell *cell, u32 parts, u32 mode) {
   u32 unwritten = parts;
-  for (const Access *each = cell->writes.items; each < cell->writes.items + cell->writes.count; each++)
+  EACH_ACCESS(each, &cell->writes)
     if (each->parts & parts) unwritten &= ~each->parts, check(actor, mode, cell, parts, each);
   return unwritten;
 }
 
-static inline u32 touch_cell(const Actor *actor, Cell *cell, u32 parts, u32 mode) {
-  if (!(mode & WRITE)) {
-    u32 unwritten = follow_writes(actor, cell, parts, mode);
-    join(&cell->reads, actor, parts, mode);
-    return unwritten;
-  }
-  if (mode & SAME_VALUE && is_twin(actor, cell, parts)) return join(&cell->writes, actor, parts, mode & ~SAME_VALUE), 0;
-  mode &= ~SAME_VALUE;
-  overwrite(&cell->writes, actor, cell, parts, mode);
-  overwrite(&cell->reads, actor, cell, parts, mode);
-  (mode & ATOMIC ? join : append)(&cell->writes, actor, parts, mode);
+static void observe(Cell *cell, u32 parts, u32 mode) {
+  EACH_ACCESS(each, &cell->writes)
+    if (each->parts & parts && are_morally_strong(mode, each)) each->flags |= OBSERVED;
+}
+
+__attribute__((always_inline)) static inline u32 touch_cell(const Actor *actor, Cell *cell, u32 parts, u32 mode) {
+  if (mode & SAME_VALUE && is_twin(actor, cell, parts)) return join_actor(&cell->writes, actor, parts, mode), 0;
+  u32 unwritten = follow_writes(actor, cell, parts, mode);
+  if (mode & OBSERVES) observe(cell, parts, mode);
+  if (!(mode & WRITE)) return join_actor(&cell->reads, actor, parts, mode), unwritten;
+  check_all(&cell->reads, actor, cell, parts, mode);
+  if (mode & STRONG) return join_actor(&cell->writes, actor, parts, mode | (unwritten && !(mode & IN_GLOBAL) ? FIRST : 0)), 0;
+  erase(&cell->writes, parts), erase(&cell->reads, parts);
+  append(&cell->writes, access_by(actor, parts, mode));
   return 0;
 }
 
-static inline Cell *cell_of(const void *shared) { return &cells[rank_of(shared)][offset_of(shared) / 16]; }
-static inline u32 parts_of(const void *shared, u32 size) { return ((1u << size) - 1) << offset_of(shared) % 16; }
+u32 access_cell(const Actor *actor, Cell *cell, u32 parts, u32 mode) { return touch_cell(actor, cell, parts, mode); }
 
-void touch(const Actor *actor, const void *shared, u32 size, u32 mode) {
+void join_read(const Actor *actor, Cell *cell, u32 mode) { join_actor(&cell->reads, actor, 0xffff, mode); }
+
+static inline Cell *cell_of(const void *shared) { return &shared_cells[rank_of(shared)][offset_of(shared) / 16]; }
+static Cell *open_cell(const void *address) { return is_shared(address) ? cell_of(address) : open_global(address); }
+
+void touch(const Actor *actor, const void *address, u32 size, u32 mode) {
   if (!actor->clock) return;
-  if (rank_of(shared) != sim_thread->rank) visit(actor, rank_of(shared));
-  Cell *cell = cell_of(shared);
-  for (u32 parts = parts_of(shared, size < 16 ? size : 16), count = (size + 15) / 16; count--; cell++) {
+  if (!is_shared(address)) return is_global(address) ? touch_global(actor, address, size, mode | actor->flags) : (void)0;
+  if (rank_of(address) != sim_thread->rank) visit(actor, rank_of(address));
+  Cell *cell = cell_of(address);
+  for (u32 parts = parts_of(address, size), count = (size + 15) / 16; count--; cell++) {
     u32 unwritten = touch_cell(actor, cell, parts, mode | actor->flags);
-    if (unwritten && is_news(UNINITIALISED, 0))
-      report(UNINITIALISED, 0, "%s is read before anything has written it.\n%s reads at @%u", place_of(cell, unwritten),
-             name_of(actor->group + __builtin_ctz(actor->lanes)), sim_line);
+    if (unwritten && is_news(SUSPECT_READ, 0))
+      report(SUSPECT_READ, 0, "%s is read before anything has written it.\n%s reads at @%u", place_of(cell, unwritten),
+             name_of(agent_acting(actor)), sim_line);
   }
 }
 
 void touch_tmem(const Actor *actor, u32 rank, u32 first_lane, u32 lanes, u32 column, u32 columns, u32 mode) {
   if (!actor->clock) return;
-  uses_tmem |= 1 << rank;
+  Cell *cells = tmem_cells_of[rank] = tmem_cells_of[rank] ?: allocate(&cluster_arena, TMEM_CELLS * sizeof *cells);
   mode |= actor->flags & ~ASYNC_PROXY;
   for (u32 lane = first_lane, end = lane + lanes; lane < end; lane = (lane | 15) + 1) {
     u32 parts = ((1u << (end - lane < 16 ? end - lane : 16)) - 1) << lane % 16 & 0xffff;
-    Cell *cell = &cells[rank][SHARED_CELLS + lane / 16 * COLUMNS + column];
-    for (u32 i = 0; i < columns; i++) touch_cell(actor, cell + i, parts, mode);
+    Cell *cell = &cells[lane / 16 * COLUMNS + column];
+    for (u32 i = 0; i < columns; i++) touch_cell(actor, cell + i, parts, mode & ~(SAME_VALUE | OBSERVES | STRONG));
   }
 }
 
-void check_written(const void *shared) {
+void check_written(const void *barrier) {
   Actor actor = thread_actor();
-  if (actor.clock) follow_writes(&actor, cell_of(shared), parts_of(shared, 8), READ);
+  if (actor.clock) follow_writes(&actor, cell_of(barrier), parts_of(barrier, 8), READ);
 }
 
-void settle(const void *shared, u32 size, u32 agent, u32 time) {
-  if (!SELF->clock) return;
-  Accesses *writes = &cell_of(shared)->writes;
-  for (Access *each = writes->items; each < writes->items + writes->count; each++) {
-    u32 lane = 1u << sim_thread->lane;
+void release_init(const void *barrier) {
+  Actor actor = thread_actor();
+  EACH_ACCESS(each, &cell_of(barrier)->writes)
+    if (each->parts & parts_of(barrier, 8) && unordered(&actor, each) != each->lanes) each->flags |= SIGNALLED;
+}
+
+/* A read of what nothing at all has written is left to `touch`, since its value may be discarded. */
+void check_initialised(const Actor *actor, const void *shared, u32 size, u32 mode) {
+  if (!actor->clock) return;
+  for (Cell *cell = cell_of(shared); cell < cell_of(shared) + (size + 15) / 16; cell++) {
+    u32 unknown = parts_of(shared, size), unwritten = unknown;
+    EACH_ACCESS(each, &cell->writes) {
+      unwritten &= ~each->parts;
+      if (!(each->flags & STRONG) || unordered(actor, each) != each->lanes) unknown &= ~each->parts;
+    }
+    if (!(mode & UPDATES)) unknown &= ~unwritten;
+    if (unknown && is_news(UNINITIALISED, 0))
+      report(UNINITIALISED, 0, "%s is %s, and may hold anything: no write is known to come first. Give it a value, and pass "
+             "a barrier.\n%s reads at @%u", place_of(cell, unknown), mode & UPDATES ? "changed by an atomic" : "read as a flag",
+             name_of(agent_acting(actor)), sim_line);
+  }
+}
+
+int is_strongly_written(const void *address) {
+  Cell *cell = open_cell(address);
+  EACH_ACCESS(each, &cell->writes)
+    if (each->flags & STRONG && each->parts & parts_of(address, 1)) return 1;
+  return 0;
+}
+
+void settle(const void *address, u32 size, u32 mode, u32 agent, u32 time) {
+  Cell *cell = open_cell(address);
+  Accesses *list = mode & WRITE ? &cell->writes : &cell->reads;
+  u32 lane = 1u << sim_thread->lane;
+  EACH_ACCESS(each, list) {
     if (each->time != PENDING || each->group != (SELF->agent & ~31) || !(each->lanes & lane)) continue;
-    if (each->parts & ~parts_of(shared, size)) continue;
+    if (each->cluster != this_cluster || each->parts & ~parts_of(address, size)) continue;
     Access settled = *each;
     settled.group = agent & ~31, settled.lanes = 1u << agent % 32, settled.time = time;
-    if (each->lanes &= ~lane) append(writes, &(Actor){0}, 0, 0), each = &writes->items[writes->count - 1];
-    *each = settled;
+    if (!(each->lanes &= ~lane)) *each = list->items[--list->count];
+    join(list, settled, 0);
+    if (!is_shared(address)) close_global();
     return;
   }
 }
 
 Actor thread_actor(void) {
   const Thread *t = SELF;
-  u32 lane = 1u << t->is.lane;
-  return (Actor){t->clock, t->agent & ~31, lane, time_of(t), 0, lane, t->warp->synchronised};
+  u32 home = t->agent & ~31, lane = 1u << t->is.lane, joint = queue_of(t, JOINT);
+  return (Actor){t->clock, home, lane, time_of(t), 0, home, t->warp->synchronised, lane, joint & ~31, 1u << joint % 32};
+}
+
+Actor warp_actor(Queue queue, u32 flags) {
+  Actor actor = thread_actor();
+  u32 agent = queue_of(SELF, queue);
+  actor.clock = common_clock(SELF), actor.own = 0, actor.flags = flags;
+  actor.group = agent & ~31, actor.lanes = 1u << agent % 32, actor.time = ++ticks[agent];
+  return actor;
 }
 
 Actor async_actor(Thread *t, u32 agent, u32 flags) {
   Actor actor = {0, agent & ~31, 1u << agent % 32, ++ticks[agent], flags | ASYNC};
-  publish(t, &actor.clock);
+  publish(t, &actor.clock, ALL_PLANES);
   return actor;
 }
 
 void *sim_access(void *pointer, u32 size, u32 mode) {
-  if (!is_shared(pointer)) return pointer;
+  SELF->has_worked = 1;
   Actor actor = thread_actor();
   touch(&actor, pointer, size, mode);
   return pointer;
 }
 
-/* The lanes have just met, and whoever learns of that from any of them learns of this access. */
 void *sim_warp_access(void *pointer, u32 size, u32 mode) {
-  Actor actor = thread_actor();
-  actor.lanes = 1, actor.time = actor.synchronised;
+  Actor actor = warp_actor(JOINT, 0);
   touch(&actor, pointer, size, mode);
   return pointer;
 }
 
-void sim_store(void *pointer, const void *values, u32 size, u32 mode) {
+void sim_store(void *pointer, const void *values, u32 size) {
   u32 same = SAME_VALUE;
   for (u32 i = 0; i < size && same; i++) same = ((u8 *)pointer)[i] == ((const u8 *)values)[i] ? same : 0;
-  memcpy(sim_access(pointer, size, mode | WRITE | same), values, size);
-}
-
-static void report_visit(u32 rank, u32 agent, u32 line, u32 exit_line) {
-  const u32 *block = threads[rank * block_size].is.block;
-  u32 running = sim_line;
-  sim_line = line;
-  if (is_news(EARLY_EXIT, 0))
-    report(EARLY_EXIT, 0, "block (%u, %u, %u) may exit while its shared memory is still in use. Wait for this access "
-           "before the block ends: by its group or mbarrier, or by a cluster barrier.\n%s uses it at @%u\nthe block ends at @%u",
-           block[0], block[1], block[2], name_of(agent), line, exit_line);
-  sim_line = running;
-}
-
-void visit(const Actor *actor, u32 rank) {
-  if (!actor->clock) return;
-  u32 agent = actor->group + __builtin_ctz(actor->lanes);
-  if (!alive[rank]) report_visit(rank, agent, sim_line, threads[rank * block_size].line);
-  visits[rank * agents + agent].time = actor->time, visits[rank * agents + agent].line = sim_line;
-}
-
-void check_visitors(const Clock *known) {
-  for (u32 agent = 0, rank = sim_thread->rank; known && agent < agents; agent++)
-    if (visits[rank * agents + agent].time > known->times[agent])
-      report_visit(rank, agent, visits[rank * agents + agent].line, SELF->line);
+  note_store();
+  memcpy(sim_access(pointer, size, WRITE | same), values, size);
 }

@@ -66,9 +66,12 @@ typedef struct {
   void (*kernel)(void);
   u8 *parameters;
   const u32 *places; /* for each line of the PTX, a number that the lines from one source line share */
+  const u32 *waived; /* for each line of the PTX, a bit for each kind of hazard that is not reported there */
   u32 grid[3], block[3], cluster[3], parameter_size, shared_end, dynamic_shared, stack_size, processors, reverse;
+  u32 registers; /* those that a thread starts with, or 0 if setmaxnreg has no effect */
+  u32 residents; /* the clusters that the card holds at once */
   u32 checked; /* a bit for each kind of hazard to look for */
-  u32 replays; /* shared memory starts as noise, and nothing is printed */
+  enum { FIRST_RUN, ON_NOISE, ON_ZEROS } replays; /* what shared memory starts as; a replay prints nothing */
 } Launch;
 
 /* Gets each lane's array of words, and the mask of the lanes that take part. */
@@ -77,7 +80,7 @@ typedef void Collective(u32 **lanes, u32 members);
 /* What a kernel may ask about the thread that runs it. `base` is the address of its block's shared memory. */
 typedef struct {
   u32 index[3], block[3], in_cluster[3], rank, base, lane, warp, local_size, barrier_total;
-  u32 arrived; /* the latest wgmma or tcgen05.ld whose results it is known to have */
+  u32 issued, arrived; /* its latest wgmma, and the latest wgmma or tcgen05.ld that it knows to be over */
   u8 *local;
 } Identity;
 
@@ -92,12 +95,25 @@ extern u64 sim_clock;
 void sim_collective(Collective *, u32 *words, u64 mask);
 void sim_poll(const void *flag);
 void sim_refuel(void);
+
+/* clusters.c */
 void sim_cancel_cluster(void *response, void *barrier, int multicast);
 
+/* The bits of an access's `mode`, and of a fence's or a barrier's `order`. shadow.h has the others. */
+enum {
+  READ = 0, WRITE = 1, STRONG = 2, SCOPE_CTA = 0, SCOPE_CLUSTER = 4, SCOPE_GPU = 8,
+  OBSERVES = 16, /* a strong access whose result is used */
+  UPDATES = 1 << 12, ACQUIRES = 1 << 13, RELEASES = 1 << 14,
+};
+
 /* barrier.c */
-u32 sim_barrier(u32 index, u32 count, int waits, u32 vote);
-void sim_cluster_arrive(void);
-void sim_cluster_wait(void);
+u32 sim_barrier(u32 index, u32 count, int waits, int aligned, u32 vote);
+void sim_warp_barrier(u32 mask);
+void sim_cluster_arrive(u32 order, int aligned);
+void sim_cluster_wait(int aligned);
+
+/* registers.c */
+void sim_set_registers(u32 count, int increases);
 
 /* memory.c. Each of these gives a host pointer to `size` bytes of a state space, or fails. */
 extern u8 sim_shared_window[];
@@ -109,29 +125,37 @@ void *sim_param(u64 address, u64 size, u32 alignment);
 void *sim_generic(u64 address, u64 size, u32 alignment);
 void sim_allow(void *start, u64 size);
 
-/* clocks.c */
-void sim_fence(void);
-void sim_fence_proxy(void);
-void sim_release(const void *flag, int always);
-void sim_acquire(const void *flag);
+/* fences.c. `proxies` has a bit for each kind of memory that the fence hands to the async proxy. */
+enum { FENCE_SHARED = 1, FENCE_GLOBAL = 2, FENCE_MAPS = 4 };
+void sim_fence(u32 order);
+void sim_fence_proxy(u32 proxies);
+void sim_tcgen05_fence(int is_before);
 
-/* shadow.c. These note an access by the thread, or by its warp together. Only shared memory is watched. */
-enum { READ = 0, WRITE = 1, ATOMIC = 2 };
+/* flags.c. Call it just before a relaxed, volatile, acquiring, releasing or atomic access. */
+void sim_strong(const void *, u32 size, u32 mode);
+
+/* shadow.c. These note a weak access by the thread, or by its warp together. */
 void *sim_access(void *, u32 size, u32 mode);
 void *sim_warp_access(void *, u32 size, u32 mode);
-void sim_store(void *, const void *values, u32 size, u32 mode);
+void sim_store(void *, const void *values, u32 size);
+
+/* map_fences.c */
+void sim_publish_map(void *target, const void *source);
+void sim_acquire_map(const void *map);
 
 /* mbarrier.c */
 void sim_mbarrier_init(void *barrier, u32 count);
-u32 sim_mbarrier_arrive(void *barrier, s32 arrivals, s32 transactions, int drops);
-u32 sim_mbarrier_wait(void *barrier, u32 parity);
+void sim_fence_mbarrier_init(void);
+u32 sim_mbarrier_arrive(void *barrier, s32 arrivals, s32 transactions, int drops, u32 order);
+u32 sim_mbarrier_wait(void *barrier, u32 parity, u32 order);
 
 /* async_copy.c. A bulk copy with no `barrier` belongs to a bulk group, and a `multicast` of 0 is none. */
 void sim_copy_async(void *target, u64 source, u32 size, u32 read);
 void sim_copy_bulk(void *target, const void *source, u32 size, Reduction, void *barrier, u32 multicast);
 void sim_store_async(void *target, const void *values, u32 size, Reduction, void *barrier);
 void sim_commit(int bulk);
-void sim_wait_group(int bulk, u32 pending);
+void sim_wait_group(u32 pending);
+void sim_wait_bulk_group(u32 pending, int only_reads);
 void sim_arrive_after_copies(void *barrier, int increments);
 
 /* tensor_copy.c. With `gathers`, `corner` is a column and four rows. `pair` is `.cta_group::2`. */
@@ -167,6 +191,7 @@ typedef struct {
 
 void sim_wgmma(const Wgmma *);
 void sim_wgmma_early(u32 ticket);
+void sim_wgmma_overwritten(u32 ticket);
 
 /* tensor_memory.c */
 typedef enum { SHAPE_32X32B, SHAPE_16X64B, SHAPE_16X128B, SHAPE_16X256B, SHAPE_16X32BX2 } Shape;

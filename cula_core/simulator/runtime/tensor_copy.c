@@ -66,8 +66,10 @@ static u8 *swizzled(const TensorMap *map, u8 *plain) {
 }
 
 /* Moves 16 bytes of shared memory, of which the tensor has the first `inside`. */
-static void move_piece(const TensorCopy *copy, const TensorMap *map, u8 *shared, u64 address, u32 inside) {
+static void move_piece(const TensorCopy *copy, const TensorMap *map, const Actor *actor, u8 *shared, u64 address, u32 inside) {
   u8 *global = inside ? sim_global(address, inside, 1) : 0;
+  if (inside && copy->barrier) touch(actor, global, inside, READ);
+  else if (inside) touch((Actor[]){bulk_writer(*actor)}, global, inside, mode_of_copy(global, shared, inside, copy->operation));
   if (copy->barrier) {
     for (int half = 0; half < 8; half++) ((u16 *)shared)[half] = map->fills_nan ? 0x7ff7 : 0;
     if (inside) memcpy(shared, global, inside);
@@ -94,7 +96,7 @@ static void move_box(const TensorCopy *copy, const TensorMap *map, const Actor *
       if (inside && !copy->barrier) inside = in_piece; /* An H100 stores a whole piece, also past the end of a row. */
       /* What a store leaves out, it need not have written. */
       if (copy->barrier || inside) touch(actor, piece, 16, copy->barrier ? WRITE : READ);
-      move_piece(copy, map, piece, address + at * bits / 8, (inside * bits + 7) / 8);
+      move_piece(copy, map, actor, piece, address + at * bits / 8, (inside * bits + 7) / 8);
     }
   }
 }
@@ -120,8 +122,9 @@ void sim_copy_tensor(const TensorCopy *copy) {
     if (barrier && rank_of(barrier) >> copy->pair != rank >> copy->pair)
       sim_fail("the mbarrier is in the block of rank %u, and the box goes to that of rank %u.", rank_of(barrier), rank);
     Actor actor = barrier ? async_actor(SELF, agent_of(barrier), ASYNC_PROXY) : bulk_group_actor();
+    use_map(&actor, map, barrier);
     move_box(copy, map, &actor, in_block(shared, rank), rows);
-    if (barrier) complete_on(barrier, &actor, 0, rows * box_extent(map, 0) * bits / 8);
+    if (barrier) complete_on(barrier, agent_acting(&actor), actor.time, 0, rows * box_extent(map, 0) * bits / 8, 0);
     drop(&actor.clock);
   }
 }

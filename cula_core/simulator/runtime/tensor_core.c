@@ -4,7 +4,7 @@
 enum { BUFFERS = 5 };
 
 /* What the collector's buffers hold: B's four, and then A's. */
-static u64 collected[MAX_BLOCKS][BUFFERS];
+PER_CLUSTER static u64 collected[MAX_BLOCKS][BUFFERS];
 
 static void clear(void) { memset(collected, 255, sizeof collected); }
 AT_CLUSTER_START(clear);
@@ -59,8 +59,7 @@ static u32 first_rank(u32 blocks) {
 static Actor issue(void) {
   u32 agent = queue_of(SELF, TENSOR_CORE);
   Actor actor = async_actor(SELF, agent, ASYNC_PROXY | PIPELINED);
-  if (actor.clock) actor.clock->times[agents + agent] = actor.time;
-  adopt(SELF, actor.clock);
+  actor.queues = actor.group, actor.follows = actor.lanes;
   return actor;
 }
 
@@ -168,6 +167,6 @@ void sim_tcgen05_collect(u32 buffer, u64 matrix, int reads, int keeps) {
 
 void sim_tcgen05_commit(void *barrier, u32 multicast) {
   u32 agent = queue_of(SELF, TENSOR_CORE);
-  Actor work = {0, agent & ~31, 1u << agent % 32, ticks[agent]};
-  EACH_LANE(rank, multicast ?: 1u << rank_of(barrier)) complete_on(in_block(barrier, rank), &work, 1, 0);
+  EACH_LANE(rank, multicast ?: 1u << rank_of(barrier))
+    complete_on(in_block(barrier, rank), agent, ticks[agent], 1, 0, RELEASES | SCOPE_CLUSTER);
 }

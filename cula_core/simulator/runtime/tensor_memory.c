@@ -4,11 +4,7 @@
 enum { UNIT = 32 };
 
 /* `allocated` and `freed` have a bit for each `UNIT` columns. */
-static struct { u32 allocated, freed, relinquished, line; } blocks[MAX_BLOCKS];
-static u32 cells[MAX_BLOCKS][LANES][COLUMNS];
-
-static void clear(void) { memset(blocks, 0, sizeof blocks); }
-AT_CLUSTER_START(clear);
+PER_CLUSTER static struct { u32 allocated, freed, relinquished, line, (*cells)[COLUMNS]; } blocks[MAX_BLOCKS];
 
 static void check_freed(void) {
   __auto_type block = &blocks[sim_thread->rank];
@@ -26,7 +22,7 @@ u32 *tmem_cells(const Actor *actor, u32 rank, u32 address, u32 lanes, u32 column
     fail(OUT_OF_BOUNDS, "lanes %u-%u, columns %u-%u are not all in allocated tensor memory.", lane, lane + lanes - 1, column,
          column + columns - 1);
   touch_tmem(actor, rank, lane, lanes, column, columns, mode);
-  return &cells[rank][lane][column];
+  return &blocks[rank].cells[lane][column];
 }
 
 static void check_columns(u32 columns) {
@@ -42,15 +38,15 @@ void warp_tcgen05_alloc(u32 **lanes, u32 members) {
   while (column + columns <= COLUMNS && block->allocated & units(column, columns)) column += columns;
   if (column + columns > COLUMNS) sim_fail("%u more columns of tensor memory would never be granted.", columns);
   block->allocated |= units(column, columns), block->freed &= ~block->allocated, block->line = sim_line;
-  for (u32 lane = 0; lane < LANES; lane++) memset(&cells[sim_thread->rank][lane][column], 255, 4 * columns);
+  block->cells = block->cells ?: allocate(&cluster_arena, LANES * sizeof *block->cells);
+  for (u32 lane = 0; lane < LANES; lane++) memset(&block->cells[lane][column], 255, 4 * columns);
   *(u32 *)sim_warp_access(sim_shared(lanes[0][0], 4, 4), 4, WRITE) = column;
 }
 
 /* Freeing columns must follow every use of them, as a write must. Several warps may free the same: cuDNN relies on that. */
 void warp_tcgen05_dealloc(u32 **lanes, u32 members) {
   __auto_type block = &blocks[sim_thread->rank];
-  Actor actor = thread_actor();
-  actor.lanes = 1, actor.time = actor.synchronised;
+  Actor actor = warp_actor(JOINT, 0);
   check_columns(lanes[0][1]);
   u32 freed = units(lanes[0][0] % COLUMNS, lanes[0][1]);
   if (lanes[0][0] < COLUMNS && !(freed & ~block->freed)) return;
@@ -82,12 +78,11 @@ static void warp_transfer(u32 **lanes, u32 members) {
   u32 columns = first->count * (rows == 32 || halves ? 1 : 2) << first->packed;
   if (top - sim_thread->warp % 4 * 32 > 32 - rows)
     fail(OUT_OF_BOUNDS, "warp %u cannot reach lanes %u-%u of tensor memory.", sim_thread->warp, top, top + rows - 1);
-  Actor actor = async_actor(SELF, queue_of(SELF, first->mode == WRITE ? TMEM_STORES : TMEM_LOADS), 0);
-  actor.follows = actor.lanes | 1u << queue_of(SELF, TMEM_LOADS) % 32;
+  Actor actor = warp_actor(first->mode == WRITE ? TMEM_STORES : TMEM_LOADS, ASYNC);
+  actor.follows |= actor.lanes | 1u << queue_of(SELF, TMEM_LOADS) % 32;
   u32 *starts[2];
   for (u32 half = 0; half <= halves; half++)
     starts[half] = tmem_cells(&actor, sim_thread->rank, address + half * first->split, rows, columns, first->mode);
-  drop(&actor.clock);
   for (u32 lane = 0; lane < 32; lane++) {
     const Transfer *own = (const Transfer *)lanes[lane];
     if (own->address != first->address) sim_fail("lane %u gives another address of tensor memory than lane 0.", lane);
@@ -112,10 +107,11 @@ void sim_tcgen05_store(u32 address, Shape shape, u32 packed, u32 split, u32 coun
 }
 
 /* A load whose result has been used is over, wait or no wait. FlashAttention and CUTLASS rely on that. */
-void sim_tcgen05_used(u32 ticket) { learn(SELF, queue_of(SELF, TMEM_LOADS), sim_thread->arrived = ticket); }
+void sim_tcgen05_used(u32 ticket) { learn(SELF, queue_of(SELF, TMEM_LOADS), 1, sim_thread->arrived = ticket); }
 
 /* The word says whether it waits for stores. */
 void warp_tcgen05_wait(u32 **lanes, u32 members) {
   u32 agent = queue_of(SELF, lanes[0][0] ? TMEM_STORES : TMEM_LOADS);
   learn_together(SELF, agent, ticks[agent]);
+  if (!lanes[0][0]) EACH_LANE(lane, members) first_lane(SELF)[lane].is.arrived = ticks[agent];
 }

@@ -5,17 +5,17 @@ enum { LINES_KEPT = 256 };
 
 typedef struct { u32 arrived, lines[LINES_KEPT]; const Wgmma *calls[128]; } Warpgroup;
 
-static Warpgroup warpgroups[MAX_BLOCKS][MAX_THREADS / 128];
-static struct { u32 has_fenced, issued; Groups groups; } warps[MAX_BLOCKS * MAX_THREADS / 32];
+PER_CLUSTER static Warpgroup *warpgroups[MAX_BLOCKS][MAX_THREADS / 128];
+PER_CLUSTER static struct { u32 has_fenced; Groups groups; } *warps;
 
-static void clear(void) {
-  for (u32 rank = 0; rank < sim_blocks; rank++)
-    for (u32 i = 0; i < MAX_THREADS / 128; i++) warpgroups[rank][i].arrived = 0;
-  for (u32 i = 0; i < sim_blocks * block_size / 32; i++) warps[i].has_fenced = warps[i].issued = warps[i].groups.count = 0;
+static void start(void) { warps = allocate(&cluster_arena, thread_count / 32 * sizeof *warps); }
+AT_CLUSTER_START(start);
+
+static Warpgroup *own_warpgroup(void) {
+  Warpgroup **group = &warpgroups[sim_thread->rank][sim_thread->warp / 4];
+  return *group = *group ?: allocate(&cluster_arena, sizeof **group);
 }
-AT_CLUSTER_START(clear);
 
-static Warpgroup *own_warpgroup(void) { return &warpgroups[sim_thread->rank][sim_thread->warp / 4]; }
 static Thread *first_thread(void) { return SELF - sim_thread->warp % 4 * 32 - sim_thread->lane; }
 
 /* A lane holds pairs of columns, of its own row and of that 8 below. */
@@ -39,16 +39,13 @@ static void multiply(Warpgroup *group, Thread *first) {
   static Panel a, b;
   static f32 sums[16][MAX_ROWS];
   const Wgmma *call = group->calls[0];
-  u32 agent = queue_of(first, TENSOR_CORE), rank = sim_thread->rank, ticket = ticks[agent] + 1;
+  u32 agent = queue_of(first, TENSOR_CORE), rank = sim_thread->rank, ticket = ++ticks[agent];
   Packing packing = packing_of(call->a_type);
   Actor all;
   for (u32 warp = 0; warp < 4; warp++) {
     Thread *lanes = first + 32 * warp;
-    if (!warps[lanes->agent / 32].has_fenced) sim_fail("no wgmma.fence comes before warp %u's first wgmma.", lanes->is.warp);
-    join_lanes(lanes, ~0u);
-    ticks[agent] = ticket - 1;
-    Actor actor = async_actor(lanes, agent, ASYNC_PROXY);
-    warps[lanes->agent / 32].issued = ticket;
+    if (!warps[lanes->agent / 32].has_fenced) report(MISUSE, 0, "no wgmma.fence comes before the first wgmma.\n%s is at @%u", name_of(lanes->agent), sim_line);
+    Actor actor = {common_knowledge(lanes), agent & ~31, 1u << agent % 32, ticket, ASYNC | ASYNC_PROXY};
     if (!call->a_in_registers) read_matrix(&actor, rank, call->a, packing, call->transpose_a, 16 * warp, 16, &a[0][16 * warp]);
     if (warp) keep_least(all.clock, actor.clock), drop(&actor.clock);
     else all = actor;
@@ -65,6 +62,7 @@ static void multiply(Warpgroup *group, Thread *first) {
   for (u32 thread = 0; thread < 128; thread++) {
     if (thread % 32 == 0) multiply_panels(&a[0][thread / 2], b[0], 2 * packing.count, call->columns, sums);
     accumulate(group->calls[thread], thread % 32, sums, ticket);
+    first[thread].is.issued = ticket;
   }
   group->lines[ticket % LINES_KEPT] = sim_line;
 }
@@ -91,13 +89,20 @@ void sim_wgmma_early(u32 ticket) {
            "group first.\nthe warpgroup writes at @%u\n%s reads at @%u", line, name_of(SELF->agent), sim_line);
 }
 
+void sim_wgmma_overwritten(u32 ticket) {
+  u32 line = own_warpgroup()->lines[ticket % LINES_KEPT];
+  if (is_news(REUSE, line))
+    report(REUSE, line, "a register is overwritten while a wgmma may still use it. Wait for the wgmma's group first.\n"
+           "the warpgroup uses it at @%u\n%s writes at @%u", line, name_of(SELF->agent), sim_line);
+}
+
 void warp_wgmma_fence(u32 **lanes, u32 members) { warps[SELF->agent / 32].has_fenced = 1; }
 
-void warp_wgmma_commit_group(u32 **lanes, u32 members) { close_group(&warps[SELF->agent / 32].groups, warps[SELF->agent / 32].issued); }
+void warp_wgmma_commit_group(u32 **lanes, u32 members) { close_group(&warps[SELF->agent / 32].groups, sim_thread->issued); }
 
 void warp_wgmma_wait_group(u32 **lanes, u32 members) {
   u32 time = finished_time(&warps[SELF->agent / 32].groups, lanes[0][0]);
   if (time <= sim_thread->arrived) return;
   learn_together(SELF, queue_of(first_thread(), TENSOR_CORE), time);
-  EACH_LANE(lane, members) (SELF - sim_thread->lane)[lane].is.arrived = time;
+  EACH_LANE(lane, members) first_lane(SELF)[lane].is.arrived = time;
 }

@@ -28,7 +28,7 @@ def test_forward(tokens, size, causal):
     assert_near(attention(q, k, v, causal=causal), reference(q, k, v, causal=causal))
 
 
-@pytest.mark.cula_simulate(ignore="early-exit")
+@pytest.mark.cula_simulate(waive="early-exit flash_attn/cute/flash_bwd_sm100.py:5747")
 def test_backward():
     """On sm_100 its blocks exit with no wait for their last TMA store of dK and dV."""
     inputs = [random(1, 200, 1, 64).requires_grad_() for _ in "qkv"]
