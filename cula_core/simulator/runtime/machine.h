@@ -286,11 +286,11 @@ static inline Actor bulk_writer(Actor actor) { return actor.lanes <<= BULK_WRITE
 u32 mode_of_copy(const void *target, const void *source, u32 size, u32 reduces);
 void write_async(void *target, const void *values, u32 size, Reduction, void *barrier, u32 flags);
 
-/* matrix.c. An operand of an MMA is 32 bytes deep, and is unpacked to floats as `[depth][MAX_ROWS]`. */
-enum { MAX_DEPTH = 64, MAX_ROWS = 256 };
+/* matrix.c. An operand of an MMA is 32 or 48 bytes deep, and is unpacked to floats as `[depth][MAX_ROWS]`. */
+enum { MAX_DEPTH = 96, MAX_ROWS = 256 };
 typedef f32 Panel[MAX_DEPTH][MAX_ROWS];
 /* `count` elements fill 16 bytes, and start every `bits` bits. `shift` bits of padding lie below each. */
-typedef struct { Input type; u32 count, bits, shift; } Packing;
+typedef struct { Input type; u32 count, bits, shift, is_48_bytes_deep; } Packing;
 
 Packing packing_of(Input);
 void unpack_words(const void *words, u32 count, Packing, f32 *out, u32 stride);

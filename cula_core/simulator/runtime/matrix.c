@@ -55,7 +55,9 @@ static const u8 *piece(const Actor *actor, u32 rank, u64 descriptor, u32 offset)
 }
 
 const u8 *matrix_bytes(const Actor *actor, u32 rank, u64 descriptor, u32 row, u32 byte) {
-  u32 along = descriptor >> 61 == NO_SWIZZLE ? byte / 16 * field(descriptor, 16) : byte;
+  u32 along = descriptor >> 61 == NO_SWIZZLE ? byte / 16 * field(descriptor, 16) : byte, room = 128 - field(descriptor, 0) % 128;
+  /* With an absolute leading address, what does not fit the swizzle's row lies there. */
+  if (descriptor >> 52 & 1 && byte >= room) along = field(descriptor, 16) - field(descriptor, 0) + byte - room;
   return piece(actor, rank, descriptor, row / 8 * field(descriptor, 32) + row % 8 * pitch(descriptor) + along);
 }
 
@@ -70,8 +72,8 @@ static const u8 *transposed_bytes(const Actor *actor, u32 rank, u64 descriptor, 
 void read_matrix(const Actor *actor, u32 rank, u64 descriptor, Packing packing, int transposed, u32 first, u32 rows, f32 *out) {
   u32 count = packing.count;
   for (u32 row = 0; !transposed && row < rows; row++)
-    for (u32 half = 0; half < 2; half++)
-      unpack_words(matrix_bytes(actor, rank, descriptor, first + row, 16 * half), 4, packing, out + half * count * MAX_ROWS + row, MAX_ROWS);
+    for (u32 part = 0; part < 2 + packing.is_48_bytes_deep; part++)
+      unpack_words(matrix_bytes(actor, rank, descriptor, first + row, 16 * part), 4, packing, out + part * count * MAX_ROWS + row, MAX_ROWS);
   for (u32 k = 0; transposed && k < 2 * count; k++)
     for (u32 row = first / count * count; row < first + rows; row += count) {
       f32 values[32];

@@ -22,7 +22,7 @@ static Packing input(const Product *p, u32 code, int in_tmem) {
   static const Input narrow[] = {IN_E4M3, IN_E5M2, 0, IN_E2M3, IN_E3M2, IN_E2M1};
   static const u32 valid[] = {[KIND_F16] = 3, [KIND_TF32] = 4, [KIND_F8F6F4] = 0x3b, [KIND_I8] = 3, [KIND_MXF8F6F4] = 0x3b, 2, 2};
   if (!(valid[p->kind] >> code & 1)) sim_fail("a type in the instruction descriptor %#x does not suit the MMA's kind.", p->shape);
-  if (p->kind >= KIND_MXF4) return (Packing){IN_E2M1, 32, 4};
+  if (p->kind >= KIND_MXF4) return (Packing){IN_E2M1, 32, 4, .is_48_bytes_deep = p->shape >> 31};
   Packing packing = packing_of(p->kind <= KIND_TF32 ? IN_F16 + code : p->kind == KIND_I8 ? IN_U8 + code : narrow[code]);
   if (in_tmem) packing.shift = packing.type == IN_E2M1 ? 2 : 0;
   else if (code >= 3) packing.bits = packing.type == IN_E2M1 ? 4 : 6;
@@ -34,19 +34,19 @@ static Description describe(const Product *p) {
   Description d = {input(p, bits >> 7 & 7, p->a_in_tmem), input(p, bits >> 10 & 7, 0), (bits >> 24 & 31) * 16 / p->blocks,
                    (bits >> 17 & 63) * 8, .d_type = p->block ? D_F32 : bits >> 4 & 3, bits >> 3 & 1, (bits >> 13 ^ bits >> 14) & 1,
                    bits >> 15 & 1, bits >> 16 & 1, bits >> 29 & 3, bits >> 4 & 3, bits >> 23 & 1 ? UE8M0 : E4M3};
-  d.depth = 2 * d.a.count;
-  if (bits & 4 || (p->block && bits >> 31)) fail(NOT_MODELLED, "a sparse MMA, or one that is 96 deep");
+  d.depth = (2 + d.a.is_48_bytes_deep) * d.a.count;
+  if (bits & 4 || (d.depth == 96 && p->a_in_tmem)) fail(NOT_MODELLED, "a sparse MMA, or one that is 96 deep with A in tensor memory");
   int rows_fit = d.rows == 128 || d.rows == 64 || (d.rows == 32 && p->stationary);
   if (!rows_fit || !d.columns || d.columns > 256 || d.columns % (p->stationary ? 64 : 8 * p->blocks) ||
       (p->kind == KIND_I8 ? d.d_type != D_S32 : d.d_type > D_F32) || (p->a_in_tmem && d.transpose_a))
     sim_fail("the instruction descriptor %#x has a shape or an accumulator that this MMA cannot have.", bits);
-  if (p->block && (d.a_scale_byte | d.b_scale_byte) % (d.depth / p->block))
+  if (p->block && (d.a_scale_byte | d.b_scale_byte) % (d.depth == 96 ? 32 / p->block : d.depth / p->block))
     sim_fail("the instruction descriptor %#x starts its scale factors at a byte that is not aligned.", bits);
   return d;
 }
 
 static u64 checked_descriptor(u64 descriptor) {
-  if (descriptor >> 52 & 1) fail(NOT_MODELLED, "a matrix descriptor with an absolute leading address");
+  if (descriptor >> 52 & 1 && descriptor >> 61 != 2) sim_fail("an absolute leading address needs the swizzle of 128 bytes.");
   if ((descriptor >> 46 & 7) != 1) sim_fail("bits 46 to 48 of the matrix descriptor %#lx are not 1.", descriptor);
   return descriptor;
 }
@@ -74,17 +74,20 @@ static void zero_columns(u64 mask, const Description *d, Panel b) {
 }
 
 /* Copies `count` rows of a panel, times their scale factors. Each quarter of the lanes has its own copy of those, in
- * which row r has lane r % 32 of column r / 32. */
-static void scale(const Actor *actor, u32 rank, const Product *p, const Description *d, u32 address, u32 byte, u32 first,
-                  u32 count, const f32 *from, f32 *to) {
+ * which row r has lane r % 32 of column r / 32. Factors past the fourth byte go on 4 columns later for each 128 rows. */
+static void scale(const Actor *actor, u32 rank, const Product *p, const Description *d, u32 address, u32 byte, u32 rows,
+                  u32 first, u32 count, const f32 *from, f32 *to) {
   for (u32 row = first, lanes; row < first + count; row += lanes) {
     lanes = first + count - row < 16 ? first + count - row : 16;
-    const u32 *cell = tmem_cells(actor, rank, address + (row % 32 << 16) + row / 32, lanes, 1, READ);
-    for (u32 i = row - first; i < row - first + lanes; i++, cell += COLUMNS)
-      for (u32 k = 0; k < d->depth; k += p->block) {
-        f32 factor = decode(*cell >> 8 * (byte + k / p->block) & (d->scale_type == UE8M0 ? 255 : 127), d->scale_type);
+    const u32 *cells = 0;
+    for (u32 k = 0, at = byte; k < d->depth; k += p->block, at++) {
+      u32 column = row / 32 + at / 4 * (rows > 128 ? 8 : 4);
+      if (!cells || at % 4 == 0) cells = tmem_cells(actor, rank, address + (row % 32 << 16) + column, lanes, 1, READ);
+      for (u32 lane = 0, i = row - first; lane < lanes; lane++, i++) {
+        f32 factor = decode(cells[lane * COLUMNS] >> at % 4 * 8 & (d->scale_type == UE8M0 ? 255 : 127), d->scale_type);
         for (u32 j = k; j < k + p->block; j++) to[j * MAX_ROWS + i] = from[j * MAX_ROWS + i] * factor;
       }
+    }
   }
 }
 
@@ -114,8 +117,8 @@ static void multiply_lanes(const Actor *actor, u32 rank, const Product *p, const
   if (p->block) {
     /* The addresses may repeat the factors' first byte in their top bits. */
     u32 quarter = lane / 32 * 32 << 16;
-    scale(actor, rank, p, d, (p->a_scales & 0x3fffffff) + quarter, d->a_scale_byte, row, 16, a[0], a[0]);
-    if (lane % 32 == 0) scale(actor, rank, p, d, (p->b_scales & 0x3fffffff) + quarter, d->b_scale_byte, 0, columns, part, scaled[0]);
+    scale(actor, rank, p, d, (p->a_scales & 0x3fffffff) + quarter, d->a_scale_byte, d->rows, row, 16, a[0], a[0]);
+    if (lane % 32 == 0) scale(actor, rank, p, d, (p->b_scales & 0x3fffffff) + quarter, d->b_scale_byte, columns, 0, columns, part, scaled[0]);
     part = scaled[0];
   }
   multiply_panels(a[0], part, d->depth, columns, sums);
