@@ -1,4 +1,4 @@
-"""A card may start blocks in any order. The simulator runs them one at a time, and here from the last to the first."""
+"""A card may start blocks in any order. Here the last starts first, on a card with no room to wait for a later one."""
 
 # ruff: noqa: E402
 
@@ -13,7 +13,11 @@ from cula_core import ops
 from tests.kernels.gradient_cases import assert_gradients_match
 from tests.kernels.prefill_cases import assert_matches, families, make_call
 
-pytestmark = [pytest.mark.gpu, pytest.mark.cula_simulate(reverse=True), pytest.mark.simulated("sm_90a")]
+pytestmark = [
+    pytest.mark.gpu,
+    pytest.mark.cula_simulate(reverse=True, processors=1),
+    pytest.mark.simulated("sm_90a"),
+]
 
 
 @cute.kernel
