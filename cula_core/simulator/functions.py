@@ -142,12 +142,13 @@ class _Engine:
         self.library = library
 
     def lookup(self, name: str) -> int | None:
-        return ctypes.cast(getattr(self.library, name, None), ctypes.c_void_p).value
+        found = getattr(self.library, name, None)
+        return ctypes.cast(found, ctypes.c_void_p).value if found else None
 
     raw_lookup = lookup
 
 
-class _Module(ExternalBinaryModule):  # type: ignore[misc]
+class _Module(ExternalBinaryModule):
     """Stands for the result of `cute.runtime.load_module`."""
 
     def __init__(self, file_path: str, *, enable_tvm_ffi: bool = False) -> None:

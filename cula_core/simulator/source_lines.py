@@ -4,6 +4,7 @@ import re
 import sys
 from collections.abc import Callable
 from functools import wraps
+from types import FrameType
 from typing import Any
 
 from cula_core.dsl import mlir, trace
@@ -13,6 +14,7 @@ from cula_core.posing.patches import Patches
 from cula_core.simulator.places import for_ptx
 
 _FIRST_FILE = 10_000
+_WRAPPERS = ("cula_core.posing.", "cula_core.simulator.")
 _files: dict[str, int] = {}
 """Older builds put every line in the kernel's own file. There a location's column carries its file's number."""
 
@@ -23,6 +25,9 @@ def keep_source_lines(patches: Patches) -> None:
     patches.wrap(mlir.llvm, "inline_asm", _located)
     for name in ("load_ext", "store_ext", "atomicrmw"):
         patches.wrap(mlir.nvvm, name, _marked)
+    if hasattr(mlir.op_helpers(), "_is_framework_stack_frame"):
+        patches.wrap(mlir.op_helpers(), "_is_framework_stack_frame", _with_our_wrappers)
+        patches.wrap(mlir.llvm, "store", _at_users_line)
     if current_build().before("4.7"):
         patches.wrap(mlir.ir.Location, "file", _with_file_in_column)
     patches.wrap(mlir.ir.Location, "file", _with_plain_name)
@@ -56,6 +61,24 @@ def _located(original: Callable[..., Any]) -> Callable[..., Any]:
         return original(*args, loc=loc or (None if ours else trace.caller_location()), **kwargs)
 
     return inline_asm
+
+
+def _with_our_wrappers(is_framework: Callable[[FrameType], bool]) -> Callable[[FrameType], bool]:
+    """They lie between a jit function of CuTeDSL's own and the user's call of it."""
+    return lambda frame: frame.f_globals.get("__name__", "").startswith(_WRAPPERS) or is_framework(frame)
+
+
+def _at_users_line(original: Callable[..., Any]) -> Callable[..., Any]:
+    """A store to a `cutlass.Array` has no location, and would be reported at the start of some function."""
+
+    @wraps(original)
+    def store(*args: Any, loc: Any = None, **kwargs: Any) -> Any:
+        if loc is None:
+            frame = mlir.op_helpers()._find_user_frame(sys._getframe(1))
+            loc = mlir.ir.Location.file(frame.f_code.co_filename, frame.f_lineno, 0)
+        return original(*args, loc=loc, **kwargs)
+
+    return store
 
 
 def _marked(original: Callable[..., Any]) -> Callable[..., Any]:

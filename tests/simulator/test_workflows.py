@@ -100,3 +100,20 @@ def test_torchs_block_scaled_product(launches):
     factors = (each.to(torch.float8_e4m3fn) for each in (scales, ones))
     expected = torch.full((128, 128), 8 * 40.0).index_fill(0, torch.tensor(33), 11 * 40.0)
     assert torch.equal(torch._scaled_mm(a, a.T, *factors, out_dtype=torch.float32), expected)
+
+
+@pytest.mark.skipif(not hasattr(cutlass, "Array"), reason="needs CuTeDSL 4.7")
+def test_a_store_to_an_array_is_reported_at_its_line(launches):
+    @cute.kernel
+    def clash():
+        shared = cutlass.Array(cutlass.Int32, 1, space=cutlass.AddressSpace.smem)
+        shared[0] = cute.arch.thread_idx()[0]
+        cute.printf(shared[0])
+
+    @cute.jit
+    def launch():
+        clash().launch(grid=(1, 1, 1), block=(2, 1, 1))
+
+    with pytest.raises(HazardError, match=r"shared\[0\] = ") as raised:
+        launch()
+    dismiss(raised.value)
