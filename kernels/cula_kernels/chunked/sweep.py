@@ -218,14 +218,15 @@ class _Sweep:
                         store()
                         return after
                     store()  # while the tensor cores work
-                    state = self.ring.settled(after)
+                    state: State = self.ring.settled(after)
                     release()
                     return state
 
                 return finish
 
             kinds = {Kind.EXACT} if self.rule.exact else set()
-            return take_turns(self.ring, place.lane, (passed, work.chunks), start, state, kinds)
+            last: State = take_turns(self.ring, place.lane, (passed, work.chunks), start, state, kinds)
+            return last
 
         return self.task.carry(each_chunk, work, place, state)
 

@@ -205,7 +205,7 @@ class GdnPreparer:
         def normalise() -> Float32:
             squared = diagonal(products[0], lane)
             if job.queries:
-                squared = pick(has_key, squared, diagonal(*inner_products(tiles[1:], tiles[1]), lane))
+                squared = pick(has_key, squared, diagonal(inner_products(tiles[1:], tiles[1])[0], lane))
             return inverse_norm(squared)
 
         norm = either(problem.l2norm != 0, normalise, lambda: one, one)

@@ -31,8 +31,6 @@ class Head(NamedTuple):
         return 0.05 if self.beta and self.beta > 1 else 0.02
 
 
-GDN_DG_LIMIT = 0.05
-
 HARDEST = [
     Head(1, -2e-3),
     Head(None, -3e-4, period=3, noise=0.01),
@@ -123,38 +121,62 @@ def test_a_run_that_follows_a_steep_token_within_its_chunk(family):
     assert max(errors_by_head(call)) < ERROR
 
 
+@pytest.mark.parametrize("family", families("-96-fp16", names=("kda", "gdn")))
+def test_fp16_keys_are_not_rounded_to_bf16(family):
+    """Without decay, the gradient of g would be too small for fp16."""
+    heads = [head for head in HARDEST if head.log_decay]
+    call = hardest(family, 120, heads, sizes=(96, 64), dtype=torch.float16)
+    assert max(errors_by_head(call)) < 1e-3
+    assert_gradients_within(call, heads)
+
+
 @pytest.mark.hardware
 @pytest.mark.parametrize("length", [2048, 8192])
-@pytest.mark.parametrize("sizes", [(128, 128), (96, 64)], ids=str)
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=["bf16", "fp16"])
 @pytest.mark.parametrize("family", FAMILIES)
-def test_every_kind_is_within_its_limit(family, sizes, length):
-    dtype, heads = (
-        torch.bfloat16 if sizes == (128, 128) else torch.float16,
-        ALL[:: 1 if length == 2048 else 7],
-    )
-    found = dict(
-        zip(heads, errors_by_head(hardest(family, length, heads, sizes=sizes, dtype=dtype)), strict=True)
-    )
+def test_every_kind_is_within_its_limit(family, dtype, length):
+    """No chunk shows a cycle of 16 keys. Their products round fp16 keys to bf16, which the next test covers."""
+    heads, sizes = ALL[:: 1 if length == 2048 else 7], (128, 128)
+    if dtype == torch.float16:
+        heads, sizes = [head for head in heads if head.period < 16], (96, 64)
+    call = hardest(family, length, heads, sizes=sizes, dtype=dtype)
+    found = dict(zip(heads, errors_by_head(call), strict=True))
     for limit in (0.02, 0.05):
         worst = max((head for head in heads if head.limit == limit), key=found.get)
         print(f"{worst} has {found[worst]:.4f}")
     assert {head: error for head, error in found.items() if not error <= head.limit} == {}
 
 
-def assert_gradients_within(call, heads):
-    """Gated DeltaNet's dg is one sum over all channels, in which what a repeated key overwrites cancels.
+@pytest.mark.parametrize("family", families("-96-fp16", names=("kda", "gdn")))
+def test_a_cycle_that_no_chunk_shows_in_a_cut_sequence(family):
+    heads = [Head(1, -3e-4, period=16), Head(1.9, 0, period=16)]
+    found = errors_by_head(hardest(family, 2048, heads, sizes=(96, 64), dtype=torch.float16))
+    assert all(error <= head.limit for error, head in zip(found, heads, strict=True)), found
 
-    Its error follows the terms of that sum, so where they are the larger it is judged by them.
-    """
+
+def assert_gradients_within(call, heads):
     seeds = seeds_for(call)
     found, expected = gradients(call, seeds), gradients(call, seeds, reference)
+    is_gdn = call["g"].ndim == 3
     for (i, head), name in product(enumerate(heads), TOKENS):
-        error, limit = relative_rms(found[name][:, :, i], expected[name][:, :, i]), head.limit
-        if name == "g" and call["g"].ndim == 3:
-            terms = -head.log_decay * (call["v"] * expected["v"])[:, :, i].sum(-1).norm()
-            error, limit = error * min(1, float(expected["g"][:, :, i].norm() / terms)), GDN_DG_LIMIT
         # fp32 rounds the slope of a sigmoid to 0 where it rounds the sigmoid to 1.
-        assert error <= limit or (name, head.beta) == ("beta", 2), (head, name)
+        if (name, head.beta) != ("beta", 2) and (name, is_gdn) != ("g", True):
+            assert relative_rms(found[name][:, :, i], expected[name][:, :, i]) <= head.limit, (head, name)
+    if is_gdn:
+        assert_gdn_gate_gradient(found["g"], expected["g"], (call["v"] * expected["v"]).sum(-1), heads)
+
+
+def assert_gdn_gate_gradient(found, expected, terms, heads):
+    """It is one sum over all channels, in which what a repeated key overwrites cancels.
+
+    With a beta up to 1 it may cancel altogether, and is then judged by its `terms`. Above that it changes slowly, so
+    one head's can be small by chance, and the heads are judged together.
+    """
+    slopes = torch.tensor([1e-12 - head.log_decay for head in heads], device="cuda")
+    errors, sizes = ((x / slopes).norm(dim=(0, 1)) for x in (found - expected, expected))
+    reflects = torch.tensor([head.limit > 0.02 for head in heads], device="cuda")
+    assert (errors <= 0.05 * sizes.maximum(terms.norm(dim=(0, 1))))[~reflects].all()
+    assert errors[reflects].norm() <= 0.05 * sizes[reflects].norm()
 
 
 @pytest.mark.parametrize("length", [pytest.param(100, marks=pytest.mark.simulated("sm_90a")), 2048])
