@@ -168,6 +168,25 @@ def store_and_load(thread, shared, data, *, fence="fence.proxy.async.global;", w
     return ops.ld_global(data + PAYLOAD)[0]
 
 
+def stored_in_bulk(thread, shared, data, *, waiter=0):
+    """Lane 0 stores a buffer that all then overwrite. A bulk group is its own thread's."""
+    when(thread < 4, lambda: ops.st_shared(shared + 4 * thread, thread))
+    ops.fence_proxy("async")
+    ops.bar_warp_sync()
+    when(thread == 0, lambda: ops.cp_async_bulk(data, shared, 16))
+    ops.bar_warp_sync()
+    when(thread == waiter, lambda: step("cp.async.bulk.commit_group; cp.async.bulk.wait_group.read 0;"))
+    ops.bar_warp_sync()
+    ops.st_shared(shared + 4 * thread, thread)
+    return thread
+
+
+def read_back(thread, _, data, *, nc=False):
+    ops.st_global(data + 4 * thread, Int32(7))
+    ops.barrier_sync(0)
+    return ops.ld_global(data + 4 * (thread ^ 32), nc=nc)[0]
+
+
 def copy_in_place(thread, shared, data, *, waits=True):
     """The copy reports to an mbarrier too, which nobody asks."""
     ops.mbarrier_init(shared, 1)

@@ -66,6 +66,8 @@ CASES = [
         ({"waits": ".read"}, "early-read"),
         ({"reuses": True}, "reuse"),
     ]),
+    (kernels.stored_in_bulk, WARP, 496, [({}, None), ({"waiter": 1}, "reuse")]),
+    (kernels.read_back, {}, 7 * 64, [({}, None), ({"nc": True}, "race")]),
     (kernels.copy_in_place, ONE, 7, [({}, None), ({"waits": False}, "reuse")]),
     (kernels.rewritten_map, {}, 7 * 64, [
         ({}, None),

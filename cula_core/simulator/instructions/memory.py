@@ -15,8 +15,8 @@ _WATCHED = ("shared", "cluster", "global", "generic")
 
 @translates("ld", "ldu", "st")
 def transfer(i: Instruction) -> str:
-    order = i.order()
-    i.ignore("nc", "ca", "cg", "cs", "lu", "cv", "wb", "wt", "v2", "v4", "v8")
+    order, is_noncoherent = i.order(), i.take("nc")
+    i.ignore("ca", "cg", "cs", "lu", "cv", "wb", "wt", "v2", "v4", "v8")
     i.ignore_cache_hints()
     kind, store, space = i.need(*TYPES, "b128"), i.stem == "st", i.space()
     if (base := i.names.get(i.terms(int(not store))[0])) and base.space == "local" and space == "param":
@@ -26,6 +26,8 @@ def transfer(i: Instruction) -> str:
     code = f"{ctype} *p = {i.pointer(int(not store), space, size)};"
     if order:
         code += f"sim_strong(p, {size}, {'WRITE' if store else 'OBSERVES'} | {order});"
+    elif is_noncoherent:
+        code += f"sim_read_noncoherent(p, {size});"
     elif space in _WATCHED and not store:
         code += f"sim_access(p, {size}, READ);"
     elif space in _WATCHED:

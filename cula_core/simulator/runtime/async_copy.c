@@ -10,7 +10,7 @@ typedef struct Copy {
   union { struct { const void *target, *source; u32 size, read; }; struct { u32 agent, time; }; };
 } Copy;
 typedef struct { Copy *first, *last; } Copies;
-typedef struct { Copies pending, handed_over; u32 group; Groups *bulk; } Started;
+typedef struct { Copies pending, handed_over; u32 group, latest_bulk; Groups *bulk; } Started;
 
 PER_CLUSTER static Started *started;
 PER_CLUSTER static Copy *unused;
@@ -59,7 +59,7 @@ static Groups *bulk_groups(void) {
 }
 
 void sim_commit(int bulk) {
-  if (bulk) close_group(bulk_groups(), ticks[queue_of(SELF, BULK_READS)]);
+  if (bulk) close_group(bulk_groups(), started[SELF->agent].latest_bulk);
   else started[SELF->agent].group++;
 }
 
@@ -83,8 +83,11 @@ void sim_arrive_after_copies(void *barrier, int increments) {
   complete_on(barrier, agent, time, !increments, 0, 0);
 }
 
+u32 next_bulk_time(void) { return started[SELF->agent].latest_bulk = ++ticks[queue_of(SELF, BULK_READS)]; }
+
 Actor bulk_group_actor(void) {
   Actor actor = async_actor(SELF, queue_of(SELF, BULK_READS), ASYNC_PROXY);
+  started[SELF->agent].latest_bulk = actor.time;
   visit(&actor, sim_thread->rank);
   return actor;
 }

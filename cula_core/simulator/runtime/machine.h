@@ -279,6 +279,8 @@ void complete_on(void *barrier, u32 agent, u32 time, u32 arrivals, u32 bytes, u3
 const char *state_of(const void *barrier);
 
 /* async_copy.c */
+/* A time of the warp's bulk queues, which the thread's next bulk group covers. */
+u32 next_bulk_time(void);
 /* A copy of a bulk group, as the reader of its source. `bulk_writer` is the same as the writer of its target. */
 Actor bulk_group_actor(void);
 static inline Actor bulk_writer(Actor actor) { return actor.lanes <<= BULK_WRITES - BULK_READS, actor; }

@@ -54,7 +54,7 @@ static void check_fences(const Actor *actor, const Cell *cell) {
 void use_map(const Actor *copy, const void *map, void *barrier) {
   if (!copy->clock || !is_global(map)) return;
   for (const u8 *at = map; at < (const u8 *)map + MAP_BYTES; at += 16) check_fences(copy, open_global(at));
-  u32 agent = queue_of(SELF, MAP_READS), time = barrier ? ++ticks[queue_of(SELF, BULK_READS)] : copy->time;
+  u32 agent = queue_of(SELF, MAP_READS), time = barrier ? next_bulk_time() : copy->time;
   touch(&(Actor){copy->clock, agent & ~31, 1u << agent % 32, time, ASYNC}, map, MAP_BYTES, READ);
   if (barrier) track_on(barrier, agent, time);
 }

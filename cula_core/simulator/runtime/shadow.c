@@ -86,6 +86,7 @@ static const char *place_of(const Cell *cell, u32 parts) {
 
 static const char *cause_of(Finding kind, const Actor *actor, u32 mode, const Access *earlier) {
   int is_relaxed = !unordered_in(EXECUTED, actor, earlier), is_global = mode & IN_GLOBAL;
+  if (mode & NONCOHERENT) return "ld.global.nc reads %s, which this launch writes. No barrier orders that, so use a plain load.";
   if (kind == PROXY_FENCE)
     return is_global ? "no fence.proxy.async that covers global memory lies between a thread's write to %s and the access of "
                        "the async proxy. Put one after the write."
@@ -225,7 +226,12 @@ __attribute__((always_inline)) static inline u32 touch_cell(const Actor *actor, 
   return 0;
 }
 
-u32 access_cell(const Actor *actor, Cell *cell, u32 parts, u32 mode) { return touch_cell(actor, cell, parts, mode); }
+u32 access_cell(const Actor *actor, Cell *cell, u32 parts, u32 mode) {
+  if (mode & NONCOHERENT)
+    EACH_ACCESS(each, &cell->writes)
+      if (each->parts & parts) tell(RACE, actor, mode, cell, parts, each, each->lanes);
+  return touch_cell(actor, cell, parts, mode);
+}
 
 void join_read(const Actor *actor, Cell *cell, u32 mode) { join_actor(&cell->reads, actor, 0xffff, mode); }
 
@@ -333,6 +339,8 @@ void *sim_access(void *pointer, u32 size, u32 mode) {
   touch(&actor, pointer, size, mode);
   return pointer;
 }
+
+void sim_read_noncoherent(void *pointer, u32 size) { sim_access(pointer, size, READ | NONCOHERENT); }
 
 void *sim_warp_access(void *pointer, u32 size, u32 mode) {
   Actor actor = warp_actor(JOINT, 0);

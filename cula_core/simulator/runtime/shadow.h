@@ -14,6 +14,7 @@ enum {
   MAP = 1 << 11, /* a write that is its own tensor-map fence; as a read, a fence that acquired the map */
   KEPT = (1 << 12) - 1,
   IN_GLOBAL = 1 << 16,
+  NONCOHERENT = 1 << 17, /* a read through the cache that no write of the launch updates */
 };
 
 typedef struct { u32 time, lanes, line : 20, flags : 12; u16 group, parts; u32 cluster; } Access;

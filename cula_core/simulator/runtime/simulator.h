@@ -136,6 +136,7 @@ void sim_strong(const void *, u32 size, u32 mode);
 
 /* shadow.c. These note a weak access by the thread, or by its warp together. */
 void *sim_access(void *, u32 size, u32 mode);
+void sim_read_noncoherent(void *, u32 size);
 void *sim_warp_access(void *, u32 size, u32 mode);
 void sim_store(void *, const void *values, u32 size);
 
