@@ -92,6 +92,12 @@ class Device:
         self.launches.append(Launch(name, *geometry[:3], time.thread_time() - start))
         ledger.note_launch(self.launches[-1])
 
+    def holds_at_once(self, ptx: str, name: str, geometry: Geometry) -> bool:
+        """Whether the card has room for the whole grid, as a cooperative launch needs."""
+        return prod(geometry.grid) <= self._residents(_loaded(ptx, name)[0], geometry) * prod(
+            geometry.cluster
+        )
+
     def _residents(self, kernel: Kernel, geometry: Geometry) -> int:
         """The clusters that the card holds at once. Only ptxas knows the registers, so they are taken to suffice."""
         limits, threads = self.card.attributes, -(-prod(geometry.block) // 32) * 32

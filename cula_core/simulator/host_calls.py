@@ -5,6 +5,8 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, NoReturn
 
+from cutlass.base_dsl.common import DSLCudaRuntimeError
+
 from cula_core.binary import ptx as reader
 from cula_core.posing import driver, graphs, memory
 from cula_core.posing.tensor_maps import encode_tiled
@@ -13,7 +15,7 @@ from cula_core.simulator.errors import LaunchError
 from cula_core.simulator.kernel import read_kernel
 
 __tracebackhide__ = True  # pytest shows a hazard at the user's call
-_CLUSTER_DIMENSION = 4
+_COOPERATIVE, _CLUSTER_DIMENSION = 2, 4
 
 _kernels: dict[int, tuple[int, str]] = {}
 """By its handle, a kernel's binary and name. A library's handle is the address of its binary."""
@@ -36,6 +38,13 @@ class _Configuration(ctypes.Structure):
         ("attributes", ctypes.POINTER(_Attribute)),
         ("count", ctypes.c_uint32),
     )
+
+
+class _GridTooLargeError(LaunchError, DSLCudaRuntimeError):
+    """Programs catch CuTeDSL's error, to find the largest cooperative grid."""
+
+    def __init__(self) -> None:
+        DSLCudaRuntimeError.__init__(self, 720, "cudaErrorCooperativeLaunchTooLarge")
 
 
 class _CapturedLaunch:
@@ -85,10 +94,16 @@ def _launch(configuration: int, kernel: int, arguments: int, *_: int) -> None:
     cluster = next((tuple(each.value[:3]) for each in attributes if each.id == _CLUSTER_DIMENSION), (1, 1, 1))
     geometry = device.Geometry(tuple(launch.grid), tuple(launch.block), cluster, launch.shared)
     addresses: Any = ctypes.cast(arguments, ctypes.POINTER(ctypes.c_void_p))
+    ptx, cooperates = (
+        binaries.ptx_at(binary),
+        any(each.value[0] for each in attributes if each.id == _COOPERATIVE),
+    )
+    if cooperates and not device.active[-1].holds_at_once(ptx, name, geometry):
+        raise _GridTooLargeError
     if graphs.capturing:
-        graphs.enqueue(_CapturedLaunch(binaries.ptx_at(binary), name, geometry, addresses))
+        graphs.enqueue(_CapturedLaunch(ptx, name, geometry, addresses))
     else:
-        device.active[-1].launch(binaries.ptx_at(binary), name, geometry, addresses)
+        device.active[-1].launch(ptx, name, geometry, addresses)
 
 
 def _find_kernel(result: int, library: int, name: int, *_: int) -> None:

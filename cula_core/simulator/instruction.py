@@ -22,6 +22,9 @@ _ORDERINGS = {
 _STORAGE = {"f16": "u16", "bf16": "u16", "f16x2": "u32", "bf16x2": "u32", "f32x2": "u64", "pred": "u32"}
 _SPACES = ("global", "shared", "shared::cta", "shared::cluster", "local", "param", "param::entry", "const")
 _OPERAND = re.compile(r"(?:\[[^\]]*\]|\{[^}]*\}|[^,])+")
+_BLOCK_NUMBER = "({0}[0] + {1}[0] * ({0}[1] + {1}[1] * {0}[2]))".format(
+    "sim_thread->block", "sim_launch.grid"
+)
 _SPECIAL = {
     **{
         f"%{name}.{axis}": f"{code}[{index}]"
@@ -45,7 +48,7 @@ _SPECIAL = {
     "%laneid": "sim_thread->lane",
     "%warpid": "sim_thread->warp",
     "%nwarpid": "64",
-    "%smid": "(sim_thread->block[0] % sim_launch.processors)",
+    "%smid": f"({_BLOCK_NUMBER} % sim_launch.processors)",
     "%nsmid": "sim_launch.processors",
     "%lanemask_eq": "(1u << sim_thread->lane)",
     "%lanemask_lt": "((1u << sim_thread->lane) - 1)",

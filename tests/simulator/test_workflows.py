@@ -5,9 +5,11 @@ import subprocess
 import cutlass
 import pytest
 from cutlass import Float32, cute
+from cutlass.base_dsl.common import DSLCudaRuntimeError
 from cutlass.cute.runtime import from_dlpack
 
 import cula_core
+from cula_core import ops
 from cula_core.errors import NotModelledError
 from cula_core.simulator import HazardError, dismiss
 from tests.simulator.support import torch
@@ -117,3 +119,20 @@ def test_a_store_to_an_array_is_reported_at_its_line(launches):
     with pytest.raises(HazardError, match=r"shared\[0\] = ") as raised:
         launch()
     dismiss(raised.value)
+
+
+def test_a_cooperative_grid_must_fit_the_card_and_its_blocks_get_different_processors():
+    @cute.kernel
+    def count(x: cute.Tensor):
+        if cute.arch.thread_idx()[0] == 0:
+            cute.arch.atomic_add(x.iterator + ops.special_register("smid"), Float32(1))
+
+    @cute.jit
+    def launch(x: cute.Tensor, rows: cutlass.Int32):
+        count(x).launch(grid=(1, rows, 1), block=(1024, 1, 1), cooperative=True)
+
+    with cula_core.simulate(processors=2):
+        launch(from_dlpack(x := torch.zeros(2, device="cuda")), 4)
+        with pytest.raises(DSLCudaRuntimeError) as raised:
+            launch(from_dlpack(x), 5)
+    assert (x.tolist(), raised.value.error_code) == ([2, 2], 720)

@@ -31,7 +31,8 @@ static Packing input(const Product *p, u32 code, int in_tmem) {
 
 static Description describe(const Product *p) {
   u32 bits = p->shape;
-  Description d = {input(p, bits >> 7 & 7, p->a_in_tmem), input(p, bits >> 10 & 7, 0), (bits >> 24 & 31) * 16 / p->blocks,
+  u32 b_type = bits >> 10 & (p->kind >= KIND_MXF4 ? 3 : 7); /* the third bit is then the version of sparsity */
+  Description d = {input(p, bits >> 7 & 7, p->a_in_tmem), input(p, b_type, 0), (bits >> 24 & 31) * 16 / p->blocks,
                    (bits >> 17 & 63) * 8, .d_type = p->block ? D_F32 : bits >> 4 & 3, bits >> 3 & 1, (bits >> 13 ^ bits >> 14) & 1,
                    bits >> 15 & 1, bits >> 16 & 1, bits >> 29 & 3, bits >> 4 & 3, bits >> 23 & 1 ? UE8M0 : E4M3};
   d.depth = (2 + d.a.is_48_bytes_deep) * d.a.count;

@@ -85,7 +85,8 @@ static void warp_transfer(u32 **lanes, u32 members) {
     starts[half] = tmem_cells(&actor, sim_thread->rank, address + half * first->split, rows, columns, first->mode);
   for (u32 lane = 0; lane < 32; lane++) {
     const Transfer *own = (const Transfer *)lanes[lane];
-    if (own->address != first->address) sim_fail("lane %u gives another address of tensor memory than lane 0.", lane);
+    if (own->address != first->address && is_news(MISUSE, 0))
+      report(MISUSE, 0, "a lane gives another address of tensor memory than lane 0.\n%s is at @%u", name_of(first_lane(SELF)[lane].agent), sim_line);
     for (u32 i = 0, row, column; i < own->count; i++) {
       locate(own->shape, lane, i, &row, &column);
       u32 *cell = starts[halves ? lane / 16 : 0] + row * COLUMNS + (column << own->packed);
