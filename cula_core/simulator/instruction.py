@@ -22,9 +22,6 @@ _ORDERINGS = {
 _STORAGE = {"f16": "u16", "bf16": "u16", "f16x2": "u32", "bf16x2": "u32", "f32x2": "u64", "pred": "u32"}
 _SPACES = ("global", "shared", "shared::cta", "shared::cluster", "local", "param", "param::entry", "const")
 _OPERAND = re.compile(r"(?:\[[^\]]*\]|\{[^}]*\}|[^,])+")
-_BLOCK_NUMBER = "({0}[0] + {1}[0] * ({0}[1] + {1}[1] * {0}[2]))".format(
-    "sim_thread->block", "sim_launch.grid"
-)
 _SPECIAL = {
     **{
         f"%{name}.{axis}": f"{code}[{index}]"
@@ -48,7 +45,7 @@ _SPECIAL = {
     "%laneid": "sim_thread->lane",
     "%warpid": "sim_thread->warp",
     "%nwarpid": "64",
-    "%smid": f"({_BLOCK_NUMBER} % sim_launch.processors)",
+    "%smid": "sim_processor()",
     "%nsmid": "sim_launch.processors",
     "%lanemask_eq": "(1u << sim_thread->lane)",
     "%lanemask_lt": "((1u << sim_thread->lane) - 1)",

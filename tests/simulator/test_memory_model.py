@@ -138,6 +138,16 @@ def test_a_block_waits_for_a_later_one_only_while_the_card_holds_both():
         rerun(processors=2)
 
 
+def test_a_workspace_for_each_multiprocessor_serves_blocks_that_have_one_to_themselves():
+    def body(thread, _, data):
+        ops.st_global(data + 4 * inline_ptx("mov.u32 $0, %smid;", outputs=(Int32,))[0], kernels.block())
+        return kernels.block()
+
+    assert run(body, threads=1, blocks=5, shared=200 << 10, processors=2) == list(range(5))
+    with pytest.raises(HazardError, match="race"):
+        run(body, threads=1, blocks=5, processors=2)
+
+
 def test_a_flag_that_nobody_raises_is_a_deadlock():
     with pytest.raises(HazardError, match=r"(?s)deadlock: no thread can go on.\n.*for a flag"):
         run(partial(kernels.message, signal="st.release.gpu.b32 [$0], 2;"), threads=1, blocks=4)

@@ -22,6 +22,10 @@ u32 mbarrier_agent(u32 rank, u32 index) {
 
 u32 warp_start(u32 agent) { return agent < thread_count ? agent & ~31 : (agent - thread_count) / QUEUES * 32; }
 
+u32 rank_of_agent(u32 agent) {
+  return agent < mbarrier_agent(0, 0) ? warp_start(agent) / block_size : (agent - mbarrier_agent(0, 0)) / MBARRIER_AGENTS;
+}
+
 static void join_pasts(Clock *into, const Clock *other) {
   if (!other->past) return;
   merge_past(&into->past, other->past);

@@ -31,7 +31,7 @@ static enum { LEFT, PAUSED, YIELDED } outcome;
 PER_LAUNCH u64 sim_progress;
 PER_LAUNCH u32 parked_count;
 PER_LAUNCH static u64 started;
-PER_LAUNCH static u8 *is_parked;
+PER_LAUNCH static u8 *is_parked, knows_processor;
 PER_LAUNCH static Parked *parked;
 PER_LAUNCH static Room *rooms;
 
@@ -54,6 +54,18 @@ void locate_block(u32 cluster, u32 rank, u32 index[3]) {
 }
 
 int has_ended(u32 cluster) { return cluster != this_cluster && !(parked && is_parked[cluster]); }
+
+static u32 processor_of(u32 cluster, u32 rank) { return ((u64)cluster * sim_blocks + rank) % sim_launch.processors; }
+
+u32 sim_processor(void) {
+  knows_processor = 1;
+  return processor_of(this_cluster, sim_thread->rank);
+}
+
+int has_made_room(u32 cluster, u32 rank) {
+  return knows_processor && sim_launch.residents * sim_blocks <= sim_launch.processors && has_ended(cluster) &&
+         processor_of(cluster, rank) == processor_of(this_cluster, sim_thread->rank);
+}
 
 /* It succeeds while any cluster is left. The response is the first block's index, and then whether it succeeded. */
 void sim_cancel_cluster(void *response, void *barrier, int multicast) {

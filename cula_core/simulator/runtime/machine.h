@@ -116,6 +116,7 @@ void raise_all(u32 *restrict times, const u32 *restrict least, u32 count);
 u32 mbarrier_agent(u32 rank, u32 index);
 /* The first thread of the warp that a thread or a queue belongs to, counted through the cluster. */
 u32 warp_start(u32 agent);
+u32 rank_of_agent(u32 agent);
 
 /* With no hazard to look for, every clock is null, and these do nothing. A clock that is shared never changes.
  * `which` has a bit for each plane. */
@@ -222,6 +223,8 @@ static inline int is_global(const void *pointer) {
 extern u32 this_cluster, parked_count;
 extern u64 cluster_count;
 int has_ended(u32 cluster);
+/* Whether that block has ended to make room for the running one, on a multiprocessor that the kernel can name. */
+int has_made_room(u32 cluster, u32 rank);
 void locate_block(u32 cluster, u32 rank, u32 index[3]);
 void unravel(u64 index, const u32 *extents, u32 *out);
 /* Both run in a thread. The first lets the launcher look at the time, and the second lets another cluster run. */

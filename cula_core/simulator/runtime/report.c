@@ -58,12 +58,12 @@ const char *name_in(u32 cluster, u32 agent) {
   static char names[4][96];
   static u32 turn;
   char *name = names[turn++ % 4];
-  u32 block[3], is_copy = agent >= mbarrier_agent(0, 0), first = warp_start(agent), warp = first % block_size / 32;
+  u32 block[3], is_copy = agent >= mbarrier_agent(0, 0), warp = warp_start(agent) % block_size / 32;
   int used = is_copy                                    ? sprintf(name, "an asynchronous copy")
              : agent < thread_count                     ? sprintf(name, "thread %u", agent % block_size)
              : (agent - thread_count) % QUEUES == JOINT ? sprintf(name, "warp %u", warp)
                                                         : sprintf(name, "asynchronous work of warp %u", warp);
-  locate_block(cluster, is_copy ? (agent - mbarrier_agent(0, 0)) / MBARRIER_AGENTS : first / block_size, block);
+  locate_block(cluster, rank_of_agent(agent), block);
   sprintf(name + used, " of block (%u, %u, %u)", block[0], block[1], block[2]);
   return name;
 }

@@ -26,6 +26,7 @@ static inline u32 behind(const u32 *times, u32 lanes, u32 time) {
 }
 
 static u32 behind_past(const Past *past, const Access *earlier, u32 lanes, Plane plane) {
+  if (has_made_room(earlier->cluster, rank_of_access(earlier))) return 0;
   const u32 *times = times_in(past, earlier->cluster);
   return times ? behind(times + plane * agents + earlier->group, lanes, earlier->time) : lanes;
 }
@@ -59,7 +60,7 @@ u32 unfenced(const Actor *actor, const Access *earlier, Plane plane) {
   return behind_past(actor->clock->fenced_pasts[plane - SHARED_FENCED], earlier, lanes, ORDERED);
 }
 
-u32 rank_of_access(const Access *access) { return warp_start(access->group + __builtin_ctz(access->lanes)) / block_size; }
+u32 rank_of_access(const Access *access) { return rank_of_agent(access->group + __builtin_ctz(access->lanes)); }
 
 /* Whether both are strong, and the scope of each includes the other. */
 static inline int are_morally_strong(u32 mode, const Access *earlier) {

@@ -97,6 +97,7 @@ void sim_poll(const void *flag);
 void sim_refuel(void);
 
 /* clusters.c */
+u32 sim_processor(void);
 void sim_cancel_cluster(void *response, void *barrier, int multicast);
 
 /* The bits of an access's `mode`, and of a fence's or a barrier's `order`. shadow.h has the others. */
