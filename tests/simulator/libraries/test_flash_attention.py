@@ -7,8 +7,8 @@ from tests.simulator.libraries.support import assert_near, need, random, torch
 from tests.simulator.support import without
 
 
-def attention(*inputs, causal=False):
-    return pytest.importorskip("flash_attn.cute").flash_attn_func(*inputs, causal=causal)[0]
+def attention(*inputs, **options):
+    return pytest.importorskip("flash_attn.cute").flash_attn_func(*inputs, **options)[0]
 
 
 def reference(*inputs, causal=False):
@@ -28,12 +28,23 @@ def test_forward(tokens, size, causal):
     assert_near(attention(q, k, v, causal=causal), reference(q, k, v, causal=causal))
 
 
-@pytest.mark.cula_simulate(waive="early-exit flash_attn/cute/flash_bwd_sm100.py:5747")
-def test_backward():
-    """On sm_100 its blocks exit with no wait for their last TMA store of dK and dV."""
-    inputs = [random(1, 200, 1, 64).requires_grad_() for _ in "qkv"]
-    exact, gradient = [each.detach().double().requires_grad_() for each in inputs], random(1, 200, 1, 64)
-    attention(*inputs).backward(gradient)
+BACKWARD_ON_SM100 = [
+    # Its blocks exit with no wait for their last TMA store of dK and dV.
+    "early-exit flash_attn/cute/flash_bwd_sm100.py:5747",
+    # The second block of a pair hands dS to the first one's MMA through an arrival of the scope `cta`.
+    "scope flash_attn/cute/flash_bwd_sm100.py:4614",
+]
+
+
+@pytest.mark.cula_simulate(waive=BACKWARD_ON_SM100)
+@pytest.mark.parametrize(("tokens", "size", "deterministic"), [(200, 64, False), (400, 128, True)])
+def test_backward(tokens, size, deterministic):
+    """If it is deterministic, its blocks take turns at dQ through flags in global memory."""
+    if deterministic:
+        need(9, 10)
+    *inputs, gradient = (random(1, tokens, 1, size) for _ in "qkvg")
+    exact = [each.requires_grad_().detach().double().requires_grad_() for each in inputs]
+    attention(*inputs, deterministic=deterministic).backward(gradient)
     reference(*exact).backward(gradient.double())
     for ours, theirs in zip(inputs, exact, strict=True):
         assert_near(ours.grad, theirs.grad)
