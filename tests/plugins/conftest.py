@@ -53,7 +53,7 @@ class Site:
         self.monkeypatch.syspath_prepend(self.path)
         self.monkeypatch.setattr(registry, "_installed", None)
         self.monkeypatch.setattr(resolver, "_warned_of", set())
-        scope._scope.cache_clear()
+        scope._regime.cache_clear()
         fingerprint.source_digest.cache_clear()
 
 
