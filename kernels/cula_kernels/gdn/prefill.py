@@ -231,7 +231,10 @@ class GdnPreparer:
             fill_exactly(stage, job.work, chunk, self.vectors, shape.dtype, numbers)
 
         stage.mark(Kind.ROUNDED)
-        seldom(_is_coupled(system, lane), look_closer)
+        if shape.dtype is BFloat16:
+            seldom(_is_coupled(system, lane), look_closer)
+        else:  # Rounding the keys to bf16 blurs what tells them apart, however small beta is.
+            look_closer()
 
     def _store(
         self, stage: Stage, products: list[Square], log: Float32, reader: Float32, writer: Float32

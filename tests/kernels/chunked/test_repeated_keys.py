@@ -42,7 +42,7 @@ HARDEST = [
 ALL = [
     Head(*each)
     for each in product(
-        (0.1, None, 1, 1.5, 1.9, 1.95, 1.999, 2),
+        (0.1, 0.29, None, 1, 1.5, 1.9, 1.95, 1.999, 2),
         (0, -3e-4, -2e-3, -0.02, -0.25),
         (1, 2, 8, 16),
         (0, 0.03, 0.3),
@@ -128,6 +128,8 @@ def test_fp16_keys_are_not_rounded_to_bf16(family):
     call = hardest(family, 120, heads, sizes=(96, 64), dtype=torch.float16)
     assert max(errors_by_head(call)) < 1e-3
     assert_gradients_within(call, heads)
+    timid = [Head(0.1, 0, noise=0.03)] * len(heads)
+    assert max(errors_by_head(hardest(family, 120, timid, sizes=(96, 64), dtype=torch.float16))) < 1e-3
 
 
 @pytest.mark.hardware
