@@ -8,9 +8,9 @@ import time
 from functools import cache
 
 import pytest
-from tests.source.drift.libraries import installed
 
 from cula_core.dsl.target import has_gpu
+from tests.source.drift.libraries import installed
 from tests.source.migrate.libraries import TARGETS, assert_same_machine_code, cula, migrated
 
 KERNELS = [

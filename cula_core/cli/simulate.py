@@ -73,6 +73,8 @@ def simulate(
         typer.echo("\n\n".join(f"cula: {each}" for each in problems), err=True)
     else:
         ran = f"{len(verdict.launches)} launch{'es' if len(verdict.launches) > 1 else ''}"
-        typer.echo(f"cula: {ran} on a simulated {arch}, and no hazard.", err=True)
+        is_excused = any(each["excused"] for each in verdict.launches)
+        unless = " but for any that the settings ignore or waive" if is_excused else ""
+        typer.echo(f"cula: {ran} on a simulated {arch}, and no hazard{unless}.", err=True)
     if problems:
         raise typer.Exit(1)

@@ -362,7 +362,8 @@ def tma_store(
     """Start copying shared memory into one box of a tensor: `cp.async.bulk.tensor`.
 
     `tensor_map` and `coords` are as in `tma_load`, but no coordinate may be negative. Elements past the
-    tensor's end are dropped. With `op`, this is `cp.reduce.async.bulk.tensor`, which combines each element
+    tensor's end are dropped, but only in whole pieces of 16 bytes: a row that ends within a piece has the rest of
+    that piece written too. With `op`, this is `cp.reduce.async.bulk.tensor`, which combines each element
     atomically, in the map's element type. `mode="scatter4"` is the reverse of gather4, and takes no `op`.
 
     `src` is aligned to 128 bytes, and ordinary stores to it need `fence_proxy("async")` before the copy. Finish

@@ -41,13 +41,17 @@ class Geometry(NamedTuple):
 
 @dataclass(frozen=True)
 class Launch:
-    """A kernel that ran to its end with no hazard, and the CPU time that it took."""
+    """A kernel that ran to its end with no hazard, and the CPU time that it took.
+
+    It is `excused` if the settings ignore a kind of hazard, or waive one of its lines.
+    """
 
     kernel: str
     grid: Extents
     block: Extents
     cluster: Extents
     seconds: float
+    excused: bool
 
 
 @dataclass(frozen=True)
@@ -89,7 +93,8 @@ class Device:
             start = time.thread_time()
             if found := self._hazards(runtime, kernel, launch):
                 raise HazardError(found)
-        self.launches.append(Launch(name, *geometry[:3], time.thread_time() - start))
+        excused = any(waived) or not self.checked.issuperset(IGNORABLE_HAZARDS)
+        self.launches.append(Launch(name, *geometry[:3], time.thread_time() - start, excused))
         ledger.note_launch(self.launches[-1])
 
     def holds_at_once(self, ptx: str, name: str, geometry: Geometry) -> bool:

@@ -93,6 +93,12 @@ def test_the_command_passes_a_dismissed_hazard(tmp_path):
     assert (done.returncode, done.stderr) == (0, "cula: 1 launch on a simulated sm_90a, and no hazard.\n")
 
 
+def test_the_command_says_when_it_did_not_look_for_everything(tmp_path):
+    done = simulate(tmp_path, "launch()", "--ignore", "race,uninitialised")
+    assert done.returncode == 0
+    assert done.stderr.endswith("and no hazard but for any that the settings ignore or waive.\n")
+
+
 def test_the_command_reports_a_crash(tmp_path):
     done = simulate(tmp_path, "launch(racy=False)\nos.abort()")
     assert done.returncode == 1
