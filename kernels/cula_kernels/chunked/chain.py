@@ -7,7 +7,7 @@ from functools import partial
 from typing import Any
 
 import cutlass
-from cutlass import BFloat16, Float32, Int32, Numeric, cute
+from cutlass import Float32, Int32, Numeric, cute
 
 from cula_core import ops
 from cula_kernels.chunked.plan import Plan
@@ -56,7 +56,7 @@ def _chain_part(rule: Retracer, problem: Problem, number: Int32) -> None:
         return Record(rule, entry_address(rule, problem, cutlass.min(segment, last), head), warp, lane)
 
     def load_initial() -> Square:
-        address, v_first, in_bf16 = initial.at(slot_of(problem, sequence), head)
+        address, v_first, is_narrow = initial.at(slot_of(problem, sequence), head)
         channel, value = (
             pick(v_first, Int32(1), shape.pitch),
             pick(v_first, Int32(shape.key_size), 1),
@@ -72,7 +72,7 @@ def _chain_part(rule: Retracer, problem: Problem, number: Int32) -> None:
             )
 
         def either_dtype() -> Any:
-            return either(in_bf16, lambda: load(BFloat16), lambda: load(Float32), zeros())
+            return either(is_narrow, lambda: load(shape.narrow_dtype), lambda: load(Float32), zeros())
 
         state: Square = either(has_initial_state(problem, sequence), either_dtype, zeros, zeros())
         record(-2 - index).store_state(part, state)

@@ -130,7 +130,7 @@ class PoolKernel(PrefillKernel):
 
 def without_pool(problem: Problem) -> Problem:
     """`problem` with constants for what only serving needs, so that no code is made for that."""
-    initial, final = (each._replace(in_bf16=0) for each in (problem.initial, problem.final))
+    initial, final = (each._replace(is_narrow=0) for each in (problem.initial, problem.final))
     return problem._replace(initial=initial, final=final, pool=None)
 
 

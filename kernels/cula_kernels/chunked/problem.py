@@ -9,7 +9,7 @@ from functools import partial
 from typing import Any, Final, NamedTuple, TypeVar
 
 import cutlass
-from cutlass import Boolean, Float32, Int32, Int64, Numeric, Uint32, cute
+from cutlass import BFloat16, Boolean, Float32, Int32, Int64, Numeric, Uint32, cute
 
 from cula_core import ops
 from cula_core.plugin import raw
@@ -37,6 +37,8 @@ class Shape:
     dtype: type[Numeric]
     whole_size: int = 0
     """If not 0, the kernel's values are a slice of so many."""
+    narrow_dtype: type[Numeric] = BFloat16
+    """Of the states that are not fp32."""
 
     @property
     def pitch(self) -> int:
@@ -71,12 +73,12 @@ class States(NamedTuple):
     head: Integer = 0
     v_first: Integer = 0
     """Whether a state is stored `[V, K]`, and not `[K, V]`."""
-    in_bf16: Integer = 0
-    """Only a launch with a `Pool` heeds it. The states are otherwise fp32."""
+    is_narrow: Integer = 0
+    """Whether they are in `Shape.narrow_dtype`, and not fp32. Only a launch with a `Pool` heeds it."""
 
     def at(self, slot: Int32, head: Int32) -> "Stored":
         return Stored(
-            self.address + slot * self.sequence + head * self.head, self.v_first != 0, self.in_bf16 != 0
+            self.address + slot * self.sequence + head * self.head, self.v_first != 0, self.is_narrow != 0
         )
 
 
@@ -85,7 +87,7 @@ class Stored(NamedTuple):
 
     address: Int64
     v_first: Any = False
-    in_bf16: Any = False
+    is_narrow: Any = False
 
     def unless(self, condition: Boolean, other: "Stored") -> "Stored":
         flags = (

@@ -10,7 +10,7 @@ from functools import partial
 from itertools import product
 from typing import Any
 
-from cutlass import BFloat16, Float32, Int32, Int64, Numeric, Uint32
+from cutlass import Float32, Int32, Int64, Numeric, Uint32
 
 from cula_core import ops
 from cula_kernels.chunked.problem import CHUNK, Cursor, Shape, Stored
@@ -63,17 +63,17 @@ class Place:
                 for band in range(self.bands)
             )
 
-        state: State = _by_form(stored, load, self.zeros())
+        state: State = _by_form(self.shape, stored, load, self.zeros())
         return state
 
     def store(self, state: State, stored: Stored) -> None:
         def store(v_first: bool, dtype: type[Numeric]) -> Int32:
             for where, entries in self._accesses(stored.address, v_first, dtype):
                 values = [state[band][block][e] for band, block, e in entries]
-                ops.st_global(where, values if dtype is Float32 else narrow(values))
+                ops.st_global(where, values if dtype is Float32 else narrow(values, dtype))
             return Int32(0)
 
-        _by_form(stored, store, Int32(0))
+        _by_form(self.shape, stored, store, Int32(0))
 
     def rows(self, tile: Tile, token: Int32) -> Floats:
         """One token's v, in this lane's rows."""
@@ -129,15 +129,15 @@ class Place:
                     yield start + j * column, [(band, block, 4 * half + e + j) for band, e in rows]
 
 
-def _by_form(stored: Stored, access: Callable[[bool, type[Numeric]], Any], like: Any) -> Any:
+def _by_form(shape: Shape, stored: Stored, access: Callable[[bool, type[Numeric]], Any], like: Any) -> Any:
     """`access(v_first, dtype)`, for the form that the state has at run time."""
 
     def by_layout(dtype: type[Numeric]) -> Any:
         return either(stored.v_first, lambda: access(True, dtype), lambda: access(False, dtype), like)
 
-    if stored.in_bf16 is False:
+    if stored.is_narrow is False:
         return by_layout(Float32)
-    return either(stored.in_bf16, lambda: by_layout(BFloat16), lambda: by_layout(Float32), like)
+    return either(stored.is_narrow, lambda: by_layout(shape.narrow_dtype), lambda: by_layout(Float32), like)
 
 
 def read_state(state: State, tiles: list[Tile]) -> list[PerToken]:

@@ -228,7 +228,7 @@ def kda_decode(
         v: `[N, 1, HV, V]` in the dtype of `q`. V is 64, 128, 192 or 256, and H divides HV.
         g: `[N, 1, HV, K]`: the log-decay, or the gate's input with `use_gate_in_kernel`.
         beta: `[N, 1, HV]`: beta, or its logit with `use_beta_sigmoid_in_kernel`.
-        state: The pool, `[slots, HV, V, K]` in fp32 or bf16. For one stored `[slots, HV, K, V]`, pass its `.mT`.
+        state: The pool, `[slots, HV, V, K]` in fp32, bf16 or fp16. If stored `[slots, HV, K, V]`, pass its `.mT`.
         indices: `[N]`, int32 or int64: each sequence's slot, none twice. One that is negative or
             past the pool is padding: its output is zero and no state is touched.
         A_log: HV numbers; zero if absent. Read only with `use_gate_in_kernel`.

@@ -10,7 +10,7 @@ from cula_kernels.chunked.problem import Shape
 from cula_kernels.lightning.decode import LightningTokenRule
 from cula_kernels.lightning.gate import layer_slope
 from cula_kernels.lightning.prefill import LightningChunkRule
-from cula_kernels.runtime.arguments import SINGLE, Arguments, Expected
+from cula_kernels.runtime.arguments import FLOATS, SINGLE, Arguments, Expected
 from cula_kernels.runtime.autograd import DifferentiableEntry
 from cula_kernels.runtime.backward import Differentiate
 from cula_kernels.runtime.chunked import ChunkedCall, ForwardCall, shape_of
@@ -22,6 +22,7 @@ from cula_kernels.runtime.sequences import SEQUENCES, SequenceCall
 from cula_kernels.runtime.speculative import VERIFY, VerifyCall
 
 _TENSORS: Final = {"g_gamma": Expected("HV", SINGLE, any_shape=True, role="rates")}
+_POOL_TENSORS: Final = _TENSORS | {"q": Expected("..., H, K", FLOATS)}
 
 
 def chunk_lightning_attn(
@@ -100,8 +101,8 @@ def lightning_prefill(
 ) -> torch.Tensor:
     """Run packed sequences of any lengths through Lightning Attention, updating their states in place.
 
-    `g_gamma` is each value head's log-decay, `[HV]` in fp32. The other arguments, the result and the errors are
-    those of `kda_prefill`.
+    `g_gamma` is each value head's log-decay, `[HV]` in fp32. q, k and v may be fp32: they and the output then pass
+    through copies in bf16. The other arguments, the result and the errors are those of `kda_prefill`.
     """
     return _PREFILL.call(
         q, k, v, g_gamma, state, indices, cu_seqlens, has_state, checkpoint_offsets, checkpoint_indices,
@@ -130,8 +131,8 @@ def lightning_decode(
 ) -> torch.Tensor:
     """Advance N sequences by one Lightning Attention token each, updating their states in place.
 
-    `g_gamma` is each value head's log-decay, HV numbers in fp32. The other arguments, the result and the errors are
-    those of `kda_decode`.
+    `g_gamma` is each value head's log-decay, HV numbers in fp32. q, k and v may be fp32. The other arguments, the
+    result and the errors are those of `kda_decode`.
     """
     return _DECODE.call(
         q, k, v, g_gamma, state, indices, scale, out, null_slot, conv_state, conv_weight, conv_bias,
@@ -155,7 +156,7 @@ def lightning_verify(
     max_drafts: int | None = None,
     parents: torch.Tensor | None = None,
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    """`kda_verify` for Lightning Attention, with the `g_gamma` of `lightning_decode`."""
+    """`kda_verify` for Lightning Attention, with the `g_gamma` and the dtypes of `lightning_decode`."""
     return _VERIFY.call(
         q, k, v, g_gamma, state, indices, scale, out, drafts, null_slot, cu_seqlens, max_drafts, parents,
     )  # fmt: skip
@@ -174,19 +175,19 @@ def _prepare_sequences(arguments: Arguments) -> SequenceCall:
 
 
 def _prepare_prefill(arguments: Arguments) -> PrefillCall:
-    arguments.take(_TENSORS)
+    arguments.take(_POOL_TENSORS)
     check_prefill(arguments)
     rule = LightningChunkRule(shape_of(arguments))
     return PrefillCall(arguments, ChunkedCall.of(arguments, rule, 0.0, {}, v_first=True))
 
 
 def _prepare_decode(arguments: Arguments) -> DecodeCall:
-    arguments.take(_TENSORS)
+    arguments.take(_POOL_TENSORS)
     return DecodeCall(arguments, LightningTokenRule())
 
 
 def _prepare_verify(arguments: Arguments) -> VerifyCall:
-    arguments.take(_TENSORS)
+    arguments.take(_POOL_TENSORS)
     return VerifyCall(arguments, LightningTokenRule())
 
 

@@ -30,6 +30,7 @@ NUMERIC = {
 }
 LIKE_Q: Final = ()
 SINGLE: Final = (torch.float32,)
+FLOATS: Final = (torch.float32, torch.bfloat16, torch.float16)
 INTEGERS: Final = (torch.int32, torch.int64)
 
 Parameters = Mapping[str, inspect.Parameter]
@@ -41,7 +42,7 @@ class Expected(NamedTuple):
     axes: str
     """Their names, with `...` for the two that count tokens: `"..., HV, K"`."""
     dtypes: Collection[torch.dtype] | None = None
-    """By default, fp32 or the dtype of q. `LIKE_Q` is only the latter."""
+    """By default, fp32 or the dtype of q, and any of `FLOATS` if that is fp32 too. `LIKE_Q` is only the latter."""
     any_shape: bool = False
     """Whether any shape with as many elements will do."""
     role: str = ""
@@ -54,7 +55,7 @@ _QKV: Final = {
     "v": Expected("..., HV, V", LIKE_Q),
 }
 _SHARED: Final = {
-    "state": Expected("slots, HV, V, K", (torch.float32, torch.bfloat16)),
+    "state": Expected("slots, HV, V, K", FLOATS),
     "indices": Expected("N", INTEGERS),
     "cu_seqlens": Expected("N + 1", INTEGERS),
     "initial_state": Expected("N, HV, K, V", SINGLE),
@@ -234,7 +235,8 @@ class Arguments:
 
     def _check_dtype(self, name: str, dtype: torch.dtype, fixed: Collection[torch.dtype] | None) -> None:
         activation = self.tensors["q"].dtype if "q" in self.tensors else None
-        allowed = fixed or ((activation, torch.float32) if fixed is None else (activation,))
+        usual = FLOATS if activation == torch.float32 else (activation, torch.float32)
+        allowed = fixed or (usual if fixed is None else (activation,))
         if dtype not in allowed:
             given, choices = "" if fixed else f"with q in {activation} ", " or ".join(map(str, allowed))
             self.refuse(f"{name} is {dtype}, but {given}the kernel takes {choices}; convert it")

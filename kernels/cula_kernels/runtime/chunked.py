@@ -7,13 +7,14 @@ from operator import add
 from typing import Any, Final, Generic, NamedTuple, TypeVar, cast
 
 import torch
+from cutlass import BFloat16, Float16
 
 from cula_kernels.chunked import plan
 from cula_kernels.chunked.kernel import PrefillKernel
 from cula_kernels.chunked.problem import CHUNK, NO_PROBLEM, Shape, flatten
 from cula_kernels.chunked.rule import ChunkRule
 from cula_kernels.chunked.workspace import Workspace
-from cula_kernels.runtime.arguments import NUMERIC, Arguments
+from cula_kernels.runtime.arguments import Arguments
 from cula_kernels.runtime.integers import PLACES, Integers, dense_states
 from cula_kernels.runtime.launch import Card, Launch, OutputAndState, Tensors, new_output, states_shape
 from cula_kernels.runtime.prepared import InOrder, Run
@@ -86,7 +87,9 @@ class ChunkedCall(Generic[R]):
         heads = tensors["v"].shape[2]
         integers = Integers(blank, {"heads": heads, "group": heads // tensors["q"].shape[2], **self.settings})
         for role, tensor in tensors.items():
-            if role in ("q", "k", "v", "g", "beta"):
+            if role in ("q", "k", "v") and tensor.dtype == torch.float32:
+                integers.converted_tokens(role, role, tensor.shape, 2, _rounded)
+            elif role in ("q", "k", "v", "g", "beta"):
                 integers.tokens(role, role, tensor)
             elif role in ("rates", "dt_bias"):
                 integers.parameter(role, tensor)
@@ -118,7 +121,18 @@ class ChunkedCall(Generic[R]):
 
 
 def shape_of(arguments: Arguments) -> Shape:
-    return Shape(arguments.sizes["K"], arguments.sizes["V"], NUMERIC[arguments.tensors["q"].dtype])
+    """Vectors in fp32 are rounded to bf16 before the launch, as its matrix products would round them."""
+    halves = {role for role, tensor in arguments.tensors.items() if tensor.dtype == torch.float16}
+    dtype, narrow_dtype = (Float16 if role in halves else BFloat16 for role in ("q", "state"))
+    return Shape(arguments.sizes["K"], arguments.sizes["V"], dtype, narrow_dtype=narrow_dtype)
+
+
+def _rounded(tensor: torch.Tensor) -> torch.Tensor:
+    return _room_for_rounded(tensor).copy_(tensor.detach())
+
+
+def _room_for_rounded(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.new_empty(tensor.shape, dtype=torch.bfloat16)
 
 
 FilledSweeps = tuple[list[int], int, tuple[int, ...] | None]
@@ -131,7 +145,9 @@ class Sweeps:
     def __init__(self, call: ChunkedCall[Any], kernel: type[PrefillKernel], tensors: Tensors) -> None:
         self._call, self._kernel, self._numbers = call, kernel, (call.scale, call.constant)
         self.integers = call.integers(BLANK_PROBLEM[: kernel.width], tensors)
-        if "out" in tensors:
+        if tensors["v"].dtype == torch.float32:
+            self.integers.converted_tokens("o", "out", tensors["v"].shape, 2, _room_for_rounded)
+        elif "out" in tensors:
             self.integers.tokens("o", "out", tensors["out"], convert=new_output)
         else:
             self.integers.dense_tokens("o", "out", tensors["v"].shape, 2)
@@ -176,7 +192,7 @@ class Sweeps:
         offsets[PLACES["v"]] = offsets[PLACES["o"]] = 2 * row
         for name in ("initial", "final", "pool.kept"):
             if PLACES[name] in present:
-                size = 2 if values[PLACES[f"{name}.in_bf16"]] else 4
+                size = 2 if values[PLACES[f"{name}.is_narrow"]] else 4
                 entries = self._call.rule.shape.key_size if values[PLACES[f"{name}.v_first"]] else 1
                 offsets[PLACES[name]] = row * entries * size
         return offsets

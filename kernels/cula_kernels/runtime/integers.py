@@ -57,8 +57,14 @@ class Integers:
             self.refer(field, role)
             self._strided.append((PLACES[f"{field}.batch"], role, size))
         else:
-            self._conversions.append((role, convert))
-            self.dense_tokens(field, role, tensor.shape, size)
+            self.converted_tokens(field, role, tensor.shape, size, convert)
+
+    def converted_tokens(
+        self, field: str, role: str, shape: Sequence[int], size: int, convert: Convert
+    ) -> None:
+        """The kernel gets what `convert` makes of the tensor, which is as `dense_tokens` says."""
+        self._conversions.append((role, convert))
+        self.dense_tokens(field, role, shape, size)
 
     def dense_tokens(self, field: str, role: str, shape: Sequence[int], size: int) -> None:
         """A contiguous tensor with `size` bytes an element."""

@@ -10,7 +10,7 @@ from cula_kernels.chunked.problem import CHUNK, LARGEST, Table
 from cula_kernels.runtime.arguments import INTEGERS, MAX_TOKENS, Arguments, Expected
 from cula_kernels.runtime.chunked import Batch, ChunkedCall, FilledSweeps, Sweeps
 from cula_kernels.runtime.integers import dense_states
-from cula_kernels.runtime.launch import Tensors, states_shape
+from cula_kernels.runtime.launch import Tensors, new_output, states_shape
 from cula_kernels.runtime.operators import OUTPUT, Interface
 from cula_kernels.runtime.prepared import InOrder, Run
 
@@ -45,6 +45,7 @@ class PrefillCall:
         tensors, null_slot = arguments.tensors, arguments.integer("null_slot")
         self._roles, self._columns = tuple(tensors), arguments.sizes.get("checkpoints", 0)
         self._null_slot = null_slot if null_slot is not None and 0 <= null_slot < LARGEST else -1
+        self._is_rounded = tensors["v"].dtype == torch.float32
         self._sweeps = Sweeps(call, PoolKernel, tensors)
         self._sweeps.integers.states(
             ["initial", "final", "pool.kept"], "state", tensors["state"], v_first=True
@@ -60,6 +61,8 @@ class PrefillCall:
 
     def _run(self, filled: FilledSweeps, given: InOrder) -> torch.Tensor:
         tensors = dict(zip(self._roles, given))  # noqa: B905 (`strict` is slow)
+        if self._is_rounded and "out" not in tensors:
+            tensors["out"] = new_output(tensors["v"])
         out, pool = tensors.get("out"), tensors["state"]
         o, _ = self._sweeps.launch(filled, tensors)
         if tensors["state"] is not pool:

@@ -115,7 +115,7 @@ def commit_drafts(
 
     Args:
         drafts: What a verify function returned. The states must not have changed since.
-        state: The pool, `[slots, HV, V, K]` in fp32 or bf16.
+        state: The pool, `[slots, HV, V, K]` in fp32, bf16 or fp16.
         indices: `[N]`: each sequence's slot, none twice. One that is negative or past the pool is padding.
         counts: `[N]`, int32 or int64, on the device: how many tokens were accepted, clamped to `[0, T]`.
         path: `[N, P]`, for trees: the accepted tokens, from the root down. The first `counts` entries are read, and

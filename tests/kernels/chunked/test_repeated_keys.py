@@ -192,7 +192,9 @@ def test_gradients(family):
 @pytest.mark.parametrize("family", FAMILIES)
 def test_gradients_of_a_long_sequence(family, names, request):
     if (family, names) == ("gdn", ("g",)):
-        reason = "one head has 0.068: the second kernel reads r, dv and the states in bf16, and their sum cancels"
+        reason = (
+            "one head has 0.068: the second kernel reads r, dv and the states in bf16, and their sum cancels"
+        )
         request.applymarker(pytest.mark.xfail(reason=reason, raises=AssertionError, strict=True))
     assert_gradients_within(hardest(family, 2048), HARDEST, names)
 

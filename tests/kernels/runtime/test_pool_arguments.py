@@ -19,7 +19,7 @@ MISTAKES = [
     ("v", lambda x: x.float(), "v is torch.float32"),
     ("g", lambda x: x.half(), "g is torch.float16"),
     ("beta", lambda x: x.double(), "beta is torch.float64"),
-    ("state", lambda x: x.half(), "state is torch.float16"),
+    ("state", lambda x: x.double(), "state is torch.float64"),
     ("indices", lambda x: x.short(), "indices is torch.int16"),
     ("A_log", lambda x: x.double(), "A_log is torch.float64"),
     ("out", lambda x: x.float(), "out is torch.float32"),
