@@ -25,6 +25,7 @@ if TYPE_CHECKING:
         lightning_prefill,
         lightning_verify,
     )
+    from cula_kernels.runtime.journal import flush_journal, new_journal
     from cula_kernels.runtime.launch import precompile
     from cula_kernels.runtime.partition import build_cp_context
     from cula_kernels.runtime.speculative import commit_drafts
@@ -36,6 +37,7 @@ __all__ = [
     "chunk_lightning_attn",
     "commit_drafts",
     "fla",
+    "flush_journal",
     "fused_recurrent_gated_delta_rule",
     "fused_recurrent_kda",
     "fused_recurrent_lightning_attn",
@@ -48,6 +50,7 @@ __all__ = [
     "lightning_decode",
     "lightning_prefill",
     "lightning_verify",
+    "new_journal",
     "nvfp4_gemm",
     "nvfp4_quantize",
     "precompile",
@@ -60,6 +63,7 @@ _HOMES = {
     "chunk_lightning_attn": "lightning.api",
     "commit_drafts": "runtime.speculative",
     "fla": "fla",
+    "flush_journal": "runtime.journal",
     "fused_recurrent_gated_delta_rule": "gdn.api",
     "fused_recurrent_kda": "kda.api",
     "fused_recurrent_lightning_attn": "lightning.api",
@@ -72,6 +76,7 @@ _HOMES = {
     "lightning_decode": "lightning.api",
     "lightning_prefill": "lightning.api",
     "lightning_verify": "lightning.api",
+    "new_journal": "runtime.journal",
     "nvfp4_gemm": "blackwell.api",
     "nvfp4_quantize": "blackwell.api",
     "precompile": "runtime.launch",

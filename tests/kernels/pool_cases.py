@@ -104,7 +104,13 @@ def speculate(counts=None, path=None, **call):
     counts = torch.full_like(call["indices"], drafts.shape[1]) if counts is None else counts
     tree = {"parents": call.get("parents")} if path is None else {"path": path}
     cula_kernels.commit_drafts(
-        drafts, call["state"], call["indices"], counts, **tree, null_slot=call.get("null_slot")
+        drafts,
+        call["state"],
+        call["indices"],
+        counts,
+        **tree,
+        null_slot=call.get("null_slot"),
+        journal=call.get("journal"),
     )
     return o
 

@@ -133,6 +133,7 @@ def gdn_prefill(
     null_slot: int | None = None,
     batch_invariant: bool = False,
     out: torch.Tensor | None = None,
+    journal: torch.Tensor | None = None,
 ) -> torch.Tensor:
     """`kda_prefill` for Gated DeltaNet: g is `[1, T, HV]`, and dt_bias has HV numbers."""
     if not use_gate_in_kernel:
@@ -140,7 +141,7 @@ def gdn_prefill(
     return _PREFILL.call(
         q, k, v, g, beta, state, indices, cu_seqlens, has_state, checkpoint_offsets, checkpoint_indices,
         A_log, dt_bias, scale, lower_bound, use_qk_l2norm_in_kernel, use_gate_in_kernel,
-        use_beta_sigmoid_in_kernel, allow_neg_eigval, null_slot, batch_invariant, out,
+        use_beta_sigmoid_in_kernel, allow_neg_eigval, null_slot, batch_invariant, out, journal,
     )  # fmt: skip
 
 
@@ -170,6 +171,7 @@ def gdn_decode(
     norm_weight: torch.Tensor | None = None,
     norm_eps: float = 1e-5,
     gate_activation: str = "silu",
+    journal: torch.Tensor | None = None,
 ) -> torch.Tensor:
     """Advance N sequences by one Gated DeltaNet token each, updating their states in place.
 
@@ -181,7 +183,7 @@ def gdn_decode(
     return _DECODE.call(
         q, k, v, g, beta, state, indices, A_log, dt_bias, scale, lower_bound, use_qk_l2norm_in_kernel,
         use_gate_in_kernel, use_beta_sigmoid_in_kernel, out, allow_neg_eigval, null_slot, conv_state,
-        conv_weight, conv_bias, output_gate, norm_weight, norm_eps, gate_activation,
+        conv_weight, conv_bias, output_gate, norm_weight, norm_eps, gate_activation, journal,
     )  # fmt: skip
 
 
@@ -208,6 +210,7 @@ def gdn_verify(
     cu_seqlens: torch.Tensor | None = None,
     max_drafts: int | None = None,
     parents: torch.Tensor | None = None,
+    journal: torch.Tensor | None = None,
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """`kda_verify` for Gated DeltaNet: g is `[N, T, HV]`, and dt_bias has HV numbers."""
     if not use_gate_in_kernel:
@@ -215,7 +218,7 @@ def gdn_verify(
     return _VERIFY.call(
         q, k, v, g, beta, state, indices, A_log, dt_bias, scale, lower_bound, use_qk_l2norm_in_kernel,
         use_gate_in_kernel, use_beta_sigmoid_in_kernel, out, drafts, allow_neg_eigval, null_slot, cu_seqlens,
-        max_drafts, parents,
+        max_drafts, parents, journal,
     )  # fmt: skip
 
 

@@ -170,6 +170,7 @@ def kda_prefill(
     null_slot: int | None = None,
     batch_invariant: bool = False,
     out: torch.Tensor | None = None,
+    journal: torch.Tensor | None = None,
 ) -> torch.Tensor:
     """Run packed sequences of any lengths through KDA, updating their states in place. Returns the output.
 
@@ -189,7 +190,7 @@ def kda_prefill(
     return _PREFILL.call(
         q, k, v, g, beta, state, indices, cu_seqlens, has_state, checkpoint_offsets, checkpoint_indices,
         A_log, dt_bias, scale, lower_bound, use_qk_l2norm_in_kernel, use_gate_in_kernel,
-        use_beta_sigmoid_in_kernel, allow_neg_eigval, null_slot, batch_invariant, out,
+        use_beta_sigmoid_in_kernel, allow_neg_eigval, null_slot, batch_invariant, out, journal,
     )  # fmt: skip
 
 
@@ -219,6 +220,7 @@ def kda_decode(
     norm_weight: torch.Tensor | None = None,
     norm_eps: float = 1e-5,
     gate_activation: str = "sigmoid",
+    journal: torch.Tensor | None = None,
 ) -> torch.Tensor:
     """Advance N sequences by one KDA token each, updating their states in place.
 
@@ -249,6 +251,7 @@ def kda_decode(
         norm_weight: `[V]` or `[HV * V]`; one if absent.
         norm_eps: Added to the mean square.
         gate_activation: Of `output_gate`: "sigmoid", or "silu", also called "swish".
+        journal: What `new_journal` made for the pool. Most steps then write it, and only read the state.
 
     Returns:
         The output, in the shape and dtype of `v`.
@@ -261,7 +264,7 @@ def kda_decode(
     return _DECODE.call(
         q, k, v, g, beta, state, indices, A_log, dt_bias, scale, lower_bound, use_qk_l2norm_in_kernel,
         use_gate_in_kernel, use_beta_sigmoid_in_kernel, out, allow_neg_eigval, null_slot, conv_state,
-        conv_weight, conv_bias, output_gate, norm_weight, norm_eps, gate_activation,
+        conv_weight, conv_bias, output_gate, norm_weight, norm_eps, gate_activation, journal,
     )  # fmt: skip
 
 
@@ -288,6 +291,7 @@ def kda_verify(
     cu_seqlens: torch.Tensor | None = None,
     max_drafts: int | None = None,
     parents: torch.Tensor | None = None,
+    journal: torch.Tensor | None = None,
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """The outputs that `kda_decode` would give for T draft tokens of each sequence, with the pool left alone.
 
@@ -307,7 +311,7 @@ def kda_verify(
     return _VERIFY.call(
         q, k, v, g, beta, state, indices, A_log, dt_bias, scale, lower_bound, use_qk_l2norm_in_kernel,
         use_gate_in_kernel, use_beta_sigmoid_in_kernel, out, drafts, allow_neg_eigval, null_slot, cu_seqlens,
-        max_drafts, parents,
+        max_drafts, parents, journal,
     )  # fmt: skip
 
 

@@ -98,6 +98,7 @@ def lightning_prefill(
     null_slot: int | None = None,
     batch_invariant: bool = False,
     out: torch.Tensor | None = None,
+    journal: torch.Tensor | None = None,
 ) -> torch.Tensor:
     """Run packed sequences of any lengths through Lightning Attention, updating their states in place.
 
@@ -106,7 +107,7 @@ def lightning_prefill(
     """
     return _PREFILL.call(
         q, k, v, g_gamma, state, indices, cu_seqlens, has_state, checkpoint_offsets, checkpoint_indices,
-        scale, null_slot, batch_invariant, out,
+        scale, null_slot, batch_invariant, out, journal,
     )  # fmt: skip
 
 
@@ -128,6 +129,7 @@ def lightning_decode(
     norm_weight: torch.Tensor | None = None,
     norm_eps: float = 1e-5,
     gate_activation: str = "sigmoid",
+    journal: torch.Tensor | None = None,
 ) -> torch.Tensor:
     """Advance N sequences by one Lightning Attention token each, updating their states in place.
 
@@ -136,7 +138,7 @@ def lightning_decode(
     """
     return _DECODE.call(
         q, k, v, g_gamma, state, indices, scale, out, null_slot, conv_state, conv_weight, conv_bias,
-        output_gate, norm_weight, norm_eps, gate_activation,
+        output_gate, norm_weight, norm_eps, gate_activation, journal,
     )  # fmt: skip
 
 
@@ -155,10 +157,11 @@ def lightning_verify(
     cu_seqlens: torch.Tensor | None = None,
     max_drafts: int | None = None,
     parents: torch.Tensor | None = None,
+    journal: torch.Tensor | None = None,
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """`kda_verify` for Lightning Attention, with the `g_gamma` and the dtypes of `lightning_decode`."""
     return _VERIFY.call(
-        q, k, v, g_gamma, state, indices, scale, out, drafts, null_slot, cu_seqlens, max_drafts, parents,
+        q, k, v, g_gamma, state, indices, scale, out, drafts, null_slot, cu_seqlens, max_drafts, parents, journal,
     )  # fmt: skip
 
 

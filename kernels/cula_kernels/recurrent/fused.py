@@ -10,6 +10,8 @@ convolves a channel or two into shared memory.
 
 Value heads that share q and k all read those channels' history, which one of them then overwrites. They form a cluster,
 whose barrier parts the reads from the write. Where there can be no such cluster, one block takes those heads in turn.
+
+A step with a journal needs a block a head too, so it runs here even with neither convolution nor norm.
 """
 
 from dataclasses import dataclass
@@ -28,6 +30,7 @@ from cula_kernels.device.jit import Bundle, JitFunction
 from cula_kernels.device.math import Floats, mod, sigmoid, silu, sum_over_warp, times
 from cula_kernels.device.ptxas import issue_loads
 from cula_kernels.recurrent.decode import down_first_axis, fake_decode_arguments
+from cula_kernels.recurrent.journal import Journal, shared_bytes
 from cula_kernels.recurrent.pool import Overlap, is_live
 from cula_kernels.recurrent.share import WARP, Share, Sharing
 from cula_kernels.recurrent.step import Token, TokenTensors, read_out, take_token
@@ -70,6 +73,7 @@ class _Tensors(NamedTuple):
     conv_weight: Any
     conv_bias: cute.Tensor | None
     norm_weight: cute.Tensor | None
+    journal: cute.Tensor | None
     eps: Float32
     scale: Float32
 
@@ -99,6 +103,7 @@ class FusedDecodeKernel(JitFunction):
             convolution and strided(convolution.bias_dtype, channels),
             norm and strided(norm.gate_dtype, *axes, variant.value_heads, variant.value_size),
             norm and strided(norm.weight_dtype, norm.weight_size),
+            variant.pool.fake_journal(tokens[5]),
             Float32(0),
         )
 
@@ -123,11 +128,12 @@ class FusedDecodeKernel(JitFunction):
         conv_bias: cute.Tensor | None,
         gate: cute.Tensor | None,
         norm_weight: cute.Tensor | None,
+        journal: cute.Tensor | None,
         eps: Float32,
         stream: CUstream,
     ) -> None:
         inputs = (*down_first_axis(q, k, v, g, beta), rates, dt_bias, constant)
-        layer = (conv_state, conv_weight, conv_bias, norm_weight, eps, scale)
+        layer = (conv_state, conv_weight, conv_bias, norm_weight, journal, eps, scale)
         self.fused_decode(inputs, (pool, indices, null_slot, *down_first_axis(out, gate), *layer)).launch(
             **self._launch_options(indices.shape[0]), stream=stream
         )
@@ -146,7 +152,8 @@ class FusedDecodeKernel(JitFunction):
     def _launch_options(self, batch: Int32) -> dict[str, object]:
         options = self.sharing.launch_shape(batch * (self.variant.value_heads // self.turns()))
         cluster = {"cluster": (self.cluster(), 1, 1)} if self.cluster() > 1 else {}
-        return options | cluster | {"use_pdl": self._overlaps(), "smem": self.transit.shared_bytes()}
+        size = self.transit.shared_bytes() + shared_bytes(self.variant.pool.journal)
+        return options | cluster | {"use_pdl": self._overlaps(), "smem": size}
 
     @cute.kernel
     def fused_decode(self, inputs: Bundle, others: Bundle) -> None:
@@ -191,16 +198,30 @@ class FusedDecodeKernel(JitFunction):
 
         def advance() -> None:
             stored = tensors.pool[slot, head, None, None]
+            journal = variant.pool.journal and Journal(variant.pool.journal, tensors.journal, slot, head)
             history = convolution.load_history(slot) if convolution else []
             fetched = self.transit.fetch(share, stored)
             issue_loads()
+            caught_up = journal and journal.fetch(share, self.transit.shared_bytes())(fetched())
             token = (
                 Token(*convolution.run(share, slot, history, convolved), *loaded) if convolution else loaded
             )
             prepared = transform(token)
-            state = take_token(share, fetched(), prepared, token.v)
+            state, u = take_token(share, caught_up or fetched(), prepared, token.v)
             norm = self.norm and _Norm(self.norm, tensors, n, head)
-            self.transit.store(share, stored, state)
+
+            def fold_in(journal: Journal) -> None:
+                self.transit.store(share, stored, state)
+                journal.move_to(Int32(0))
+
+            if journal:
+                branch(
+                    journal.has_room(1),
+                    partial(journal.append, share, prepared, u),
+                    partial(fold_in, journal),
+                )
+            else:
+                self.transit.store(share, stored, state)
             issue_loads()
             result = read_out(share, state, prepared.q, tensors.scale)
             o = tensors.out[n, 0, head, None]

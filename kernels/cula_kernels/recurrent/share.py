@@ -130,6 +130,13 @@ class Share:
         starts, width = self.row_runs(Float32)
         return _widened(_fetch(vector.iterator + self.first_row, starts, width), vector)
 
+    def read_per_row(self, vector: cute.Pointer) -> PerRow:
+        """The same, from shared memory."""
+        starts, width = self.row_runs(Float32)
+        num: Any = width
+        first = vector + self.first_row
+        return tuple(x for start in starts for x in ops.ld_shared(first + start, num=num, dtype=Float32))
+
     def fetch_state(self, state: cute.Tensor) -> Callable[[], Rows]:
         """Start loading this thread's part of a state. The function that it gives waits for it, and widens it."""
         key_size = state.shape[1]

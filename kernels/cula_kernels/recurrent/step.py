@@ -92,10 +92,11 @@ class TokenRule(Hashable, Protocol):
         """Start loading one head's parameters, and give the function that prepares its tokens."""
 
 
-def take_token(share: Share, state: Rows, token: Prepared, v: Float32) -> Rows:
+def take_token(share: Share, state: Rows, token: Prepared, v: Float32) -> tuple[Rows, Float32]:
+    """The state after the token, and the u of the thread's own row."""
     state = decayed(state, token.decay)
     u = token.beta[0] * (v - share.own_dot(state, token.k)) if token.beta else v
-    return written(state, token.k, share.gather(u))
+    return written(state, token.k, share.gather(u)), u
 
 
 def decayed(state: Rows, decay: Channels) -> Rows:

@@ -1,7 +1,8 @@
 """What one compiled token-by-token kernel is specialised on, and the arguments that it accepts."""
 
 from dataclasses import dataclass
-from typing import Literal, TypeAlias
+from itertools import accumulate
+from typing import ClassVar, Literal, TypeAlias
 
 from cutlass import Float32, Int64, Numeric, cute
 from cutlass.cute.runtime import make_fake_tensor
@@ -15,6 +16,47 @@ Dtype = type[Numeric] | None
 
 
 @dataclass(frozen=True)
+class JournalForm:
+    """A slot's row of a journal, in 4-byte words: each value head's count of entries, and then three fp32 arrays.
+
+    They hold u, k and the decay, each as `[heads, capacity, width]`.
+    """
+
+    value_heads: int
+    value_size: int
+    key_size: int
+    group: int
+    """How many value heads share a key."""
+    by_channel: bool
+    """Whether a decay has K numbers, and not one."""
+    capacity: ClassVar = 8
+    """With fewer entries the state is written more often, and with more each step has more to read."""
+
+    @property
+    def state_shape(self) -> tuple[int, int, int]:
+        return self.value_heads, self.value_size, self.key_size
+
+    @property
+    def widths(self) -> tuple[int, int, int]:
+        return self.value_size, self.key_size, self.key_size if self.by_channel else 1
+
+    @property
+    def starts(self) -> list[int]:
+        """Of the three arrays, and the end of the last."""
+        heads = self.value_heads, self.value_heads // self.group, self.value_heads
+        sizes = (count * self.capacity * width for count, width in zip(heads, self.widths, strict=True))
+        return list(accumulate(sizes, initial=_whole_lines(self.value_heads)))
+
+    @property
+    def size(self) -> int:
+        return _whole_lines(self.starts[-1])
+
+
+def _whole_lines(words: int) -> int:
+    return -(-words // 32) * 32
+
+
+@dataclass(frozen=True)
 class PoolForm:
     """How a pool of shape `[slots, HV, V, K]` is stored."""
 
@@ -23,6 +65,7 @@ class PoolForm:
     """In the first two each head is contiguous and 16-byte aligned, as `[V, K]` or as `[K, V]`."""
     has_null: bool = False
     """Whether the call names a slot that means padding."""
+    journal: JournalForm | None = None
 
     def sharing(self, key_size: int) -> Sharing:
         """For a state that passes through once, in blocks of 64 rows."""
@@ -34,6 +77,9 @@ class PoolForm:
             return strided(self.dtype, *shape)
         packed = (shape[3], 1) if self.layout == "rows" else (1, shape[2])
         return aligned(self.dtype, *shape, packed=packed, multiple=128 // self.dtype.width)
+
+    def fake_journal(self, pool: cute.Tensor) -> cute.Tensor | None:
+        return self.journal and aligned(Float32, pool.shape[0], self.journal.size)
 
     def fake_null_slot(self) -> Int64 | None:
         return Int64(0) if self.has_null else None

@@ -56,6 +56,7 @@ _QKV: Final = {
 }
 _SHARED: Final = {
     "state": Expected("slots, HV, V, K", FLOATS),
+    "journal": Expected("slots, n", SINGLE),
     "indices": Expected("N", INTEGERS),
     "cu_seqlens": Expected("N + 1", INTEGERS),
     "initial_state": Expected("N, HV, K, V", SINGLE),
@@ -192,6 +193,8 @@ class Arguments:
             )
         if pool.ndim == 4:
             self.sizes["slots"], self.free["slots"] = len(pool), ANY_SIZE
+        if (journal := self.tensors.get("journal")) is not None and journal.ndim == 2:
+            self.sizes["n"] = journal.shape[1]
 
     def orient_states(self) -> bool:
         """Whether the initial and the final states are `[V, K]`."""
@@ -240,6 +243,14 @@ class Arguments:
         if dtype not in allowed:
             given, choices = "" if fixed else f"with q in {activation} ", " or ".join(map(str, allowed))
             self.refuse(f"{name} is {dtype}, but {given}the kernel takes {choices}; convert it")
+
+
+def pool_fault(state: torch.Tensor) -> str | None:
+    """Why no kernel takes a pool of this shape, if none does."""
+    if state.ndim == 4 and state.shape[1] and state.shape[2] in VALUE_SIZES and state.shape[3] in KEY_SIZES:
+        return None
+    sizes = f"V of {listed(VALUE_SIZES)} and K of {listed(KEY_SIZES)}"
+    return f"state has shape {list(state.shape)}; pass [slots, HV, V, K] with {sizes}"
 
 
 def is_v_first(given: Mapping[str, Any]) -> bool:

@@ -1,4 +1,4 @@
-"""A call of one token a sequence on a pool: the decode kernel, or the fused one for a layer's whole step."""
+"""A call of one token a sequence on a pool: the decode kernel, or the fused one for a whole layer or a journal."""
 
 from typing import Final
 
@@ -13,10 +13,10 @@ from cula_kernels.runtime.operators import OUTPUT, Interface
 from cula_kernels.runtime.prepared import InOrder, Run
 from cula_kernels.runtime.recurrent import PARAMETERS, TOKENS, misaligned, numeric_of, picker, variant_of
 
-DECODE: Final = Interface((OUTPUT,), written=("out", "state", "conv_state"))
+DECODE: Final = Interface((OUTPUT,), written=("out", "state", "conv_state", "journal"))
 
 _STEP: Final = (*TOKENS, "state", "indices", *PARAMETERS, "out")
-_LAYER: Final = ("conv_state", "conv_weight", "conv_bias", "output_gate", "norm_weight")
+_LAYER: Final = ("conv_state", "conv_weight", "conv_bias", "output_gate", "norm_weight", "journal")
 _ACTIVATIONS: Final[dict[str, Activation]] = {"sigmoid": "sigmoid", "silu": "silu", "swish": "silu"}
 _WIDEST_CONVOLUTION: Final = 8
 
@@ -39,10 +39,11 @@ class DecodeCall:
         self._numbers = arguments.scale(), constant, arguments.integer("null_slot")
         self._eps, tensors = arguments.real("norm_eps") or 0.0, arguments.tensors
         card, variant = arguments.card("state"), variant_of(arguments, rule, not misaligned(tensors))
-        self._step, self._layer = picker(tensors, _STEP), picker(tensors, _LAYER) if any(layer) else None
+        is_fused = any(layer) or "journal" in tensors
+        self._step, self._layer = picker(tensors, _STEP), picker(tensors, _LAYER) if is_fused else None
         self._launch = (
             card.launcher(FusedDecodeKernel, variant, *layer)
-            if any(layer)
+            if is_fused
             else card.launcher(DecodeKernel, variant)
         )
 
@@ -92,7 +93,7 @@ def _convolution_form(arguments: Arguments) -> ConvolutionForm | None:
 
 
 def _norm_form(arguments: Arguments) -> NormForm | None:
-    gate, weight = map(arguments.tensors.get, _LAYER[3:])
+    gate, weight = map(arguments.tensors.get, _LAYER[3:5])
     if gate is weight is None:
         return None
     activation, sizes = arguments.given["gate_activation"], arguments.sizes

@@ -10,11 +10,12 @@ from cula_kernels.chunked.problem import CHUNK, LARGEST, Table
 from cula_kernels.runtime.arguments import INTEGERS, MAX_TOKENS, Arguments, Expected
 from cula_kernels.runtime.chunked import Batch, ChunkedCall, FilledSweeps, Sweeps
 from cula_kernels.runtime.integers import dense_states
+from cula_kernels.runtime.journal import FlushCall
 from cula_kernels.runtime.launch import Tensors, new_output, states_shape
 from cula_kernels.runtime.operators import OUTPUT, Interface
 from cula_kernels.runtime.prepared import InOrder, Run
 
-PREFILL: Final = Interface((OUTPUT,), written=("out", "state"))
+PREFILL: Final = Interface((OUTPUT,), written=("out", "state", "journal"))
 HOST_BOUNDS: Final = {"cu_seqlens_cpu": Expected("N + 1", INTEGERS)}
 
 _TABLES: Final = {
@@ -45,6 +46,7 @@ class PrefillCall:
         tensors, null_slot = arguments.tensors, arguments.integer("null_slot")
         self._roles, self._columns = tuple(tensors), arguments.sizes.get("checkpoints", 0)
         self._null_slot = null_slot if null_slot is not None and 0 <= null_slot < LARGEST else -1
+        self._flush = FlushCall(arguments) if "journal" in tensors else None
         self._is_rounded = tensors["v"].dtype == torch.float32
         self._sweeps = Sweeps(call, PoolKernel, tensors)
         self._sweeps.integers.states(
@@ -57,9 +59,12 @@ class PrefillCall:
     def fill(self, tensors: Tensors) -> Run:
         slots = min(tensors["state"].shape[0], LARGEST)
         numbers = {"pool.slots": slots, "pool.null_slot": self._null_slot, "pool.columns": self._columns}
-        return partial(self._run, self._sweeps.fill(tensors, numbers, has_spares=self._columns > 0))
+        filled = self._sweeps.fill(tensors, numbers, has_spares=self._columns > 0)
+        return partial(self._run, filled, self._flush and self._flush.fill(tensors))
 
-    def _run(self, filled: FilledSweeps, given: InOrder) -> torch.Tensor:
+    def _run(self, filled: FilledSweeps, flush: Run | None, given: InOrder) -> torch.Tensor:
+        if flush:
+            flush(given)
         tensors = dict(zip(self._roles, given))  # noqa: B905 (`strict` is slow)
         if self._is_rounded and "out" not in tensors:
             tensors["out"] = new_output(tensors["v"])

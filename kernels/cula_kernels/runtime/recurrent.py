@@ -1,6 +1,7 @@
 """What the calls of the token-by-token kernels share: the variant of a kernel that their tensors need."""
 
 from collections.abc import Callable
+from itertools import product
 from operator import itemgetter
 from typing import Any, Final
 
@@ -9,7 +10,7 @@ import torch
 from cula_kernels.recurrent.bounds import LOOK_BACK
 from cula_kernels.recurrent.share import QUAD
 from cula_kernels.recurrent.step import TokenRule
-from cula_kernels.recurrent.variant import Dtype, PoolForm, Variant
+from cula_kernels.recurrent.variant import Dtype, JournalForm, PoolForm, Variant
 from cula_kernels.runtime.arguments import NUMERIC, Arguments
 from cula_kernels.runtime.launch import Convert, Tensors
 from cula_kernels.runtime.prepared import InOrder
@@ -43,7 +44,31 @@ def variant_of(arguments: Arguments, rule: TokenRule, aligned: bool) -> Variant:
 def pool_form(arguments: Arguments) -> PoolForm:
     pool = arguments.tensors["state"]
     layout: Any = "rows" if is_packed(pool) else "channels" if is_packed(pool.mT) else "strided"
-    return PoolForm(NUMERIC[pool.dtype], layout, arguments.integer("null_slot") is not None)
+    journal = _journal_form(arguments) if "journal" in arguments.tensors else None
+    return PoolForm(NUMERIC[pool.dtype], layout, arguments.integer("null_slot") is not None, journal)
+
+
+def _journal_form(arguments: Arguments) -> JournalForm:
+    """For one pool no two forms have the same size."""
+    tensors, sizes = arguments.tensors, arguments.sizes
+    journal, heads = tensors["journal"], sizes["HV"]
+    groups = [group for group in range(1, heads + 1) if heads % group == 0]
+    forms = (JournalForm(heads, sizes["V"], sizes["K"], *each) for each in product(groups, (False, True)))
+    if (form := next((each for each in forms if each.size == sizes["n"]), None)) is None:
+        arguments.refuse(
+            f"journal has rows of {sizes['n']}, which fit no journal of this pool; use new_journal"
+        )
+    if _has_channels(tensors.get("g")) and not form.by_channel:
+        arguments.refuse(
+            "journal keeps one decay a head, but g has one a channel; make it with the kind 'kda'"
+        )
+    if "H" in sizes and heads // sizes["H"] % form.group:
+        arguments.refuse(
+            f"journal keeps {heads // form.group} heads of keys, but k has {sizes['H']}; make it with that key_heads"
+        )
+    if not is_aligned(journal):
+        arguments.refuse("the rows of journal are not contiguous and 16-byte aligned; slice only its slots")
+    return form
 
 
 def misaligned(tensors: Tensors) -> list[str]:

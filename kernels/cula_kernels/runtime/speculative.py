@@ -6,7 +6,7 @@ from typing import Any, Final
 import torch
 
 from cula_kernels.recurrent.step import TokenRule
-from cula_kernels.runtime.arguments import ANY_SIZE, KEY_SIZES, NUMERIC, VALUE_SIZES, Arguments, listed
+from cula_kernels.runtime.arguments import ANY_SIZE, NUMERIC, Arguments, pool_fault
 from cula_kernels.runtime.entry import Entry
 from cula_kernels.runtime.launch import Tensors, new_output
 from cula_kernels.runtime.operators import OUTPUT, Given, Interface, Result
@@ -77,7 +77,8 @@ class VerifyCall:
         dtypes = numeric_of(tensors.get("cu_seqlens")), numeric_of(tensors.get("parents"))
         self._launch, self._keys = card.launcher(VerifyKernel, variant, *dtypes), variant.key_size
         self._pick = picker(
-            tensors, (*TOKENS, *PARAMETERS, "state", "indices", "out", "drafts", "cu_seqlens", "parents")
+            tensors,
+            (*TOKENS, *PARAMETERS, "state", "indices", "out", "drafts", "cu_seqlens", "parents", "journal"),
         )
 
     def fill(self, tensors: Tensors) -> Run:
@@ -87,7 +88,7 @@ class VerifyCall:
     def _run(
         self, shape: tuple[int, ...], is_empty: bool, tensors: InOrder
     ) -> tuple[torch.Tensor, torch.Tensor]:
-        *inputs, out, drafts, bounds, parents = self._pick((*tensors, None))
+        *inputs, out, drafts, bounds, parents, journal = self._pick((*tensors, None))
         o = new_output(inputs[2]) if out is None else out
         if drafts is None:
             drafts = o.new_empty(*shape, dtype=torch.float32)
@@ -96,7 +97,7 @@ class VerifyCall:
             drafts.detach().zero_()[..., -self._keys :] = 1
         else:
             self._launch(
-                *inputs, o, drafts, *self._numbers, readable_bounds(bounds), parents, self._null_slot
+                *inputs, o, drafts, *self._numbers, readable_bounds(bounds), parents, self._null_slot, journal
             )
         return o, drafts
 
@@ -110,6 +111,7 @@ def commit_drafts(
     path: torch.Tensor | None = None,
     parents: torch.Tensor | None = None,
     null_slot: int | None = None,
+    journal: torch.Tensor | None = None,
 ) -> None:
     """Advance each sequence's state, in place, by its accepted tokens: by default the first `counts`.
 
@@ -123,11 +125,12 @@ def commit_drafts(
         parents: `[N, T]`, for trees, in place of `path`: what verify was given. Token `counts - 1` is then accepted,
             with all that it follows.
         null_slot: One more index that means padding.
+        journal: The pool's, if verify was given it.
 
     Raises:
         ArgumentError: For a wrong type, dtype, shape or device. Nothing has been launched.
     """
-    _COMMIT.call(drafts, state, indices, counts, path, parents, null_slot)
+    _COMMIT.call(drafts, state, indices, counts, path, parents, null_slot, journal)
 
 
 class CommitCall:
@@ -142,16 +145,17 @@ class CommitCall:
         integers = NUMERIC[tensors["indices"].dtype], NUMERIC[tensors["counts"].dtype]
         shape = tuple(tensors["state"].shape[1:])
         self._launch = card.launcher(CommitKernel, shape, pool_form(arguments), integers, choice)
-        self._pick = picker(tensors, ("drafts", "state", "indices", "counts", tree))
+        self._pick = picker(tensors, ("drafts", "state", "indices", "counts", tree, "journal"))
 
     def fill(self, tensors: Tensors) -> Run:
         return self._run if tensors["drafts"].shape[0] else lambda _: None
 
     def _run(self, tensors: InOrder) -> None:
-        self._launch(*self._pick((*tensors, None)), self._null_slot)
+        *others, journal = self._pick((*tensors, None))
+        self._launch(*others, self._null_slot, journal)
 
 
-_COMMIT: Final = Entry(commit_drafts, Interface((), written=("state",)), CommitCall)
+_COMMIT: Final = Entry(commit_drafts, Interface((), written=("state", "journal")), CommitCall)
 
 
 def _check_commit(arguments: Arguments) -> None:
@@ -160,16 +164,8 @@ def _check_commit(arguments: Arguments) -> None:
         arguments.tensors["state"],
         arguments.tensors.get("path"),
     )
-    if (
-        state.ndim != 4
-        or state.shape[1] == 0
-        or state.shape[2] not in VALUE_SIZES
-        or state.shape[3] not in KEY_SIZES
-    ):
-        arguments.refuse(
-            f"state has shape {list(state.shape)}; pass [slots, HV, V, K] with V of {listed(VALUE_SIZES)} and K of "
-            f"{listed(KEY_SIZES)}"
-        )
+    if fault := pool_fault(state):
+        arguments.refuse(fault)
     if drafts.ndim != 4 or drafts.shape[1] not in _DRAFT_COUNTS:
         arguments.refuse(
             f"drafts has shape {list(drafts.shape)}; pass [N, T, HV, V + 2 K] with T from 1 to {MAX_DRAFTS}"

@@ -1,5 +1,9 @@
-"""The commit kernel: replay each sequence's accepted drafts on its state, which is read and written once."""
+"""The commit kernel: replay each sequence's accepted drafts on its state, which is read and written once.
 
+Drafts for which a journal has room are only copied there.
+"""
+
+from functools import partial
 from typing import Any, Final, Literal, NamedTuple
 
 import cutlass
@@ -7,16 +11,17 @@ from cuda.bindings.driver import CUstream
 from cutlass import Float32, Int32, Int64, Numeric, cute
 
 from cula_core import ops
-from cula_kernels.device.flow import fold, pick, when
+from cula_kernels.device.flow import branch, fold, pick, repeat, when
 from cula_kernels.device.jit import Bundle, JitFunction
 from cula_kernels.device.math import mod
 from cula_kernels.device.ptxas import issue_loads
 from cula_kernels.recurrent.bounds import clamped
+from cula_kernels.recurrent.journal import Journal, Update, shared_bytes
 from cula_kernels.recurrent.pool import is_live
-from cula_kernels.recurrent.share import WARP, Rows, Share
+from cula_kernels.recurrent.share import WARP, Rows, Share, Sharing
 from cula_kernels.recurrent.step import decayed, written
 from cula_kernels.recurrent.transit import Transit
-from cula_kernels.recurrent.variant import PoolForm, Size, aligned, strided
+from cula_kernels.recurrent.variant import JournalForm, PoolForm, Size, aligned, strided
 
 MAX_DRAFTS: Final = 16
 
@@ -26,19 +31,11 @@ _MOST_LINES: Final = 16
 """Those of a draft with the largest heads."""
 
 
-class Draft(NamedTuple):
-    """What verifying keeps of one token and head: the three vectors of `S <- S Diag(decay) + u k^T`."""
-
-    u: cute.Tensor
-    k: cute.Tensor
-    decay: cute.Tensor
-
-    @classmethod
-    def of(cls, drafts: cute.Tensor, n: Any, t: Any, head: Any, key_size: int) -> "Draft":
-        """`drafts` is fp32 `[N, T, HV, V + 2 K]`."""
-        start, value_size = drafts[n, t, head, None].iterator, drafts.shape[3] - 2 * key_size
-        parts = ((0, value_size), (value_size, key_size), (value_size + key_size, key_size))
-        return cls(*(cute.make_tensor(start + offset, cute.make_layout(size)) for offset, size in parts))
+def draft_of(drafts: cute.Tensor, n: Any, t: Any, head: Any, key_size: int) -> Update:
+    """What verifying keeps of one token and head. `drafts` is fp32 `[N, T, HV, V + 2 K]`."""
+    value_size = drafts.shape[3] - 2 * key_size
+    parts = ((0, value_size), (value_size, key_size), (value_size + key_size, key_size))
+    return Update.at(drafts[n, t, head, None].iterator, *parts)
 
 
 def fake_drafts(batch: Size, length: Size, state_shape: tuple[int, int, int]) -> cute.Tensor:
@@ -64,17 +61,19 @@ class CommitKernel(JitFunction):
     ) -> None:
         """`integers` are the dtypes of the indices and the counts."""
         self.state_shape, self.form, self.integers, self.choice = state_shape, form, integers, choice
-        self.sharing = form.sharing(state_shape[2])
+        _, value_size, key_size = state_shape
+        self.sharing = Sharing.dense(key_size, value_size) if form.journal else form.sharing(key_size)
         self.transit = Transit(form, self.sharing, state_shape[2])
 
     def fake_arguments(self) -> tuple[object, ...]:
-        batch = cute.sym_int()
+        batch, pool = cute.sym_int(), self.form.fake(self.state_shape)
         return (
             fake_drafts(batch, cute.sym_int(), self.state_shape),
-            self.form.fake(self.state_shape),
+            pool,
             *(strided(dtype, batch) for dtype in self.integers),
             self.choice and strided(self.choice.dtype, batch, cute.sym_int()),
             self.form.fake_null_slot(),
+            self.form.fake_journal(pool),
         )
 
     @cute.jit
@@ -86,12 +85,13 @@ class CommitKernel(JitFunction):
         counts: cute.Tensor,
         tree: cute.Tensor | None,
         null_slot: Int64 | None,
+        journal: cute.Tensor | None,
         stream: CUstream,
     ) -> None:
         blocks = drafts.shape[0] * self.sharing.blocks_per_state(self.state_shape)
-        self.commit((drafts, pool, indices, counts, tree, null_slot)).launch(
+        self.commit((drafts, pool, indices, counts, tree, null_slot, journal)).launch(
             **self.sharing.launch_shape(blocks, resident=self._resident()),
-            smem=self.transit.shared_bytes(),
+            smem=self.transit.shared_bytes() + shared_bytes(self.form.journal),
             stream=stream,
         )
 
@@ -111,6 +111,7 @@ class CommitKernel(JitFunction):
         counts: cute.Tensor,
         tree: cute.Tensor | None,
         null_slot: Int64 | None,
+        rows: cute.Tensor | None,
     ) -> None:
         n, head, first_row = self.sharing.locate(cute.arch.block_idx()[0], self.state_shape)
         share, slot = Share(self.sharing, first_row, aligned=True), Int64(indices[n])
@@ -120,14 +121,17 @@ class CommitKernel(JitFunction):
             accepted = follow(tree[n, None], count, drafts.shape[1])
             count = ops.popc(accepted)
 
-        def load(i: Any) -> tuple[Any, ...]:
+        def draft(i: Any) -> Update:
             """The i-th accepted draft. A parent comes before its children, so they go in the order of the tokens."""
             t = i if accepted is None else _nth_token(accepted, i)
-            u, k, decay = Draft.of(drafts, n, t, head, self.state_shape[2])
+            return draft_of(drafts, n, t, head, self.state_shape[2])
+
+        def load(i: Any) -> tuple[Any, ...]:
+            u, k, decay = draft(i)
             return share.load_per_row(u), share.load_channels(k), share.load_channels(decay)
 
-        def replay(state: Rows, draft: Any) -> Rows:
-            u, k, decay = draft
+        def replay(state: Rows, loaded: Any) -> Rows:
+            u, k, decay = loaded
             return written(decayed(state, decay), k, u)
 
         def load_and_replay(i: Int32, carried: Any) -> Any:
@@ -140,10 +144,31 @@ class CommitKernel(JitFunction):
             carried = fold(1, count, 1, load_and_replay, (self.transit.fetch(share, stored)(), first))
             self.transit.store(share, stored, replay(*carried))
 
-        first = load(0)
+        def fold_in(journal: Journal) -> None:
+            stored = pool[slot, head, None, None]
+            fetched = self.transit.fetch(share, stored)
+            issue_loads()
+            state = journal.fetch(share, self.transit.shared_bytes())(fetched())
+            self.transit.store(share, stored, fold(0, count, 1, lambda i, x: replay(x, load(i)), state))
+            journal.move_to(Int32(0))
+
+        def append(journal: Journal) -> None:
+            warp, warps = cute.arch.thread_idx()[0] // WARP, self.sharing.threads // WARP
+            repeat(warp, count, warps, lambda i: journal.copy_in(i, draft(i)))
+            ops.barrier_sync(0)
+            journal.move_to(journal.count + count)
+
+        def update_with(form: JournalForm) -> None:
+            journal = Journal(form, rows, slot, head)
+            branch(journal.has_room(count), partial(append, journal), partial(fold_in, journal))
+
+        first = None if self.form.journal else load(0)
         _prefetch_drafts(drafts, n, head, self.sharing.threads)
         issue_loads()
-        when((count > 0) & is_live(slot, pool, null_slot), update)
+        when(
+            (count > 0) & is_live(slot, pool, null_slot),
+            partial(update_with, self.form.journal) if self.form.journal else update,
+        )
 
 
 def _own_entry(tokens: cute.Tensor) -> tuple[Int32, Int32]:

@@ -27,12 +27,13 @@ from cula_kernels.device.jit import Bundle, JitFunction
 from cula_kernels.device.math import Floats, mod
 from cula_kernels.device.ptxas import finished, issue_loads
 from cula_kernels.recurrent.bounds import clamped, for_unclaimed, packed_span
+from cula_kernels.recurrent.journal import Journal, Update, shared_bytes
 from cula_kernels.recurrent.pool import can_prefetch, is_live, prefetch_rows
 from cula_kernels.recurrent.share import QUAD, WARP, PerRow, Rows, Share, Sharing, fewest_lanes, most_lanes
 from cula_kernels.recurrent.step import Prepared, TokenTensors
 from cula_kernels.recurrent.variant import Dtype, Variant, strided
 from cula_kernels.speculative.board import Board
-from cula_kernels.speculative.commit import MAX_DRAFTS, Draft, fake_drafts
+from cula_kernels.speculative.commit import MAX_DRAFTS, draft_of, fake_drafts
 
 _LANES: Final = 4
 _ROWS: Final = 2
@@ -51,6 +52,7 @@ class _Tensors(NamedTuple):
     bounds: cute.Tensor | None
     parents: cute.Tensor | None
     null_slot: Int64 | None
+    journal: cute.Tensor | None
     scale: Float32
 
 
@@ -67,10 +69,11 @@ class VerifyKernel(JitFunction):
     def fake_arguments(self) -> tuple[object, ...]:
         variant, batch, length = self.variant, cute.sym_int(), cute.sym_int()
         axes = (batch, length) if self.bounds_dtype is None else (1, cute.sym_int())
+        pool = variant.pool.fake(variant.state_shape)
         return (
             *variant.fake_tokens(*axes),
             *variant.fake_parameters(),
-            variant.pool.fake(variant.state_shape),
+            pool,
             strided(variant.index_dtype, batch),
             variant.fake_output(*axes),
             fake_drafts(batch, length, variant.state_shape),
@@ -79,6 +82,7 @@ class VerifyKernel(JitFunction):
             strided(self.bounds_dtype, cute.sym_int()),
             strided(self.parents_dtype, batch, length),
             variant.pool.fake_null_slot(),
+            variant.pool.fake_journal(pool),
         )
 
     @cute.jit
@@ -100,9 +104,10 @@ class VerifyKernel(JitFunction):
         bounds: cute.Tensor | None,
         parents: cute.Tensor | None,
         null_slot: Int64 | None,
+        journal: cute.Tensor | None,
         stream: CUstream,
     ) -> None:
-        others = (pool, indices, out, drafts, bounds, parents, null_slot, scale)
+        others = (pool, indices, out, drafts, bounds, parents, null_slot, journal, scale)
         self._launch((q, k, v, g, beta, rates, dt_bias, constant), others, stream)
 
     def _launch(self, inputs: Bundle, others: Bundle, stream: CUstream) -> None:
@@ -110,6 +115,8 @@ class VerifyKernel(JitFunction):
 
         def launch(kernel: Any) -> None:
             shape = self.sharing.launch_shape(batch * self.variant.value_heads)
+            if (journal := self.variant.pool.journal) is not None:
+                shape["smem"] = shared_bytes(journal)
             kernel(inputs, others).launch(**shape, stream=stream)
 
         def launch_larger() -> None:
@@ -171,6 +178,8 @@ class _Verifier:
 
         def verify() -> None:
             stored = tensors.pool[self.slot, head, None, None]
+            form = self.variant.pool.journal
+            journal = form and Journal(form, tensors.journal, self.slot, head)
             fetched = self.rows.fetch_state(stored) if self.loads_early else None
             if fetched is None and can_prefetch(self.variant.pool):
                 prefetch_rows(tensors.pool, self.slot, head, 0, self.variant.value_size)
@@ -178,8 +187,9 @@ class _Verifier:
             self._prepare([transform(token) for token in tokens], parents)
             fetched = fetched or self.rows.fetch_state(stored)
             issue_loads()
-            is_exact = self.variant.pool.dtype is not Float32
-            recalled, outputs = _answers(self.board, fetched(), mod(self.thread, WARP), is_exact=is_exact)
+            is_exact = self.variant.pool.dtype is not Float32 and not journal
+            state = journal.fetch(self.rows)(fetched()) if journal else fetched()
+            recalled, outputs = _answers(self.board, state, mod(self.thread, WARP), is_exact=is_exact)
             values, corrects = early_values or self._values(), inputs.beta is not None
             u, o = _substitute(self.board, self.rows.lane, values, recalled if corrects else None, outputs)
             self._store_rows(u, [[tensors.scale * x for x in each] for each in o])
@@ -250,8 +260,8 @@ class _Verifier:
             return values
         return tuple(pick(t < self.count, x, otherwise) for x in values)
 
-    def _draft(self, t: Int32) -> Draft:
-        return Draft.of(self.tensors.drafts, self.n, t, self.head, self.variant.key_size)
+    def _draft(self, t: Int32) -> Update:
+        return draft_of(self.tensors.drafts, self.n, t, self.head, self.variant.key_size)
 
     def _within(self, t: Int32) -> Int32:
         """Where token t is read. An empty sequence reads a neighbour's."""

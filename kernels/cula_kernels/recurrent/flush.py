@@ -1,0 +1,113 @@
+"""The flush kernel: fold each slot's journal into its state, so that the pool alone holds it."""
+
+from typing import Any, NamedTuple
+
+from cuda.bindings.driver import CUstream
+from cutlass import Boolean, Int32, Int64, Numeric, cute
+
+from cula_core import ops
+from cula_kernels.device.flow import repeat, when
+from cula_kernels.device.jit import Bundle, JitFunction
+from cula_kernels.device.ptxas import issue_loads
+from cula_kernels.recurrent.bounds import packed_span
+from cula_kernels.recurrent.journal import Journal, move_cursor, shared_bytes
+from cula_kernels.recurrent.pool import is_live
+from cula_kernels.recurrent.share import Share, Sharing
+from cula_kernels.recurrent.transit import Transit
+from cula_kernels.recurrent.variant import PoolForm, strided
+
+
+class Prefill(NamedTuple):
+    """The tensors of a prefill that follows, or their dtypes. It takes and leaves states without journals.
+
+    So the journal of a slot that starts afresh or gets a checkpoint is dropped, and an empty sequence's is left alone.
+    """
+
+    bounds: Any = None
+    has_state: Any = None
+    offsets: Any = None
+    kept_indices: Any = None
+
+
+class FlushKernel(JitFunction):
+    def __init__(self, form: PoolForm, index_dtype: type[Numeric], prefill: Prefill) -> None:
+        assert form.journal is not None
+        self.form, self.journal, self.index_dtype, self.prefill = form, form.journal, index_dtype, prefill
+        self.sharing = Sharing.dense(self.journal.key_size, self.journal.value_size)
+        self.transit = Transit(form, self.sharing, self.journal.key_size)
+
+    def fake_arguments(self) -> tuple[object, ...]:
+        batch, columns, prefill = cute.sym_int(), cute.sym_int(), self.prefill
+        pool = self.form.fake(self.journal.state_shape)
+        return (
+            pool,
+            self.form.fake_journal(pool),
+            strided(self.index_dtype, batch),
+            strided(prefill.bounds, cute.sym_int()),
+            strided(prefill.has_state, batch),
+            *(strided(dtype, batch, columns) for dtype in prefill[2:]),
+            Int32(0),
+            self.form.fake_null_slot(),
+        )
+
+    @cute.jit
+    def __call__(
+        self,
+        pool: cute.Tensor,
+        journal: cute.Tensor,
+        indices: cute.Tensor,
+        bounds: cute.Tensor | None,
+        has_state: cute.Tensor | None,
+        offsets: cute.Tensor | None,
+        kept_indices: cute.Tensor | None,
+        tokens: Int32,
+        null_slot: Int64 | None,
+        stream: CUstream,
+    ) -> None:
+        self.flush(
+            (pool, journal, indices, tokens, null_slot), (bounds, has_state, offsets, kept_indices)
+        ).launch(
+            **self.sharing.launch_shape(indices.shape[0] * self.journal.value_heads),
+            smem=self.transit.shared_bytes() + shared_bytes(self.journal),
+            stream=stream,
+        )
+
+    @cute.kernel
+    def flush(self, tensors: Bundle, prefill: Bundle) -> None:
+        self._run(Prefill(*prefill), *tensors)
+
+    def _run(
+        self,
+        prefill: Prefill,
+        pool: cute.Tensor,
+        rows: cute.Tensor,
+        indices: cute.Tensor,
+        tokens: Int32,
+        null_slot: Int64 | None,
+    ) -> None:
+        n, head, _ = self.sharing.locate(cute.arch.block_idx()[0], self.journal.state_shape)
+        share, slot = Share(self.sharing, Int32(0), aligned=True), Int64(indices[n])
+        start, stop = (0, 1) if prefill.bounds is None else packed_span(prefill.bounds, n, tokens)
+        goes_on = Boolean(True) if prefill.has_state is None else prefill.has_state[n] != 0
+
+        def fold_in(journal: Journal) -> None:
+            stored = pool[slot, head, None, None]
+            fetched = self.transit.fetch(share, stored)
+            issue_loads()
+            advance = journal.fetch(share, self.transit.shared_bytes())
+            self.transit.store(share, stored, advance(fetched()))
+
+        def drop_for_checkpoint(column: Int32) -> None:
+            offset, kept = (Int64(each[n, column]) for each in (prefill.offsets, prefill.kept_indices))
+            is_kept = (offset >= 0) & (offset <= stop - start) & is_live(kept, pool, null_slot)
+            when(is_kept, lambda: move_cursor(rows[kept, None].iterator, head, Int32(0)))
+
+        def empty() -> None:
+            journal = Journal(self.journal, rows, slot, head)
+            when(goes_on & (journal.count > 0), lambda: fold_in(journal))
+            ops.barrier_sync(0)
+            journal.move_to(Int32(0))
+            if prefill.offsets is not None:
+                repeat(0, prefill.offsets.shape[1], 1, drop_for_checkpoint)
+
+        when(is_live(slot, pool, null_slot) & (stop > start), empty)

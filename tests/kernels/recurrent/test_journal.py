@@ -1,0 +1,233 @@
+"""A pool with a journal, held to the float64 recurrence over the life of its slots."""
+
+# ruff: noqa: E402
+
+import pytest
+
+torch = pytest.importorskip("torch", exc_type=ImportError)
+
+import cula_kernels
+from cula_core.errors import ArgumentError
+from cula_kernels import flush_journal, new_journal
+from tests.kernels import pool_cases
+from tests.kernels.chunked.test_pool import batch, prefill, tensor
+from tests.kernels.pool_cases import FAMILIES, OUTPUT_ERROR, STATE_ERROR, cloned, decode, make_call, speculate
+from tests.kernels.prefill_cases import TOKENS, families, relative_rms
+
+pytestmark = pytest.mark.gpu
+SLOTS = 5
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+
+
+class Life:
+    """A pool with its journal, and the states that its slots should have."""
+
+    def __init__(self, family, sizes=(128, 128), heads=(1, 2), **form):
+        self.shape, self.form = (3, *heads, *sizes), {"family": family, "slots": SLOTS, **form}
+        self.first = make_call(*self.shape, **self.form)
+        if family == "lightning":
+            self.first["g_gamma"] /= 50
+        else:
+            self.first["dt_bias"] -= 3
+        self.state, self.exact = self.first["state"], self.first["state"].double()
+        self.journal = new_journal(family, self.state, key_heads=heads[0])
+
+    def call(self, slots, length=1):
+        fresh = make_call(*self.shape, **self.form, length=length)
+        tokens = {name: fresh[name] for name in fresh.keys() & TOKENS}
+        return self.first | tokens | {"indices": tensor(slots), "journal": self.journal}
+
+    def decode(self, slots):
+        call = self.call(slots)
+        expected, self.exact = pool_cases.reference(call | {"state": self.exact})
+        return relative_rms(decode(**call), expected)
+
+    def speculate(self, slots, counts):
+        call = self.call(slots, 4) | {"counts": tensor(counts)}
+        expected, self.exact = pool_cases.reference(call | {"state": self.exact})
+        return relative_rms(speculate(**call), expected)
+
+    def flushed(self):
+        state, journal = self.state.clone(), self.journal.clone()
+        flush_journal(state, journal, torch.arange(SLOTS, device="cuda"))
+        return state
+
+
+FORMS = [
+    pytest.param({}, id="fp32"),
+    pytest.param({"pool_dtype": torch.bfloat16}, id="bf16"),
+    pytest.param({"by_channel": True, "sizes": (96, 192)}, id="KV-96-192"),
+    pytest.param(
+        {"pool_dtype": torch.float16, "by_channel": True, "sizes": (64, 64), "heads": (3, 3)}, id="fp16"
+    ),
+    pytest.param({"sizes": (128, 256), "heads": (2, 6)}, id="128-256"),
+]
+
+
+@pytest.mark.simulated("sm_90a", form={})
+@pytest.mark.parametrize("form", FORMS)
+@pytest.mark.parametrize("family", FAMILIES)
+def test_slots_fill_and_fold_at_different_steps(family, form):
+    life = Life(family, **form)
+    untouched = life.state[4].clone()
+    errors = [life.decode([0, 1 + step % 2, -1 if step % 3 else 3]) for step in range(20)]
+    for counts in ([4, 0, 2], [3, 4, 4], [1, 4, 9], [4, 2, 0]):
+        errors += [life.speculate([2, 0, 3], counts), life.decode([3, SLOTS, 1])]
+    assert max(errors) < OUTPUT_ERROR
+    limit = STATE_ERROR if life.state.dtype == torch.float32 else OUTPUT_ERROR
+    assert relative_rms(life.flushed(), life.exact) < limit < relative_rms(life.state, life.exact)
+    assert torch.equal(life.state[4], untouched)
+    assert not life.journal[4].any()
+
+
+@pytest.mark.simulated("sm_90a", family="gdn")
+@pytest.mark.parametrize("family", FAMILIES)
+def test_the_state_is_written_at_every_ninth_step(family):
+    life, written = Life(family), []
+    for step in range(1, 19):
+        before = life.state.clone()
+        life.decode([0, 1, 2])
+        written += [step] * (not torch.equal(life.state, before))
+    assert written == [9, 18]
+
+
+@pytest.mark.simulated("sm_90a", family="kda")
+@pytest.mark.parametrize("family", FAMILIES)
+def test_a_rejected_draft_leaves_no_trace(family):
+    life = Life(family)
+    for _ in range(4):
+        call = life.call([0, 1, 2], 4) | {"counts": tensor([0, 1, 3])}
+        spoilt = cloned(call)
+        spoilt["v"][torch.arange(4, device="cuda") >= call["counts"][:, None]] = torch.nan
+        speculate(**call)
+        speculate(**spoilt)
+        assert all(torch.equal(call[name], spoilt[name]) for name in ("state", "journal"))
+    assert not life.journal[0].any()
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_trees(family):
+    life = Life(family)
+    plain = life.state.clone()
+    for _ in range(5):
+        call = life.call([0, 1, 2], 5) | {
+            "parents": tensor([[-1, 0, 0, 1, 2]] * 3),
+            "counts": tensor([5, 4, 3]),
+        }
+        expected = speculate(**call | {"state": plain, "journal": None})
+        assert relative_rms(speculate(**call), expected) < 1e-3
+    assert relative_rms(life.flushed(), plain) < STATE_ERROR
+
+
+@pytest.mark.simulated("sm_90a", family="gdn")
+@pytest.mark.parametrize("family", FAMILIES)
+def test_the_fused_step(family):
+    life, channels = Life(family), 4 * 128
+    layer = {
+        "conv_state": torch.randn(SLOTS, channels, 3, device="cuda").bfloat16(),
+        "conv_weight": torch.randn(channels, 4, device="cuda"),
+        "output_gate": torch.randn_like(life.first["v"]),
+    }
+    plain = cloned({"state": life.state, "conv_state": layer["conv_state"], "journal": None})
+    for _ in range(11):
+        call = life.call([3, -1, 0]) | layer
+        assert relative_rms(decode(**call), decode(**call | plain)) < 1e-3
+    assert relative_rms(life.flushed(), plain["state"]) < STATE_ERROR
+    assert torch.equal(layer["conv_state"], plain["conv_state"])
+
+
+@pytest.mark.simulated("sm_90a", family="lightning")
+@pytest.mark.parametrize("family", families("-pool"))
+def test_prefill_takes_a_slots_journal_and_leaves_none(family):
+    """The rows go on, start afresh, are empty and are padding. Of the checkpoints only the first is kept."""
+    pool = torch.randn(8, 1, 128, 64, device="cuda")
+    journal, slots = new_journal(family, pool), torch.arange(8, device="cuda")
+    for _ in range(3):
+        step = make_call(8, 1, 1, 64, 128, family=family)
+        decode(**step | {"state": pool, "indices": slots, "journal": journal})
+    plain, before = pool.clone(), (pool.clone(), journal.clone())
+    flush_journal(plain, journal.clone(), slots)
+    call, indices = batch(family, [20, 3, 0, 2]), tensor([0, 1, 2, -1])
+    options = {
+        "has_state": tensor([1, 0, 0, 1], torch.bool),
+        "checkpoint_offsets": tensor([[7, 21], [-1, -1], [0, 0], [1, 1]]),
+        "checkpoint_indices": tensor([[3, 4], [4, 4], [5, 5], [6, 6]]),
+    }
+    o = prefill(call, pool, indices, **options, journal=journal)
+    assert torch.equal(o, prefill(call, plain, indices, **options))
+    left = [2, 4, 5, 6, 7]
+    assert all(torch.equal(now[left], then[left]) for now, then in zip((pool, journal), before, strict=True))
+    assert torch.equal(pool[[0, 1, 3]], plain[[0, 1, 3]])
+    flush_journal(pool, journal, slots)
+    assert torch.equal(pool, plain)
+
+
+@pytest.mark.simulated("sm_90a")
+def test_a_slot_is_its_state_and_its_row_in_an_engines_pages():
+    life = Life("gdn")
+    sizes = [life.state[0].numel(), life.journal.shape[1], 4]
+    pages = torch.zeros(SLOTS, sum(sizes), device="cuda")
+    state, life.journal, _ = pages.split(sizes, 1)
+    life.state = life.first["state"] = state.view_as(life.state).copy_(life.state)
+    errors = [life.decode([0, 1, -1]) for _ in range(3)]
+    pages[2], life.exact[2], pages[1], life.exact[1] = pages[0], life.exact[0], 0, 0
+    errors += [life.decode([0, 1, 2]) for _ in range(7)]
+    assert max(errors) < OUTPUT_ERROR
+    assert relative_rms(life.flushed(), life.exact) < STATE_ERROR
+
+
+@pytest.mark.hardware
+@pytest.mark.parametrize("family", FAMILIES)
+def test_a_graph_replays_with_the_bits_of_plain_calls(family):
+    call = Life(family, heads=(8, 32)).call([0, 2, 3])
+    eager, out = cloned(call), torch.empty_like(call["v"])
+    decode(**cloned(call), out=out)
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        decode(**call, out=out)
+    for _ in range(20):
+        graph.replay()
+        assert torch.equal(out, decode(**eager))
+    assert all(torch.equal(call[name], eager[name]) for name in ("state", "journal"))
+
+
+@pytest.mark.hardware
+@pytest.mark.parametrize("decay", [0.9, 0.99, 0.999])
+@pytest.mark.parametrize("family", FAMILIES[:2])
+def test_a_bf16_pool_drifts_at_most_half_as_far(family, decay):
+    call = make_call(1, 2, 2, family=family, length=4096, gate="ready", pool_dtype=torch.bfloat16, slots=1)
+    call["g"].fill_(decay).log_()
+    _, exact = pool_cases.reference(call)
+    plain, journal = call["state"].clone(), new_journal(family, call["state"])
+    for t in range(4096):
+        step = call | {name: call[name][:, t : t + 1] for name in TOKENS}
+        decode(**step | {"state": plain})
+        decode(**step, journal=journal)
+    flush_journal(call["state"], journal, call["indices"])
+    drifts = relative_rms(call["state"], exact), relative_rms(plain, exact)
+    print(f"{drifts[0]:.4f} with a journal, and {drifts[1]:.4f} without")
+    assert drifts[0] <= drifts[1] / 2
+
+
+@pytest.mark.simulated("sm_90a")
+@pytest.mark.parametrize(
+    ("journal", "message"),
+    [
+        (lambda pool: new_journal("gdn", pool), "one decay a head"),
+        (lambda pool: new_journal(" KDA", pool, key_heads=1), "keeps 1 heads of keys, but k has 2"),
+        (lambda pool: new_journal("kda", pool)[:, :-32], "fit no journal of this pool"),
+        (lambda pool: new_journal("kda", pool)[1:], r"pass \[slots, n\]"),
+        (lambda pool: new_journal("kda", pool).half(), r"journal is torch\.float16"),
+        (lambda pool: new_journal("kda", pool).T.contiguous().T, "not contiguous"),
+        (lambda pool: new_journal("mamba", pool), "kind is 'mamba'"),
+        (lambda pool: new_journal("kda", pool, key_heads=3), "divides HV = 4"),
+        (lambda pool: new_journal("kda", pool[0]), r"pass \[slots, HV, V, K\]"),
+    ],
+)
+def test_a_journal_that_does_not_fit_is_refused(journal, message):
+    call = make_call()
+    with pytest.raises(ArgumentError, match=message):
+        cula_kernels.kda_decode(**call, journal=journal(call["state"]))
