@@ -108,7 +108,7 @@ class DecodeKernel(JitFunction):
             fetched = self.transit.fetch(share, stored)
             issue_loads()
             prepared = transform(token)
-            state, _ = take_token(share, fetched(), prepared, token.v)
+            state = take_token(share, fetched(), prepared, token.v)
             self.transit.store(share, stored, state)
             share.store_own(o, read_out(share, state, prepared.q, scale))
 

@@ -33,7 +33,7 @@ from cula_kernels.recurrent.decode import down_first_axis, fake_decode_arguments
 from cula_kernels.recurrent.journal import Journal, shared_bytes
 from cula_kernels.recurrent.pool import Overlap, is_live
 from cula_kernels.recurrent.share import WARP, Share, Sharing
-from cula_kernels.recurrent.step import Token, TokenTensors, read_out, take_token
+from cula_kernels.recurrent.step import Token, TokenTensors, Transform, read_out, take_token
 from cula_kernels.recurrent.transit import Transit
 from cula_kernels.recurrent.variant import Dtype, Variant, strided
 
@@ -189,12 +189,19 @@ class FusedDecodeKernel(JitFunction):
         variant, (n, head, slot) = self.variant, at
         share = Share(self.sharing, Int32(0), aligned=variant.aligned)
         convolution = self.convolution and _Convolution(self, inputs, tensors, n, head)
-        loaded: Any = inputs.gates(share, n, 0, head) if convolution else inputs.token(share, n, 0, head)
-        if tensors.gate is not None:  # There are no registers to load it into yet.
-            gate = tensors.gate[n, 0, head, None]
-            ops.prefetch(gate.iterator + share.own_row * gate.stride[0])
-        transform = variant.rule.transform(share, inputs, head)
-        issue_loads()
+
+        def load_token() -> tuple[Any, Transform]:
+            loaded = inputs.gates(share, n, 0, head) if convolution else inputs.token(share, n, 0, head)
+            if tensors.gate is not None:  # There are no registers to load it into yet.
+                gate = tensors.gate[n, 0, head, None]
+                ops.prefetch(gate.iterator + share.own_row * gate.stride[0])
+            transform = variant.rule.transform(share, inputs, head)
+            issue_loads()
+            return loaded, transform
+
+        # Nor are there any for the token, while a journal's entries are added to a state that came in fp32.
+        waits = variant.pool.journal is not None and variant.pool.dtype is Float32
+        early = inputs.prefetch(n, 0, head) if waits else load_token()
 
         def advance() -> None:
             stored = tensors.pool[slot, head, None, None]
@@ -202,24 +209,18 @@ class FusedDecodeKernel(JitFunction):
             history = convolution.load_history(slot) if convolution else []
             fetched = self.transit.fetch(share, stored)
             issue_loads()
-            caught_up = journal and journal.fetch(share, self.transit.shared_bytes())(fetched())
-            token = (
-                Token(*convolution.run(share, slot, history, convolved), *loaded) if convolution else loaded
-            )
+            catch_up = journal and journal.fetch(share, self.transit.shared_bytes())
+            if convolution:
+                convolution.run(slot, history, convolved)
+            before = catch_up and catch_up(fetched())
+            loaded, transform = early or load_token()
+            token = Token(*convolution.read(share, convolved), *loaded) if convolution else loaded
             prepared = transform(token)
-            state, u = take_token(share, caught_up or fetched(), prepared, token.v)
+            note = journal and partial(journal.append, share, prepared)
+            state = take_token(share, before or fetched(), prepared, token.v, note)
             norm = self.norm and _Norm(self.norm, tensors, n, head)
-
-            def fold_in(journal: Journal) -> None:
-                self.transit.store(share, stored, state)
-                journal.move_to(Int32(0))
-
             if journal:
-                branch(
-                    journal.has_room(1),
-                    partial(journal.append, share, prepared, u),
-                    partial(fold_in, journal),
-                )
+                when(~journal.has_room(1), lambda: self.transit.store(share, stored, state))
             else:
                 self.transit.store(share, stored, state)
             issue_loads()
@@ -295,10 +296,8 @@ class _Convolution:
             ops.barrier_cluster_arrive()
         return history
 
-    def run(
-        self, share: Share, slot: Int64, history: list[Floats], convolved: cute.Pointer
-    ) -> tuple[Any, ...]:
-        """The token's q, k and v, as `share` deals them out. The history moves on by one input."""
+    def run(self, slot: Int64, history: list[Floats], convolved: cute.Pointer) -> None:
+        """Leave the token's q, k and v in shared memory. The history moves on by one input."""
         windows = [(*before, x) for before, x in zip(history, self._inputs, strict=True)]
         for each, window, weights, bias in zip(
             self._channels, windows, self._weights, self._biases, strict=True
@@ -311,6 +310,9 @@ class _Convolution:
         for each, window in zip(self._channels, windows, strict=True):
             is_written = (each.place < self._size) & (each.in_v | self._is_last)
             when(is_written, partial(_store_latest, self._tensors.conv_state[slot, each.index, None], window))
+
+    def read(self, share: Share, convolved: cute.Pointer) -> tuple[Any, ...]:
+        """Those, as `share` deals them out."""
         key_size = self._kernel.variant.key_size
         q, k = (share.read_channels(convolved + start, key_size) for start in (0, key_size))
         return q, k, *ops.ld_shared(convolved + 2 * key_size + share.own_row, dtype=Float32)

@@ -20,7 +20,7 @@ from cutlass import Boolean, Float32, Int32, Int64, cute
 
 from cula_core import ops
 from cula_core.plugin import raw
-from cula_kernels.device.flow import either, fold, pick, when
+from cula_kernels.device.flow import fold, pick, repeat, when
 from cula_kernels.device.math import mod
 from cula_kernels.device.shared import dynamic_shared
 from cula_kernels.recurrent.bounds import clamped
@@ -43,8 +43,8 @@ class Update(NamedTuple):
 
 
 def shared_bytes(form: JournalForm | None) -> int:
-    """What `Journal.fetch` needs: G(-1), and each entry's decayed key and u."""
-    return 0 if form is None else 4 * (form.key_size + form.capacity * (form.key_size + form.value_size))
+    """What `Journal.fetch` needs: G(-1), and each entry's key, u and decay."""
+    return 0 if form is None else 4 * (form.key_size + form.capacity * (2 * form.key_size + form.value_size))
 
 
 def move_cursor(row: cute.Pointer, head: Int32, count: Int32) -> None:
@@ -79,24 +79,32 @@ class Journal:
             place = first + QUAD * thread
             copy = partial(ops.cp_async, values + place, self._entry(0).u.iterator + place, cop="cg")
             when(place < count * form.value_size, copy)
-        ops.cp_async_commit_group()
-        nothing = ((Float32(0), Float32(1)),) * form.capacity
-        column = either((thread < form.key_size) & (count > 0), self._load_column, lambda: nothing, nothing)
+        own_count, channel = pick(thread < form.key_size, count, 0), thread if form.by_channel else 0
+        own_keys, own_decays = keys + thread, values + (form.capacity * form.value_size + thread)
 
-        def publish_column() -> None:
-            later = Float32(1)
-            for j, (k, decay) in reversed(list(enumerate(column))):
-                ops.st_shared(keys + (j * form.key_size + thread), (k * later,))
-                later *= pick(j < count, decay, 1)
-            ops.st_shared(total + thread, (later,))
+        def copy_channel(j: Int32) -> None:
+            """Thread c takes channel c, so it need not wait for another."""
+            entry = self._entry(j)
+            ops.cp_async(own_keys + j * form.key_size, entry.k.iterator + thread, size=4)
+            ops.cp_async(own_decays + j * form.key_size, entry.decay.iterator + channel, size=4)
+
+        repeat(0, own_count, 1, copy_channel)
+        ops.cp_async_commit_group()
+
+        def shrink_key(i: Int32, later: Float32) -> Float32:
+            place = (count - 1 - i) * form.key_size
+            (k,), (decay,) = (ops.ld_shared(each + place, dtype=Float32) for each in (own_keys, own_decays))
+            ops.st_shared(own_keys + place, (k * later,))
+            return later * decay
 
         def add(j: Int32, state: Rows) -> Rows:
             k = share.read_channels(keys + j * form.key_size, form.key_size)
             return written(state, k, share.read_per_row(values + j * form.value_size))
 
         def advance(state: Rows) -> Rows:
-            when(thread < form.key_size, publish_column)
             ops.cp_async_wait_group(0)
+            whole = fold(0, own_count, 1, shrink_key, Float32(1))
+            when(thread < form.key_size, lambda: ops.st_shared(total + thread, (whole,)))
             ops.barrier_sync(0)
             rows: Rows = fold(0, count, 1, add, decayed(state, share.read_channels(total, form.key_size)))
             return rows
@@ -104,7 +112,11 @@ class Journal:
         return advance
 
     def append(self, share: Share, token: Prepared, u: Float32) -> None:
-        """Add a token that is in registers. `u` is that of the thread's own row."""
+        """Add a token, whose `u` is that of the thread's own row. With no room, the caller must store the state."""
+        when(self.has_room(1), partial(self._write, share, token, u))
+        self.move_to(pick(self.has_room(1), self.count + 1, 0))
+
+    def _write(self, share: Share, token: Prepared, u: Float32) -> None:
         entry, group = self._entry(self.count), self._thread // share.sharing.lanes
         share.store_own(entry.u, u)
         when((group == 0) & self._keeps_keys(), lambda: share.store_channels(entry.k, token.k))
@@ -112,7 +124,6 @@ class Journal:
             when(group == 1, lambda: share.store_channels(entry.decay, token.decay))
         else:
             when(self._thread == 0, lambda: ops.st_global(entry.decay.iterator, token.decay[:1]))
-        self.move_to(self.count + 1)
 
     def copy_in(self, index: Int32, update: Update) -> None:
         """One warp writes the entry that lies `index` past the cursor."""
@@ -141,9 +152,3 @@ class Journal:
         return Update.at(
             self._row, *((start + (head * form.capacity + j) * size, size) for start, head, size in parts)
         )
-
-    def _load_column(self) -> tuple[tuple[Float32, Float32], ...]:
-        """Thread c loads channel c of each entry's key and decay. Those past the last repeat it."""
-        entries = (self._entry(cutlass.min(self.count - 1, j)) for j in range(self._form.capacity))
-        channel = self._thread if self._form.by_channel else 0
-        return tuple((each.k[self._thread], each.decay[channel]) for each in entries)

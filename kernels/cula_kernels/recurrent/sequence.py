@@ -97,7 +97,7 @@ class SequenceKernel(JitFunction):
             token, following = Token(*carried[1]), load(i + 1)
             issue_loads()
             prepared = transform(token)
-            state, _ = take_token(share, carried[0], prepared, token.v)
+            state = take_token(share, carried[0], prepared, token.v)
             share.store_own(out[batch, token_index(i), head, None], read_out(share, state, prepared.q, scale))
             return state, following
 
