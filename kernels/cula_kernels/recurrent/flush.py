@@ -10,7 +10,8 @@ from cula_kernels.device.flow import repeat, when
 from cula_kernels.device.jit import Bundle, JitFunction
 from cula_kernels.device.ptxas import issue_loads
 from cula_kernels.recurrent.bounds import packed_span
-from cula_kernels.recurrent.journal import Journal, move_cursor, shared_bytes
+from cula_kernels.recurrent.entries import Entries, shared_bytes
+from cula_kernels.recurrent.journal import Journal, move_cursor
 from cula_kernels.recurrent.pool import is_live
 from cula_kernels.recurrent.share import Share, Sharing
 from cula_kernels.recurrent.transit import Transit
@@ -94,8 +95,8 @@ class FlushKernel(JitFunction):
             stored = pool[slot, head, None, None]
             fetched = self.transit.fetch(share, stored)
             issue_loads()
-            advance = journal.fetch(share, self.transit.shared_bytes())
-            self.transit.store(share, stored, advance(fetched()))
+            entries = Entries(journal, self.sharing.threads, self.transit.shared_bytes())
+            self.transit.store(share, stored, entries.advance(share, fetched()))
 
         def drop_for_checkpoint(column: Int32) -> None:
             offset, kept = (Int64(each[n, column]) for each in (prefill.offsets, prefill.kept_indices))

@@ -14,6 +14,7 @@ whose barrier parts the reads from the write. Where there can be no such cluster
 A step with a journal needs a block a head too, so it runs here even with neither convolution nor norm.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial, reduce
 from operator import add
@@ -30,10 +31,11 @@ from cula_kernels.device.jit import Bundle, JitFunction
 from cula_kernels.device.math import Floats, mod, sigmoid, silu, sum_over_warp, times
 from cula_kernels.device.ptxas import issue_loads
 from cula_kernels.recurrent.decode import down_first_axis, fake_decode_arguments
-from cula_kernels.recurrent.journal import Journal, shared_bytes
+from cula_kernels.recurrent.entries import Entries, shared_bytes
+from cula_kernels.recurrent.journal import Journal
 from cula_kernels.recurrent.pool import Overlap, is_live
-from cula_kernels.recurrent.share import WARP, Share, Sharing
-from cula_kernels.recurrent.step import Token, TokenTensors, Transform, read_out, take_token
+from cula_kernels.recurrent.share import WARP, Rows, Share, Sharing
+from cula_kernels.recurrent.step import Prepared, Token, TokenTensors, read_out, take_token
 from cula_kernels.recurrent.transit import Transit
 from cula_kernels.recurrent.variant import Dtype, Variant, strided
 
@@ -89,6 +91,9 @@ class FusedDecodeKernel(JitFunction):
         """How many heads read one history."""
         # A wave of whole heads nearly fills L2, so no block prefetches for a later one.
         self.overlap = Overlap(variant.pool, self.sharing)
+        if variant.pool.journal and variant.pool.dtype is not Float32:
+            # Here a block waits longer than it reads, and half a wave leaves room.
+            self.overlap = Overlap(variant.pool, self.sharing, wave=132, leaders=2**30)
 
     def fake_arguments(self) -> tuple[object, ...]:
         variant, convolution, norm = self.variant, self.convolution, self.norm
@@ -190,18 +195,22 @@ class FusedDecodeKernel(JitFunction):
         share = Share(self.sharing, Int32(0), aligned=variant.aligned)
         convolution = self.convolution and _Convolution(self, inputs, tensors, n, head)
 
-        def load_token() -> tuple[Any, Transform]:
-            loaded = inputs.gates(share, n, 0, head) if convolution else inputs.token(share, n, 0, head)
+        def load_token() -> Callable[[], tuple[Prepared, Float32]]:
+            """Start the loads. The function that it gives returns the token and its v, once it is convolved."""
+            loaded: Any = inputs.gates(share, n, 0, head) if convolution else inputs.token(share, n, 0, head)
             if tensors.gate is not None:  # There are no registers to load it into yet.
                 gate = tensors.gate[n, 0, head, None]
                 ops.prefetch(gate.iterator + share.own_row * gate.stride[0])
             transform = variant.rule.transform(share, inputs, head)
             issue_loads()
-            return loaded, transform
 
-        # Nor are there any for the token, while a journal's entries are added to a state that came in fp32.
-        waits = variant.pool.journal is not None and variant.pool.dtype is Float32
-        early = inputs.prefetch(n, 0, head) if waits else load_token()
+            def prepare() -> tuple[Prepared, Float32]:
+                token = Token(*convolution.read(share, convolved), *loaded) if convolution else loaded
+                return transform(token), token.v
+
+            return prepare
+
+        prepare = load_token()
 
         def advance() -> None:
             stored = tensors.pool[slot, head, None, None]
@@ -209,22 +218,36 @@ class FusedDecodeKernel(JitFunction):
             history = convolution.load_history(slot) if convolution else []
             fetched = self.transit.fetch(share, stored)
             issue_loads()
-            catch_up = journal and journal.fetch(share, self.transit.shared_bytes())
+            entries: Any = journal and Entries(journal, self.sharing.threads, self.transit.shared_bytes())
             if convolution:
                 convolution.run(slot, history, convolved)
-            before = catch_up and catch_up(fetched())
-            loaded, transform = early or load_token()
-            token = Token(*convolution.read(share, convolved), *loaded) if convolution else loaded
-            prepared = transform(token)
-            note = journal and partial(journal.append, share, prepared)
-            state = take_token(share, before or fetched(), prepared, token.v, note)
-            norm = self.norm and _Norm(self.norm, tensors, n, head)
-            if journal:
-                when(~journal.has_room(1), lambda: self.transit.store(share, stored, state))
-            else:
+
+            def rewrite(token: tuple[Prepared, Float32], before: Rows) -> None:
+                state = take_token(share, before, *token)
+                norm = self.norm and _Norm(self.norm, tensors, n, head)
                 self.transit.store(share, stored, state)
-            issue_loads()
-            result = read_out(share, state, prepared.q, tensors.scale)
+                issue_loads()
+                finish(read_out(share, state, token[0].q, tensors.scale), norm)
+
+            def append(journal: Journal) -> None:
+                token, v = prepare()
+                norm = self.norm and _Norm(self.norm, tensors, n, head)
+                u, result = entries.take_token(share, fetched(), token, v)
+                journal.append(share, token, u)
+                finish(tensors.scale * result, norm)
+
+            def fold_in(journal: Journal) -> None:
+                """The token is loaded again, as there are no registers for it beside the entries."""
+                state = entries.advance(share, fetched())
+                journal.move_to(Int32(0))
+                rewrite(load_token()(), state)
+
+            if journal:
+                branch(journal.has_room(1), partial(append, journal), partial(fold_in, journal))
+            else:
+                rewrite(prepare(), fetched())
+
+        def finish(result: Float32, norm: _Norm | None) -> None:
             o = tensors.out[n, 0, head, None]
             if norm:
                 share.store_own(cute.make_tensor(outputs, cute.make_layout(variant.value_size)), result)

@@ -15,8 +15,7 @@ from typing import Any, NamedTuple, Protocol
 
 from cutlass import Float32, Int32, cute
 
-from cula_core import ops
-from cula_kernels.device.math import Channels, Floats, mod, times
+from cula_kernels.device.math import Channels, Floats, times
 from cula_kernels.recurrent.share import PerRow, Rows, Share
 
 
@@ -66,14 +65,6 @@ class TokenTensors(NamedTuple):
             *self.gates(share, batch, t, head),
         )
 
-    def prefetch(self, batch: Any, t: Any, head: Int32) -> None:
-        """A block asks L2 for a token."""
-        thread = cute.arch.thread_idx()[0]
-        for tensor in (each for each in self[:5] if each is not None):
-            place: Any = (batch, t, head // (self.v.shape[2] // tensor.shape[2]))
-            place += tuple(mod(thread, size) for size in tensor.shape[3:])
-            ops.prefetch(tensor.iterator + cute.crd2idx(place, tensor.layout))
-
     def gates(self, share: Share, batch: Any, t: Any, head: Int32) -> tuple[Floats, Floats]:
         """A token's g and beta."""
         return (
@@ -101,14 +92,9 @@ class TokenRule(Hashable, Protocol):
         """Start loading one head's parameters, and give the function that prepares its tokens."""
 
 
-def take_token(
-    share: Share, state: Rows, token: Prepared, v: Float32, note: Callable[[Float32], None] | None = None
-) -> Rows:
-    """`note` is given the u of the thread's own row."""
+def take_token(share: Share, state: Rows, token: Prepared, v: Float32) -> Rows:
     state = decayed(state, token.decay)
     u = token.beta[0] * (v - share.own_dot(state, token.k)) if token.beta else v
-    if note:
-        note(u)
     return written(state, token.k, share.gather(u))
 
 

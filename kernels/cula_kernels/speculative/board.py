@@ -9,8 +9,9 @@ from typing import Any
 from cutlass import Float32, Int32, cute
 
 from cula_core import ops
-from cula_kernels.device.flow import fold, pick, when
+from cula_kernels.device.flow import fold, pick, repeat, when
 from cula_kernels.device.math import times
+from cula_kernels.recurrent.entries import Entries, Probes
 from cula_kernels.recurrent.share import QUAD, Share
 from cula_kernels.recurrent.step import Prepared
 
@@ -56,7 +57,7 @@ class Board:
         if parent is not None:
             when(share.lane == 0, lambda: ops.st_shared(self._parents + t, (parent,)))
 
-    def relate(self, share: Share, t: Int32, token: Prepared) -> None:
+    def relate(self, share: Share, t: Int32, token: Prepared, entries: Entries | None) -> None:
         """Carry token t's key and query back to the start, past each token that it follows, and publish them as probes.
 
         They only ever shrink on the way, so any gate is safe. The pairs with other tokens are never used.
@@ -83,8 +84,12 @@ class Board:
             # A warp has at most four tokens, so all its lanes go round equally often.
             last = t | 3
             carried = fold(0, last + 1, 1, lambda i, carried: step_back(last - i, carried), carried)
-        share.write_channels(self.probe(2 * t), carried[0])
-        share.write_channels(self.probe(2 * t + 1), carried[1])
+        probes = Probes(*carried[:2])
+        if entries:
+            repeat(0, entries.count, 1, partial(entries.relate, share, t, probes))
+            probes = entries.for_pool(share, probes)
+        share.write_channels(self.probe(2 * t), probes.k)
+        share.write_channels(self.probe(2 * t + 1), probes.q)
         if self._is_tree:
             when(share.lane == 0, lambda: ops.st_shared(self._lineages + t, (carried[3],)))
 

@@ -16,7 +16,8 @@ from cula_kernels.device.jit import Bundle, JitFunction
 from cula_kernels.device.math import mod
 from cula_kernels.device.ptxas import issue_loads
 from cula_kernels.recurrent.bounds import clamped
-from cula_kernels.recurrent.journal import Journal, Update, shared_bytes
+from cula_kernels.recurrent.entries import Entries, shared_bytes
+from cula_kernels.recurrent.journal import Journal, Update
 from cula_kernels.recurrent.pool import is_live
 from cula_kernels.recurrent.share import WARP, Rows, Share, Sharing
 from cula_kernels.recurrent.step import decayed, written
@@ -148,7 +149,9 @@ class CommitKernel(JitFunction):
             stored = pool[slot, head, None, None]
             fetched = self.transit.fetch(share, stored)
             issue_loads()
-            state = journal.fetch(share, self.transit.shared_bytes())(fetched())
+            state = Entries(journal, self.sharing.threads, self.transit.shared_bytes()).advance(
+                share, fetched()
+            )
             self.transit.store(share, stored, fold(0, count, 1, lambda i, x: replay(x, load(i)), state))
             journal.move_to(Int32(0))
 

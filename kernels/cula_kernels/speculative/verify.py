@@ -27,7 +27,8 @@ from cula_kernels.device.jit import Bundle, JitFunction
 from cula_kernels.device.math import Floats, mod
 from cula_kernels.device.ptxas import finished, issue_loads
 from cula_kernels.recurrent.bounds import clamped, for_unclaimed, packed_span
-from cula_kernels.recurrent.journal import Journal, Update, shared_bytes
+from cula_kernels.recurrent.entries import Entries, shared_bytes
+from cula_kernels.recurrent.journal import Journal, Update
 from cula_kernels.recurrent.pool import can_prefetch, is_live, prefetch_rows
 from cula_kernels.recurrent.share import QUAD, WARP, PerRow, Rows, Share, Sharing, fewest_lanes, most_lanes
 from cula_kernels.recurrent.step import Prepared, TokenTensors
@@ -184,12 +185,16 @@ class _Verifier:
             if fetched is None and can_prefetch(self.variant.pool):
                 prefetch_rows(tensors.pool, self.slot, head, 0, self.variant.value_size)
             issue_loads()
-            self._prepare([transform(token) for token in tokens], parents)
+            entries = journal and Entries(journal, self.rows.sharing.threads)
+            self._prepare([transform(token) for token in tokens], parents, entries)
             fetched = fetched or self.rows.fetch_state(stored)
             issue_loads()
-            is_exact = self.variant.pool.dtype is not Float32 and not journal
-            state = journal.fetch(self.rows)(fetched()) if journal else fetched()
-            recalled, outputs = _answers(self.board, state, mod(self.thread, WARP), is_exact=is_exact)
+            is_exact = self.variant.pool.dtype is not Float32
+            recalled, outputs = _answers(self.board, fetched(), mod(self.thread, WARP), is_exact=is_exact)
+            if entries:
+                recalled, outputs = entries.add_answers(
+                    self.answered, self.rows.first_row, (recalled, outputs)
+                )
             values, corrects = early_values or self._values(), inputs.beta is not None
             u, o = _substitute(self.board, self.rows.lane, values, recalled if corrects else None, outputs)
             self._store_rows(u, [[tensors.scale * x for x in each] for each in o])
@@ -217,14 +222,16 @@ class _Verifier:
             return None
         return clamped(Int64(parents[self.n, cutlass.min(t, self.room - 1)]), -1, MAX_DRAFTS)
 
-    def _prepare(self, tokens: list[Prepared], parents: list[Int32 | None]) -> None:
+    def _prepare(self, tokens: list[Prepared], parents: list[Int32 | None], entries: Entries | None) -> None:
         board = self.board
         self._store_channels(tokens)
         for t, token, parent in zip(self.prepared, tokens, parents, strict=True):
             when(t < board.capacity, partial(board.publish, self.channels, t, token, parent))
+        if entries:
+            entries.settle()
         ops.barrier_sync(0)
         for t, token in zip(self.prepared, tokens, strict=True):
-            when(t < board.capacity, partial(board.relate, self.channels, t, token))
+            when(t < board.capacity, partial(board.relate, self.channels, t, token, entries))
         ops.barrier_sync(0)
 
     def _pad(self) -> None:
