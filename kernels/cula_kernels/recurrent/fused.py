@@ -210,7 +210,8 @@ class FusedDecodeKernel(JitFunction):
 
             return prepare
 
-        prepare = load_token()
+        is_crowded = convolution and variant.pool.journal and variant.pool.dtype is Float32
+        prepare = (lambda: load_token()()) if is_crowded else load_token()
 
         def advance() -> None:
             stored = tensors.pool[slot, head, None, None]
