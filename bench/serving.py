@@ -3,6 +3,7 @@
 import torch
 
 HEADS, SIZE = 64, 128
+CHANNELS, WIDTH = 3 * HEADS * SIZE, 4
 GATE = {"use_qk_l2norm_in_kernel": True, "use_gate_in_kernel": True, "lower_bound": -5.0}
 
 
@@ -30,6 +31,16 @@ def gdn_tokens(batch, length=1):
         "dt_bias": x["dt_bias"][:HEADS],
     }
     return x | {name: each.contiguous() for name, each in narrowed.items()} | GATE | {"lower_bound": None}
+
+
+def layer(batch):
+    """The fused step's convolution and norm, with vLLM's layouts and dtypes."""
+    return {
+        "conv_state": torch.randn(batch, WIDTH - 1, CHANNELS, device="cuda").bfloat16().mT,
+        "conv_weight": torch.randn(CHANNELS, WIDTH, device="cuda"),
+        "output_gate": torch.randn(batch, 1, HEADS, SIZE, device="cuda").bfloat16(),
+        "norm_weight": torch.randn(SIZE, device="cuda"),
+    }
 
 
 def pools(batch, dtype=torch.float32):

@@ -11,12 +11,11 @@ if not torch.cuda.is_available():
     pytest.skip("needs a CUDA GPU", allow_module_level=True)
 
 from bench.device_clock import CLOCK, hold_to_target
-from bench.serving import GATE, HEADS, SIZE, gdn_tokens, pools, shuffled, tokens
+from bench.serving import CHANNELS, GATE, HEADS, SIZE, WIDTH, gdn_tokens, layer, pools, shuffled, tokens
 from cula_kernels import gdn_decode, kda_decode
 
 pytestmark = [pytest.mark.gpu, pytest.mark.filterwarnings("default")]
 
-CHANNELS, WIDTH = 3 * HEADS * SIZE, 4
 NARROW_RATIO, FUSED_RATIO, SAME_RATIO = 0.56, 1.1, 1.05
 LEAST_GAIN = 1.5
 HOST_TARGET_US = 15
@@ -39,13 +38,8 @@ def gdn(batch):
 
 
 def fused(batch):
-    """With vLLM's layouts and dtypes."""
-    layer = {
-        "conv_weight": randn(CHANNELS, WIDTH).float(),
-        "output_gate": randn(batch, 1, HEADS, SIZE),
-        "norm_weight": randn(SIZE).float(),
-    }
-    return [partial(step, **layer, conv_state=randn(batch, WIDTH - 1, CHANNELS).mT) for step in plain(batch)]
+    shared = layer(batch)
+    return [partial(step, **shared | {"conv_state": shared["conv_state"].clone()}) for step in plain(batch)]
 
 
 def fla_three_kernels():

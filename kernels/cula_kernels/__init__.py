@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from cula_kernels import fla
+    from cula_kernels.api import new_journal
     from cula_kernels.blackwell.api import nvfp4_gemm, nvfp4_quantize
     from cula_kernels.gdn.api import (
         chunk_gated_delta_rule,
@@ -25,7 +26,7 @@ if TYPE_CHECKING:
         lightning_prefill,
         lightning_verify,
     )
-    from cula_kernels.runtime.journal import flush_journal, new_journal
+    from cula_kernels.runtime.flush import flush_journal
     from cula_kernels.runtime.launch import precompile
     from cula_kernels.runtime.partition import build_cp_context
     from cula_kernels.runtime.speculative import commit_drafts
@@ -63,7 +64,7 @@ _HOMES = {
     "chunk_lightning_attn": "lightning.api",
     "commit_drafts": "runtime.speculative",
     "fla": "fla",
-    "flush_journal": "runtime.journal",
+    "flush_journal": "runtime.flush",
     "fused_recurrent_gated_delta_rule": "gdn.api",
     "fused_recurrent_kda": "kda.api",
     "fused_recurrent_lightning_attn": "lightning.api",
@@ -76,7 +77,7 @@ _HOMES = {
     "lightning_decode": "lightning.api",
     "lightning_prefill": "lightning.api",
     "lightning_verify": "lightning.api",
-    "new_journal": "runtime.journal",
+    "new_journal": "api",
     "nvfp4_gemm": "blackwell.api",
     "nvfp4_quantize": "blackwell.api",
     "precompile": "runtime.launch",

@@ -8,10 +8,12 @@ from cutlass import BFloat16, Float32, Int32
 from cula_kernels.device.math import Floats
 from cula_kernels.kda import decode as kda
 from cula_kernels.recurrent.decode import DecodeKernel
-from cula_kernels.recurrent.fused import ConvolutionForm, FusedDecodeKernel, NormForm
+from cula_kernels.recurrent.fused import FusedDecodeKernel
+from cula_kernels.recurrent.layer import ConvolutionForm, NormForm
 from cula_kernels.recurrent.sequence import Ends, SequenceKernel
 from cula_kernels.recurrent.share import Share
 from cula_kernels.recurrent.step import TokenTensors
+from cula_kernels.recurrent.variant import JournalForm, PoolForm
 from cula_kernels.speculative.verify import VerifyKernel
 
 
@@ -39,6 +41,14 @@ def example() -> tuple[object, ...]:
 def fused() -> tuple[object, ...]:
     convolution, norm = ConvolutionForm(4, 3, BFloat16, BFloat16), NormForm("silu", BFloat16, BFloat16, 128)
     return FusedDecodeKernel(EXAMPLE, convolution, norm).as_target()
+
+
+def journalled() -> tuple[object, ...]:
+    """Decode on a bf16 pool that has a journal."""
+    journal = JournalForm(*EXAMPLE.state_shape, group=2, by_channel=False)
+    return FusedDecodeKernel(
+        replace(EXAMPLE, pool=PoolForm(BFloat16, journal=journal)), None, None
+    ).as_target()
 
 
 def recurrent() -> tuple[object, ...]:

@@ -7,7 +7,8 @@ from cutlass import BFloat16, Float32, Int32, cute
 from cula_kernels.device.math import Channels, Floats, exp, inverse_norm, sigmoid
 from cula_kernels.kda.gate import Gate, GateKind
 from cula_kernels.recurrent.decode import DecodeKernel
-from cula_kernels.recurrent.fused import ConvolutionForm, FusedDecodeKernel, NormForm
+from cula_kernels.recurrent.fused import FusedDecodeKernel
+from cula_kernels.recurrent.layer import ConvolutionForm, NormForm
 from cula_kernels.recurrent.sequence import Ends, SequenceKernel
 from cula_kernels.recurrent.share import Share
 from cula_kernels.recurrent.step import Prepared, Token, TokenTensors, Transform

@@ -20,7 +20,7 @@ from cutlass import Boolean, Float32, Int32, cute
 from cula_core import ops
 from cula_core.plugin import raw
 from cula_kernels.device.flow import fold, pick, repeat, when
-from cula_kernels.device.math import Channels, Floats, times
+from cula_kernels.device.math import Channels, times
 from cula_kernels.device.shared import dynamic_shared
 from cula_kernels.recurrent.journal import Journal
 from cula_kernels.recurrent.share import QUAD, WARP, Rows, Share
@@ -109,7 +109,9 @@ class Entries:
         pair = tuple(share.dot(each, key) if each else Float32(0) for each in probes)
         when((share.lane == 0) & wanted, lambda: ops.st_shared(self._pair(t, j), pair))
 
-    def add_answers(self, tokens: Sequence[Any], row: Int32, sums: Sequence[Sequence[Floats]]) -> Any:
+    def add_answers(
+        self, tokens: Sequence[Any], row: Int32, sums: Sequence[Sequence[Sequence[Float32]]]
+    ) -> Any:
         """Add the sum in (2), once a barrier has followed `relate`.
 
         `sums` has the answers to keys and then those to queries, each by token, and then by row from `row` on.

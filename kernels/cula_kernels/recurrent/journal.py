@@ -33,17 +33,23 @@ class Update(NamedTuple):
 
 
 def move_cursor(row: cute.Pointer, head: Int32, count: Int32) -> None:
-    """A barrier must part this from the block's reads of that cursor."""
-    when(cute.arch.thread_idx()[0] == 0, lambda: ops.st_global(row + head, (count,)))
+    """A barrier must part this from the block's reads of that cursor. Other blocks may guess from it at any time."""
+    when(cute.arch.thread_idx()[0] == 0, lambda: ops.st_global(row + head, (count,), sem="relaxed"))
 
 
 class Journal:
-    """One head's, as the threads of its block see it. Making it starts the load of the cursor."""
+    """One head's, as the threads of its block see it. Making it starts the load of the cursor.
 
-    def __init__(self, form: JournalForm, rows: cute.Tensor, slot: Int64, head: Int32) -> None:
+    Another block's is a *guess*, which serves only to `prefetch`.
+    """
+
+    def __init__(
+        self, form: JournalForm, rows: cute.Tensor, slot: Int64, head: Int32, *, is_guess: bool = False
+    ) -> None:
         self.form, self._row, self._head = form, rows[slot, None].iterator, head
         self._thread = cute.arch.thread_idx()[0]
-        self._cursor = ops.ld_global(self._row + head, dtype=Int32)[0]
+        order: Any = {"sem": "relaxed"} if is_guess else {}
+        self._cursor = ops.ld_global(self._row + head, dtype=Int32, **order)[0]
 
     @property
     def count(self) -> Int32:
@@ -51,6 +57,15 @@ class Journal:
 
     def has_room(self, entries: Any) -> Boolean:
         return self.count + entries <= self.form.capacity
+
+    def prefetch(self) -> None:
+        """One thread asks L2 for the entries."""
+
+        def ask() -> None:
+            for vector in self.entry(0):
+                ops.cp_async_bulk_prefetch(vector.iterator, (4 * cute.size(vector) * self.count + 15) & -16)
+
+        when((self._thread == 0) & (self.count > 0), ask)
 
     def append(self, share: Share, token: Prepared, u: Float32) -> None:
         """Add a token that is in registers. `u` is that of the thread's own row."""

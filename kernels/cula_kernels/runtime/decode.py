@@ -5,7 +5,8 @@ from typing import Final
 import torch
 
 from cula_kernels.recurrent.decode import DecodeKernel
-from cula_kernels.recurrent.fused import Activation, ConvolutionForm, FusedDecodeKernel, NormForm
+from cula_kernels.recurrent.fused import FusedDecodeKernel
+from cula_kernels.recurrent.layer import Activation, ConvolutionForm, NormForm
 from cula_kernels.recurrent.step import TokenRule
 from cula_kernels.runtime.arguments import NUMERIC, Arguments
 from cula_kernels.runtime.launch import Tensors, new_output

@@ -9,8 +9,8 @@ from cula_kernels.chunked.kernel import PoolKernel
 from cula_kernels.chunked.problem import CHUNK, LARGEST, Table
 from cula_kernels.runtime.arguments import INTEGERS, MAX_TOKENS, Arguments, Expected
 from cula_kernels.runtime.chunked import Batch, ChunkedCall, FilledSweeps, Sweeps
+from cula_kernels.runtime.flush import FlushCall
 from cula_kernels.runtime.integers import dense_states
-from cula_kernels.runtime.journal import FlushCall
 from cula_kernels.runtime.launch import Tensors, new_output, states_shape
 from cula_kernels.runtime.operators import OUTPUT, Interface
 from cula_kernels.runtime.prepared import InOrder, Run
@@ -60,7 +60,7 @@ class PrefillCall:
         slots = min(tensors["state"].shape[0], LARGEST)
         numbers = {"pool.slots": slots, "pool.null_slot": self._null_slot, "pool.columns": self._columns}
         filled = self._sweeps.fill(tensors, numbers, has_spares=self._columns > 0)
-        return partial(self._run, filled, self._flush and self._flush.fill(tensors))
+        return partial(self._run, filled, self._flush.fill(tensors) if self._flush else None)
 
     def _run(self, filled: FilledSweeps, flush: Run | None, given: InOrder) -> torch.Tensor:
         if flush:

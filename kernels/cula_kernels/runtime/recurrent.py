@@ -60,7 +60,7 @@ def _journal_form(arguments: Arguments) -> JournalForm:
         )
     if _has_channels(tensors.get("g")) and not form.by_channel:
         arguments.refuse(
-            "journal keeps one decay a head, but g has one a channel; make it with the kind 'kda'"
+            "journal keeps one decay a head, but g has one a channel; make it for this recurrence"
         )
     if "H" in sizes and heads // sizes["H"] % form.group:
         arguments.refuse(

@@ -180,12 +180,12 @@ class _Verifier:
         def verify() -> None:
             stored = tensors.pool[self.slot, head, None, None]
             form = self.variant.pool.journal
-            journal = form and Journal(form, tensors.journal, self.slot, head)
+            journal = Journal(form, tensors.journal, self.slot, head) if form else None
             fetched = self.rows.fetch_state(stored) if self.loads_early else None
             if fetched is None and can_prefetch(self.variant.pool):
                 prefetch_rows(tensors.pool, self.slot, head, 0, self.variant.value_size)
             issue_loads()
-            entries = journal and Entries(journal, self.rows.sharing.threads)
+            entries = Entries(journal, self.rows.sharing.threads) if journal else None
             self._prepare([transform(token) for token in tokens], parents, entries)
             fetched = fetched or self.rows.fetch_state(stored)
             issue_loads()

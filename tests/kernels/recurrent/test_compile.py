@@ -83,7 +83,16 @@ def test_only_the_guess_is_read_before_the_previous_kernel_ends(name):
 
 @pytest.mark.parametrize(
     "target",
-    [kda.recurrent, kda.verify, kda.commit, kda.fused, gdn.fused, gdn.verify, lightning.recurrent],
+    [
+        kda.recurrent,
+        kda.verify,
+        kda.commit,
+        kda.fused,
+        gdn.fused,
+        gdn.journalled,
+        gdn.verify,
+        lightning.recurrent,
+    ],
     ids=lambda target: f"{target.__module__}:{target.__name__}",
 )
 def test_the_other_kernels_neither_spill_nor_warn(target, capfd):

@@ -69,6 +69,7 @@ FORMS = [
 
 
 @pytest.mark.simulated("sm_90a", form={})
+@pytest.mark.simulated("sm_90a", "sm_80", "sm_120a", family="gdn", form={"pool_dtype": torch.bfloat16})
 @pytest.mark.parametrize("form", FORMS)
 @pytest.mark.parametrize("family", FAMILIES)
 def test_slots_fill_and_fold_at_different_steps(family, form):
@@ -178,6 +179,17 @@ def test_a_slot_is_its_state_and_its_row_in_an_engines_pages():
     errors += [life.decode([0, 1, 2]) for _ in range(7)]
     assert max(errors) < OUTPUT_ERROR
     assert relative_rms(life.flushed(), life.exact) < STATE_ERROR
+
+
+@pytest.mark.simulated("sm_90a")
+def test_blocks_prefetch_for_later_ones_whose_rows_may_be_padding():
+    """There are more blocks than the distance to which they look ahead."""
+    call = make_call(150, 1, 2, family="gdn", pool_dtype=torch.bfloat16)
+    call["indices"][::7], call["indices"][3::7] = -1, 2**31 - 1
+    journal, exact = new_journal("gdn", call["state"], key_heads=1), call["state"]
+    for _ in range(2):
+        expected, exact = pool_cases.reference(call | {"state": exact})
+        assert relative_rms(decode(**call, journal=journal), expected) < OUTPUT_ERROR
 
 
 @pytest.mark.hardware

@@ -22,7 +22,7 @@ from tests.support import posing_as
 KERNELS = [
     name
     for name in cula_kernels.__all__
-    if name not in ("build_cp_context", "fla", "precompile", "nvfp4_quantize")
+    if name not in ("build_cp_context", "fla", "new_journal", "precompile", "nvfp4_quantize")
 ]
 LAYOUTS = {
     "contiguous": lambda x: x,

@@ -57,6 +57,8 @@ def test_every_kernel_is_covered():
         "build_cp_context",
         "commit_drafts",
         "fla",
+        "flush_journal",
+        "new_journal",
         "precompile",
         "nvfp4_gemm",
         "nvfp4_quantize",
@@ -88,14 +90,17 @@ def test_one_graph_serves_every_size(name):
 
 
 @pytest.mark.parametrize("mode", ["default", pytest.param("reduce-overhead", marks=pytest.mark.hardware)])
-def test_a_serving_step_through_inductor(mode):
+@pytest.mark.parametrize("has_journal", [False, True])
+def test_a_serving_step_through_inductor(mode, has_journal):
     """The pool is updated in place, twice, and each kernel sees what the one before it wrote."""
 
     def step(call):
         tokens = dict(call)
         out, counts = tokens.pop("out"), tokens.pop("counts")
         o, drafts = cula_kernels.kda_verify(**tokens)
-        cula_kernels.commit_drafts(drafts, call["state"], call["indices"], counts + 1)
+        cula_kernels.commit_drafts(
+            drafts, call["state"], call["indices"], counts + 1, journal=call["journal"]
+        )
         first = {name: tokens[name][:, :1] for name in prefill_cases.TOKENS}
         return cula_kernels.kda_decode(**{**tokens, **first, "v": 2 * o[:, :1]}, out=out)
 
@@ -103,6 +108,7 @@ def test_a_serving_step_through_inductor(mode):
     for _ in range(3):
         call = pool_cases.make_call(3, length=4)
         call |= {"out": torch.zeros_like(call["v"][:, :1]), "counts": torch.arange(3, device="cuda")}
+        call["journal"] = cula_kernels.new_journal("kda", call["state"]) if has_journal else None
         assert_same(call, step, compiled)
 
 

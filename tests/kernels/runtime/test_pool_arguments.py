@@ -14,7 +14,7 @@ from tests.kernels.pool_cases import decode, make_call
 
 # The argument, how it is spoilt, and what the error must say.
 MISTAKES = [
-    ("q", lambda x: x.float(), "q is torch.float32, but the kernel takes torch.bfloat16 or"),
+    ("q", lambda x: x.double(), "q is torch.float64, but the kernel takes torch."),
     ("k", lambda x: x.half(), "k is torch.float16, but with q in torch.bfloat16"),
     ("v", lambda x: x.float(), "v is torch.float32"),
     ("g", lambda x: x.half(), "g is torch.float16"),

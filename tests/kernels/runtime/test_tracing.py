@@ -43,7 +43,12 @@ def commit():
     }
 
 
-CALLS = {"commit_drafts": commit, "nvfp4_gemm": product}
+def flush():
+    state = (call := on_a_pool("gdn"))["state"]
+    return {"state": state, "journal": cula_kernels.new_journal("gdn", state), "indices": call["indices"]}
+
+
+CALLS = {"commit_drafts": commit, "flush_journal": flush, "nvfp4_gemm": product}
 for family, long in (("kda", "kda"), ("gdn", "gated_delta_rule"), ("lightning", "lightning_attn")):
     CALLS |= {
         f"chunk_{long}": lambda family=family: sequences(family),
