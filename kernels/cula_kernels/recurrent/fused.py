@@ -33,7 +33,7 @@ from cula_kernels.recurrent.transit import Transit
 from cula_kernels.recurrent.variant import Variant, strided
 
 _LARGEST_CLUSTER: Final = 8
-_AHEAD: Final = 264
+_AHEAD: Final = 132
 """On a 16-bit pool a block waits longer than it reads, so it prefetches for the block that comes so many later.
 
 In fp32 those states would crowd L2.
