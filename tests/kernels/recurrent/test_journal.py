@@ -206,10 +206,10 @@ def test_a_graph_replays_with_the_bits_of_plain_calls(family):
     assert all(torch.equal(call[name], eager[name]) for name in ("state", "journal"))
 
 
-@pytest.mark.hardware
 @pytest.mark.parametrize("decay", [0.9, 0.99, 0.999])
 @pytest.mark.parametrize("family", FAMILIES[:2])
 def test_a_bf16_pool_drifts_at_most_half_as_far(family, decay):
+    """The slot's state is read through an fp32 copy of the pool, or the flush would add a rounding of its own."""
     call = make_call(1, 2, 2, family=family, length=4096, gate="ready", pool_dtype=torch.bfloat16, slots=1)
     call["g"].fill_(decay).log_()
     _, exact = pool_cases.reference(call)
@@ -218,8 +218,8 @@ def test_a_bf16_pool_drifts_at_most_half_as_far(family, decay):
         step = call | {name: call[name][:, t : t + 1] for name in TOKENS}
         decode(**step | {"state": plain})
         decode(**step, journal=journal)
-    flush_journal(call["state"], journal, call["indices"])
-    drifts = relative_rms(call["state"], exact), relative_rms(plain, exact)
+    flush_journal(state := call["state"].float(), journal, call["indices"])
+    drifts = relative_rms(state, exact), relative_rms(plain, exact)
     print(f"{drifts[0]:.4f} with a journal, and {drifts[1]:.4f} without")
     assert drifts[0] <= drifts[1] / 2
 
