@@ -174,14 +174,14 @@ def test_vllms_gdn_decode(page):
     pool_cases.assert_matches(call, out, expected)
 
 
-def test_vllms_lightning_prefill(page):
-    call, judge = prompts(LIGHTNING, padding=-1, kept=0)
+@pytest.mark.parametrize(("kept", "slot"), [(0, 5), (21, 5), (21, 0)])
+def test_vllms_lightning_prefill(page, kept, slot):
+    call, judge = prompts(LIGHTNING, padding=-1, kept=kept if slot else 0)
     call["state"][4] = torch.nan
-    first = (call["q"][0], call["k"][0], call["v"][0], call["g_gamma"].view(2, 1, 1), call["state"].mT)
-    judge(
-        page.vllm_lightning_prefill(*first, call["indices"], call["cu_seqlens"], integers(0, 1, 0).bool()),
-        128**0.5,
-    )
+    first = (*(call[name][0].float() for name in "qkv"), call["g_gamma"].view(2, 1, 1), call["state"].mT)
+    checkpoint = SimpleNamespace(checkpoint_offsets=integers(kept, 0, 0), state_indices=integers(slot, 6, 0))
+    rows = call["indices"], call["cu_seqlens"], integers(0, 1, 0).bool()
+    judge(page.vllm_lightning_prefill(*first, *rows, checkpoint), 128**0.5)
 
 
 def test_vllms_lightning_decode(page):
@@ -194,16 +194,19 @@ def test_vllms_lightning_decode(page):
 
 def test_sglangs_extend_with_128_empty_sequences(page):
     call, judge = prompts(KDA, padding=-1, length=70, kept=64)
-    indices, chunks, slots = (integers(*first, *[-1] * 128) for first in ((4, 2, -1), (1, -1, -1), (5, 6, 1)))
+    indices, chunks = (integers(*first, *[-1] * 128) for first in ((4, 2, -1), (1, -1, -1)))
     bounds = torch.cat([call["cu_seqlens"], integers(*[0] * 128)])
     tokens = map(call.get, pool_cases.TOKENS)
-    judge(page.sglang_extend(*tokens, call["state"], indices, bounds, chunks, slots, **gate(call)))
+    tracked = torch.full((131, *call["state"].shape[1:]), torch.nan, device="cuda")
+    o = page.sglang_extend(*tokens, call["state"], indices, bounds, chunks, tracked, **gate(call))
+    call["state"][5] = tracked[0]  # as SGLang does next
+    judge(o)
 
 
 def test_sglangs_packed_decode(page):
     call = request(1, KDA, padding=-1)
     call["indices"][0] = 0
-    expected, a, b = reference(call), call["g"].flatten(1), call["beta"][:, 0]
+    expected, a, b = reference(call), call["g"].flatten(1), call["beta"].transpose(0, 1)
     o = page.sglang_packed_decode(mixed_qkv(call), a, b, call["state"], call["indices"], **gate(call))
     pool_cases.assert_matches(call, o.transpose(0, 1), expected)
 
