@@ -1,6 +1,6 @@
 """Tokens a second of small, randomly initialised models, with fla's kernels and with ours.
 
-    pip install transformers==5.17.0 flash-linear-attention==0.6.2
+    pip install transformers==5.27.1 flash-linear-attention==0.6.2
     python examples/model_speed.py kimi-linear fla-kda qwen3.5
 
 Nothing is downloaded. The first steps with fla's kernels take a few minutes, in which Triton tunes them.

@@ -26,6 +26,9 @@ PROPERTIES = (
         "sharedMemPerMultiprocessor",
     ),
     ("L2_CACHE_SIZE", "L2_cache_size", "l2CacheSize"),
+    ("GLOBAL_MEMORY_BUS_WIDTH", "memory_bus_width", "memoryBusWidth"),
+    ("INTEGRATED", "is_integrated", "integrated"),
+    ("MULTI_GPU_BOARD", "is_multi_gpu_board", "isMultiGpuBoard"),
 )
 """The attributes that are also a device's properties, with their names in torch and in CUDA's runtime."""
 
@@ -83,6 +86,8 @@ class Card:
             "CLOCK_RATE": 1_980_000,
             "MEMORY_CLOCK_RATE": 2_619_000,
             "GLOBAL_MEMORY_BUS_WIDTH": 5120,
+            "INTEGRATED": 0,
+            "MULTI_GPU_BOARD": 0,
             "UNIFIED_ADDRESSING": 1,
             "CLUSTER_LAUNCH": int(major >= 9),
             "TENSOR_MAP_ACCESS_SUPPORTED": int(major >= 9),

@@ -2,34 +2,30 @@
 
 # ruff: noqa: E402
 
-import inspect
-import sys
 from contextlib import contextmanager
+from pathlib import Path
 
 import pytest
 
 torch = pytest.importorskip("torch", exc_type=ImportError)
 
 import cula_kernels
-from examples.model_speed import build
+from tests.kernels.models import MODELS, build
 from tests.kernels.prefill_cases import relative_rms
 
 # fla, Triton and transformers warn on import.
 pytestmark = [pytest.mark.gpu, pytest.mark.filterwarnings("default")]
 
-FUNCTIONS = {
-    "kimi-linear": ("chunk_kda", "fused_recurrent_kda"),
-    "qwen3.5": ("chunk_gated_delta_rule", "fused_recurrent_gated_delta_rule"),
-    "fla-kda": ("chunk_kda", "fused_recurrent_kda"),
-}
 LOGIT_ERROR, GRADIENT_ERROR = 0.02, 0.04
 """The models compute in bf16, so two right kernels differ by this much."""
 
 
-@pytest.fixture(params=["kimi-linear", "qwen3.5", pytest.param("fla-kda", marks=pytest.mark.hardware)])
+@pytest.fixture(
+    params=[pytest.param(name, marks=[pytest.mark.hardware] * (name == "fla-kda")) for name in MODELS]
+)
 def name(request):
     """The other layers of fla's model are Triton kernels."""
-    pytest.importorskip("transformers", minversion="5.17")
+    pytest.importorskip("transformers", minversion="5.27")
     pytest.importorskip("fla.models" if request.param == "fla-kda" else "fla.ops")
     cula_kernels.fla.enable()
     cula_kernels.fla.calls(reset=True)
@@ -45,14 +41,11 @@ def untuned(monkeypatch):
 
 
 @contextmanager
-def without_us(model):
-    """transformers' models run their own torch code, and fla's its kernels."""
-    module = sys.modules[type(model).__module__]
+def without_us():
+    """transformers' models run their own torch code, as they do for an export, and fla's its kernels."""
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("FLA_CULA", "0")
-        for name, each in vars(module).copy().items():
-            if inspect.isfunction(each) and name.endswith(("delta_attention", "delta_rule")):
-                patch.setattr(module, name, inspect.unwrap(each))
+        patch.setattr("transformers.integrations.hub_kernels.is_torchdynamo_exporting", lambda: True)
         yield
     assert not cula_kernels.fla.calls()
 
@@ -62,7 +55,7 @@ def without_us(model):
 )
 @pytest.mark.simulated("sm_90a")
 def test_a_training_step(name, autocast):
-    model = build(name, layers=2, heads=2).train().to(torch.float32 if autocast else torch.bfloat16)
+    model = build(name).train().to(torch.float32 if autocast else torch.bfloat16)
     text = torch.randint(2, 1024, (2, 80), device="cuda")
 
     def step():
@@ -70,13 +63,13 @@ def test_a_training_step(name, autocast):
         with torch.autocast("cuda", torch.bfloat16, autocast):
             logits = model(text, use_cache=False).logits
         torch.nn.functional.cross_entropy(logits[:, :-1].float().mT, text[:, 1:]).backward()
-        first_layer = model.model.layers[0].parameters()
-        return logits.detach(), torch.cat([each.grad.flatten() for each in first_layer])
+        first_layer = model.get_decoder().layers[0].parameters()
+        return logits.detach(), torch.cat([each.grad.flatten() for each in first_layer if each.requires_grad])
 
-    with without_us(model):
+    with without_us():
         expected_logits, expected_gradients = step()
     logits, gradients = step()
-    assert cula_kernels.fla.calls() == {FUNCTIONS[name][0]: (2 if name == "fla-kda" else 1, 0)}
+    assert cula_kernels.fla.calls() == {MODELS[name][1][0]: (2 if name == "fla-kda" else 1, 0)}
     assert relative_rms(logits, expected_logits.double()) < LOGIT_ERROR
     assert relative_rms(gradients, expected_gradients.double()) < GRADIENT_ERROR
 
@@ -85,7 +78,7 @@ def test_a_training_step(name, autocast):
 @pytest.mark.simulated("sm_90a", prompt=70)
 def test_generation(name, prompt):
     """The logits of each new token are those that one pass over the whole text gives without us."""
-    model, new = build(name, layers=2, heads=2).eval(), 6
+    model, new = build(name).eval(), 6
     start = torch.randint(2, 1024, (2, prompt), device="cuda")
     made = model.generate(
         start, max_new_tokens=new, do_sample=False, output_logits=True, return_dict_in_generate=True
@@ -93,7 +86,16 @@ def test_generation(name, prompt):
     calls = cula_kernels.fla.calls(reset=True)
     assert sum(each.fla for each in calls.values()) == 0
     assert sum(each.ours for each in calls.values()) == new * (2 if name == "fla-kda" else 1)
-    assert FUNCTIONS[name][1] in calls
-    with without_us(model), torch.no_grad():
+    assert MODELS[name][1][1] in calls
+    with without_us(), torch.no_grad():
         expected = model(made.sequences[:, :-1], use_cache=False).logits[:, -new:]
     assert relative_rms(torch.stack(made.logits, dim=1), expected.double()) < LOGIT_ERROR
+
+
+@pytest.mark.simulated("sm_90a")
+def test_no_model_that_calls_fla_is_left_out():
+    folder = Path(pytest.importorskip("transformers", minversion="5.27").__file__).parent / "models"
+    callers = {
+        path.parent.name for path in folder.glob("*/modeling_*.py") if b', "fla")' in path.read_bytes()
+    }
+    assert callers == MODELS.keys() - {"fla-kda"}

@@ -3,6 +3,8 @@
 import json
 import math
 import os
+import re
+from pathlib import Path
 
 import cutlass
 import pytest
@@ -77,6 +79,15 @@ def test_a_default_device_holds():
             assert torch.zeros(2).is_meta
         with torch.device("cuda"):
             assert torch.zeros(2, pin_memory=True).pin_memory().tolist() == [0, 0]
+
+
+def test_the_card_has_every_property_that_torch_declares():
+    stub = Path(torch.__file__).with_name("_C") / "__init__.pyi"
+    (fields,) = re.findall(r"class _CudaDeviceProperties:\n((?: .*\n)+)", stub.read_text())
+    with cula_core.simulate():
+        properties = torch.cuda.get_device_properties(0)
+    assert {*re.findall(r"(\w+):", fields)} <= vars(properties).keys()
+    assert 2 * properties.memory_clock_rate * properties.memory_bus_width // 8 == 3_352_320_000
 
 
 def test_what_is_patched_is_restored():

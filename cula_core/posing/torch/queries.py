@@ -7,6 +7,7 @@ from functools import wraps
 from types import SimpleNamespace
 from typing import Any
 from unittest.mock import patch
+from uuid import UUID
 
 import torch
 
@@ -71,7 +72,9 @@ def pose(patches: Patches) -> None:
 def _properties() -> SimpleNamespace:
     attributes = posed[-1].attributes
     numbers = {field: attributes[name] for name, field, _ in PROPERTIES}
-    return SimpleNamespace(name=posed[-1].name, total_memory=MEMORY, **numbers)
+    numbers |= {name.lower(): attributes[name] for name in ("CLOCK_RATE", "MEMORY_CLOCK_RATE")}
+    names = {"name": posed[-1].name, "gcnArchName": posed[-1].name, "uuid": UUID(int=0)}
+    return SimpleNamespace(total_memory=MEMORY, **names, **numbers)
 
 
 def _outside_torch(answer: Callable[[], Any], real: Callable[..., Any]) -> Callable[..., Any]:
