@@ -12,7 +12,7 @@ on the way, so any gate is safe.
 
 from collections.abc import Sequence
 from functools import partial
-from typing import Any, Final, NamedTuple
+from typing import Any, NamedTuple
 
 import cutlass
 from cutlass import Boolean, Float32, Int32, cute
@@ -21,13 +21,13 @@ from cula_core import ops
 from cula_core.plugin import raw
 from cula_kernels.device.flow import fold, pick, repeat, when
 from cula_kernels.device.math import Channels, times
+from cula_kernels.device.ptxas import issue_loads
 from cula_kernels.device.shared import dynamic_shared
 from cula_kernels.recurrent.journal import Journal
 from cula_kernels.recurrent.share import QUAD, WARP, Rows, Share
 from cula_kernels.recurrent.step import Prepared, decayed, written
-from cula_kernels.recurrent.variant import JournalForm
-
-_MOST_TOKENS: Final = 16
+from cula_kernels.recurrent.transit import Transit
+from cula_kernels.recurrent.variant import MAX_DRAFTS, JournalForm
 
 
 class Probes(NamedTuple):
@@ -39,7 +39,7 @@ class Probes(NamedTuple):
 
 def _sizes(form: JournalForm) -> list[int]:
     """Of G(-1), and of every entry's key, decay, u and pairs."""
-    each = form.key_size, form.key_size, form.value_size, 2 * _MOST_TOKENS
+    each = form.key_size, form.key_size, form.value_size, 2 * MAX_DRAFTS
     return [form.key_size, *(form.capacity * size for size in each)]
 
 
@@ -159,4 +159,11 @@ class Entries:
         return share.read_channels(self._keys + j * self._form.key_size, self._form.key_size)
 
     def _pair(self, t: Any, j: Int32) -> cute.Pointer:
-        return self._pairs + 2 * (j * _MOST_TOKENS + t)
+        return self._pairs + 2 * (j * MAX_DRAFTS + t)
+
+
+def slot_state(journal: Journal, transit: Transit, share: Share, stored: cute.Tensor) -> Rows:
+    """A thread's part of (1), from memory. All threads of the block call it."""
+    fetched = transit.fetch(share, stored)
+    issue_loads()
+    return Entries(journal, share.sharing.threads, transit.shared_bytes()).advance(share, fetched())

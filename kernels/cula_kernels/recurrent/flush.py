@@ -8,9 +8,8 @@ from cutlass import Boolean, Int32, Int64, Numeric, cute
 from cula_core import ops
 from cula_kernels.device.flow import repeat, when
 from cula_kernels.device.jit import Bundle, JitFunction
-from cula_kernels.device.ptxas import issue_loads
 from cula_kernels.recurrent.bounds import packed_span
-from cula_kernels.recurrent.entries import Entries, shared_bytes
+from cula_kernels.recurrent.entries import shared_bytes, slot_state
 from cula_kernels.recurrent.journal import Journal, move_cursor
 from cula_kernels.recurrent.pool import is_live
 from cula_kernels.recurrent.share import Share, Sharing
@@ -93,10 +92,7 @@ class FlushKernel(JitFunction):
 
         def fold_in(journal: Journal) -> None:
             stored = pool[slot, head, None, None]
-            fetched = self.transit.fetch(share, stored)
-            issue_loads()
-            entries = Entries(journal, self.sharing.threads, self.transit.shared_bytes())
-            self.transit.store(share, stored, entries.advance(share, fetched()))
+            self.transit.store(share, stored, slot_state(journal, self.transit, share, stored))
 
         def drop_for_checkpoint(column: Int32) -> None:
             offset, kept = (Int64(each[n, column]) for each in (prefill.offsets, prefill.kept_indices))

@@ -2,13 +2,16 @@
 
 from dataclasses import dataclass
 from itertools import accumulate
-from typing import ClassVar, Literal, TypeAlias
+from typing import ClassVar, Final, Literal, TypeAlias
 
 from cutlass import Float32, Int64, Numeric, cute
 from cutlass.cute.runtime import make_fake_tensor
 
 from cula_kernels.recurrent.share import QUAD, Sharing
 from cula_kernels.recurrent.step import TokenRule
+
+MAX_DRAFTS: Final = 16
+"""The most tokens that a sequence brings to one call on a pool, but for prefill."""
 
 Size: TypeAlias = int | cute.SymInt
 Dtype = type[Numeric] | None

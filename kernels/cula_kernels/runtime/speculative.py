@@ -6,6 +6,7 @@ from typing import Any, Final
 import torch
 
 from cula_kernels.recurrent.step import TokenRule
+from cula_kernels.recurrent.variant import MAX_DRAFTS
 from cula_kernels.runtime.arguments import ANY_SIZE, NUMERIC, Arguments, pool_fault
 from cula_kernels.runtime.entry import Entry
 from cula_kernels.runtime.launch import Tensors, new_output
@@ -22,7 +23,7 @@ from cula_kernels.runtime.recurrent import (
     readable_bounds,
     variant_of,
 )
-from cula_kernels.speculative.commit import MAX_DRAFTS, Choice, CommitKernel
+from cula_kernels.speculative.commit import Choice, CommitKernel
 from cula_kernels.speculative.verify import VerifyKernel
 
 _DRAFT_COUNTS: Final = range(1, MAX_DRAFTS + 1)

@@ -16,15 +16,13 @@ from cula_kernels.device.jit import Bundle, JitFunction
 from cula_kernels.device.math import mod
 from cula_kernels.device.ptxas import issue_loads
 from cula_kernels.recurrent.bounds import clamped
-from cula_kernels.recurrent.entries import Entries, shared_bytes
+from cula_kernels.recurrent.entries import shared_bytes, slot_state
 from cula_kernels.recurrent.journal import Journal, Update
 from cula_kernels.recurrent.pool import is_live
 from cula_kernels.recurrent.share import WARP, Rows, Share, Sharing
 from cula_kernels.recurrent.step import decayed, written
 from cula_kernels.recurrent.transit import Transit
-from cula_kernels.recurrent.variant import JournalForm, PoolForm, Size, aligned, strided
-
-MAX_DRAFTS: Final = 16
+from cula_kernels.recurrent.variant import MAX_DRAFTS, JournalForm, PoolForm, Size, aligned, strided
 
 _LINE: Final = 32
 """The fp32 in a line of the cache."""
@@ -147,11 +145,7 @@ class CommitKernel(JitFunction):
 
         def fold_in(journal: Journal) -> None:
             stored = pool[slot, head, None, None]
-            fetched = self.transit.fetch(share, stored)
-            issue_loads()
-            state = Entries(journal, self.sharing.threads, self.transit.shared_bytes()).advance(
-                share, fetched()
-            )
+            state = slot_state(journal, self.transit, share, stored)
             self.transit.store(share, stored, fold(0, count, 1, lambda i, x: replay(x, load(i)), state))
             journal.move_to(Int32(0))
 

@@ -32,9 +32,9 @@ from cula_kernels.recurrent.journal import Journal, Update
 from cula_kernels.recurrent.pool import can_prefetch, is_live, prefetch_rows
 from cula_kernels.recurrent.share import QUAD, WARP, PerRow, Rows, Share, Sharing, fewest_lanes, most_lanes
 from cula_kernels.recurrent.step import Prepared, TokenTensors
-from cula_kernels.recurrent.variant import Dtype, Variant, strided
+from cula_kernels.recurrent.variant import MAX_DRAFTS, Dtype, Variant, strided
 from cula_kernels.speculative.board import Board
-from cula_kernels.speculative.commit import MAX_DRAFTS, draft_of, fake_drafts
+from cula_kernels.speculative.commit import draft_of, fake_drafts
 
 _LANES: Final = 4
 _ROWS: Final = 2
