@@ -37,6 +37,7 @@ KERNEL_PAGES = [f"{name}.md" for name in ("prefill", "training", "gdn", "kernels
 RUN_ELSEWHERE = {*KERNEL_PAGES, "parallel.md", "fla.md", "blackwell.md", "tutorial.md"}
 NEEDS = {
     "caching.md": ["tvm_ffi"],
+    "engines.md": ["torch", "tvm_ffi"],
     "recurrences.md": ["torch", "tvm_ffi"],
     "simulator.md": ["torch", "tvm_ffi"],
 }
