@@ -17,22 +17,34 @@ if TYPE_CHECKING:
         gdn_decode,
         gdn_prefill,
         gdn_verify,
+        gdn_verify_states,
     )
-    from cula_kernels.kda.api import chunk_kda, fused_recurrent_kda, kda_decode, kda_prefill, kda_verify
+    from cula_kernels.kda.api import (
+        chunk_kda,
+        fused_recurrent_kda,
+        kda_decode,
+        kda_prefill,
+        kda_verify,
+        kda_verify_states,
+    )
     from cula_kernels.lightning.api import (
         chunk_lightning_attn,
         fused_recurrent_lightning_attn,
         lightning_decode,
         lightning_prefill,
         lightning_verify,
+        lightning_verify_states,
     )
+    from cula_kernels.runtime.convolution import causal_conv1d
     from cula_kernels.runtime.flush import flush_journal
     from cula_kernels.runtime.launch import precompile
+    from cula_kernels.runtime.norm import rms_norm_gated
     from cula_kernels.runtime.partition import build_cp_context
     from cula_kernels.runtime.speculative import commit_drafts
 
 __all__ = [
     "build_cp_context",
+    "causal_conv1d",
     "chunk_gated_delta_rule",
     "chunk_kda",
     "chunk_lightning_attn",
@@ -45,20 +57,25 @@ __all__ = [
     "gdn_decode",
     "gdn_prefill",
     "gdn_verify",
+    "gdn_verify_states",
     "kda_decode",
     "kda_prefill",
     "kda_verify",
+    "kda_verify_states",
     "lightning_decode",
     "lightning_prefill",
     "lightning_verify",
+    "lightning_verify_states",
     "new_journal",
     "nvfp4_gemm",
     "nvfp4_quantize",
     "precompile",
+    "rms_norm_gated",
 ]
 
 _HOMES = {
     "build_cp_context": "runtime.partition",
+    "causal_conv1d": "runtime.convolution",
     "chunk_gated_delta_rule": "gdn.api",
     "chunk_kda": "kda.api",
     "chunk_lightning_attn": "lightning.api",
@@ -71,16 +88,20 @@ _HOMES = {
     "gdn_decode": "gdn.api",
     "gdn_prefill": "gdn.api",
     "gdn_verify": "gdn.api",
+    "gdn_verify_states": "gdn.api",
     "kda_decode": "kda.api",
     "kda_prefill": "kda.api",
     "kda_verify": "kda.api",
+    "kda_verify_states": "kda.api",
     "lightning_decode": "lightning.api",
     "lightning_prefill": "lightning.api",
     "lightning_verify": "lightning.api",
+    "lightning_verify_states": "lightning.api",
     "new_journal": "api",
     "nvfp4_gemm": "blackwell.api",
     "nvfp4_quantize": "blackwell.api",
     "precompile": "runtime.launch",
+    "rms_norm_gated": "runtime.norm",
 }
 
 

@@ -98,6 +98,21 @@ def verify(**call):
     return getattr(cula_kernels, f"{family_of(call)}_verify")(**call)
 
 
+def verify_states(**call):
+    return getattr(cula_kernels, f"{family_of(call)}_verify_states")(**call)
+
+
+def with_token_states(call, dtype=None):
+    """``call`` with a row of states for each sequence, in reverse order, and a spare row 0."""
+    (batch, length), pool = call["v"].shape[:2], call["state"]
+    kept = torch.randn(batch + 1, length, *pool.shape[1:], device=pool.device).to(dtype or pool.dtype)
+    rows = torch.arange(batch, 0, -1, device=pool.device).int()
+    return call | {
+        "token_states": kept if pool.stride(3) == 1 else kept.mT.contiguous().mT,
+        "token_indices": rows,
+    }
+
+
 def speculate(counts=None, path=None, **call):
     """Verify, and then commit ``counts`` tokens, or all of them."""
     o, drafts = verify(**call)

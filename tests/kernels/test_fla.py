@@ -13,9 +13,9 @@ torch = pytest.importorskip("torch", exc_type=ImportError)
 import cula_kernels
 from cula_core.errors import UnsupportedError
 from cula_kernels.runtime.launch import Card
-from tests.kernels import pool_cases
-from tests.kernels.gradient_cases import assert_gradients_match, training_call
-from tests.kernels.prefill_cases import assert_matches, bf16_autocast, families, make_call
+from tests.kernels import layer_cases, pool_cases
+from tests.kernels.gradient_cases import assert_gradients_match, errors, training_call
+from tests.kernels.prefill_cases import ERROR, assert_matches, bf16_autocast, families, make_call
 from tests.support import posing_as
 
 # fla and Triton warn on import.
@@ -42,14 +42,15 @@ def their_chunk_kda(fla, monkeypatch):
     monkeypatch.setattr(module, "ChunkKDAFunction", SimpleNamespace(apply=lambda *_: "fla's result"))
 
 
+def positional(each):
+    parameters = inspect.signature(each).parameters.values()
+    return [(x.name, x.default) for x in parameters if x.kind is x.POSITIONAL_OR_KEYWORD]
+
+
 @pytest.mark.parametrize(
     "name", [name for name in cula_kernels.__all__ if name.startswith(("chunk_", "fused_recurrent_"))]
 )
 def test_the_arguments_are_those_of_fla(name, fla):
-    def positional(each):
-        parameters = inspect.signature(each).parameters.values()
-        return [(x.name, x.default) for x in parameters if x.kind is x.POSITIONAL_OR_KEYWORD]
-
     assert positional(getattr(cula_kernels, name)) == positional(getattr(fla, name))
 
 
@@ -61,7 +62,7 @@ def test_fla_runs_and_trains_on_our_kernels_and_ignores_strays(family, fla, call
         (fla.chunk_kda, "chunk_kda") if family == "kda" else (fla.chunk_lightning_attn, "chunk_simple_gla")
     )
     call = training_call(family, 40)
-    assert_matches(call, function(**call, use_cache=True))
+    assert_matches(call, function(**call, use_cache=True, norm_weight=call["v"]))
     assert_gradients_match(call, function=lambda call: function(**call))
     assert calls() == {name: (2, 0)}
 
@@ -88,7 +89,9 @@ def test_parameters_in_a_models_shapes_get_gradients_in_those_shapes(fla, calls)
 def test_short_prompts_with_fp32_queries_and_keys_under_autocast(fla, calls):
     call = make_call("kda", 5)
     with bf16_autocast():
-        result = fla.fused_recurrent_kda(**call | {name: call[name].float() for name in "qk"}, use_cache=True)
+        result = fla.fused_recurrent_kda(
+            **call | {name: call[name].float() for name in "qk"}, use_cache=True, norm_weight=call["v"]
+        )
     assert_matches(call, result)
     assert calls() == {"fused_recurrent_kda": (1, 0)}
 
@@ -200,3 +203,37 @@ def test_the_version_of_fla_is_checked(fla, monkeypatch):
     with pytest.warns(cula_kernels.fla.FallbackWarning, match="patches nothing"):
         enable()
     assert vars(patched) == before
+
+
+@pytest.mark.gpu
+@pytest.mark.simulated("sm_90a")
+def test_the_modules_around_a_recurrence_run_and_train_on_our_kernels(fla, calls):
+    from fla.modules import FusedRMSNormGated, ShortConvolution
+
+    convolution, norm = ShortConvolution(256, 4, bias=True).cuda(), FusedRMSNormGated(128).cuda()
+    x, g = torch.randn(2, 1, 30, 256, device="cuda").bfloat16()
+    bounds, seed = torch.tensor([0, 11, 30], device="cuda"), torch.randn(1, 30, 2, 128, device="cuda")
+
+    def theirs(x, g):
+        y, state = convolution(x, output_final_state=True, cu_seqlens=bounds)
+        return norm(y.view(seed.shape), g.view(seed.shape)), state
+
+    def exact(x, g):
+        weights = convolution.weight[:, 0], convolution.bias
+        y, state = layer_cases.convolution(x, *weights, activation="silu", cu_seqlens=bounds)
+        return layer_cases.norm(
+            y.view(seed.shape), g.view(seed.shape), norm.weight, None, eps=norm.eps
+        ), state
+
+    call, seeds = {"x": x, "g": g}, (seed, torch.randn(2, 256, 4, device="cuda"))
+    found = layer_cases.differentiated(theirs, call, seeds)
+    assert max(errors(found, layer_cases.differentiated(exact, call, seeds, torch.float64)).values()) < ERROR
+    assert calls() == {"causal_conv1d": (1, 0), "rms_norm_gated": (1, 0)}
+
+
+def test_the_convolution_and_the_norm_have_the_arguments_of_fla(fla):
+    from fla.modules.causal_conv1d import causal_conv1d
+    from fla.modules.norm.fused_norm_gate import rms_norm_gated
+
+    for theirs in (causal_conv1d, rms_norm_gated):
+        assert positional(getattr(cula_kernels, theirs.__name__)) == positional(theirs)

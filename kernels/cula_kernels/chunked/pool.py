@@ -9,7 +9,7 @@ import cutlass
 from cutlass import Boolean, Int32, Uint8
 
 from cula_core import ops
-from cula_kernels.chunked.problem import CHUNK, LARGEST, Problem, Work, load_number
+from cula_kernels.chunked.problem import CHUNK, LARGEST, Integer, Problem, Work, load_number
 from cula_kernels.device.flow import either, fold, persist, pick
 from cula_kernels.device.math import ceil_div, mod
 
@@ -25,7 +25,10 @@ def slot_of(problem: Problem, sequence: Int32) -> Int32:
     if (pool := problem.pool) is None:
         return sequence
     slot: Int32 = either(
-        is_pooled(problem), lambda: _checked(problem, pool.indices.load(sequence)), lambda: sequence, sequence
+        is_pooled(problem),
+        lambda: _checked(pool.indices.load(sequence), pool.slots, pool.null_slot),
+        lambda: sequence,
+        sequence,
     )
     return slot
 
@@ -90,19 +93,19 @@ class _Stop(NamedTuple):
 
     def following(self, work: Work, lane: Int32, every_stop: bool) -> tuple[Int32, ...]:
         """The next within `work`, or else its end with `NO_SLOT`."""
-        problem, pool, last = work.problem, work.problem.pool, work.skipped + work.count
+        pool, last = work.problem.pool, work.skipped + work.count
         assert pool is not None
         end = last, Int32(LARGEST), Int32(NO_SLOT)
 
         def regular() -> tuple[Int32, ...]:
             index = ceil_div(self.offset + 1, pool.interval)
             found = index * Int32(pool.interval), Int32(0), pool.kept_indices.load(work.sequence) + index
-            is_due = (found[0] < cutlass.min(last + 1, work.length)) & (found[2] < Int32(pool.slots))
+            is_due = (found[0] < cutlass.min(last + 1, work.length)) & (found[2] < Int32(pool.kept_slots))
             return tuple(pick(is_due, a, b) for a, b in zip(found, end, strict=True))
 
         def better(column: Int32, best: tuple[Int32, ...]) -> tuple[Int32, ...]:
             offset, slot = (each.load(work.sequence, column) for each in (pool.offsets, pool.kept_indices))
-            found = offset, column, _checked(problem, slot)
+            found = offset, column, _checked(slot, pool.kept_slots, pool.kept_null_slot)
             is_stop = (found[2] != NO_SLOT) & (every_stop or mod(offset, CHUNK) != 0)
             is_next = is_stop & _precedes(self, found) & _precedes(found, best)
             return tuple(pick(is_next, a, b) for a, b in zip(found, best, strict=True))
@@ -122,7 +125,5 @@ def _precedes(a: tuple[Int32, ...], b: tuple[Int32, ...]) -> Boolean:
     return (a[0] < b[0]) | ((a[0] == b[0]) & (a[1] < b[1]))
 
 
-def _checked(problem: Problem, slot: Int32) -> Int32:
-    pool = problem.pool
-    assert pool is not None
-    return pick((slot >= 0) & (slot < Int32(pool.slots)) & (slot != Int32(pool.null_slot)), slot, NO_SLOT)
+def _checked(slot: Int32, slots: Integer, null_slot: Integer) -> Int32:
+    return pick((slot >= 0) & (slot < Int32(slots)) & (slot != Int32(null_slot)), slot, NO_SLOT)

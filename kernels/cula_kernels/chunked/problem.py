@@ -124,6 +124,8 @@ class Pool(NamedTuple):
     null_slot: Integer = -1
     kept: States = States()
     """Where the states go that are wanted from within sequences."""
+    kept_slots: Integer = 0
+    kept_null_slot: Integer = -1
     offsets: Table = Table()
     kept_indices: Table = Table()
     columns: Integer = 0

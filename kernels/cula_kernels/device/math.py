@@ -10,6 +10,9 @@ from cutlass import BFloat16, Float16, Float32, Int32, Numeric, Uint32, select_
 from cula_core import inline_ptx, ops
 from cula_kernels.device.flow import pick
 
+QUAD: Final = 4
+"""Neighbouring channels that one lane holds."""
+WARP: Final = 32
 LOG2_E: Final = math.log2(math.e)
 LARGEST_FLOAT: Final = (2 - 2.0**-23) * 2.0**127
 

@@ -12,9 +12,9 @@ from cula_kernels.gdn.decode import GdnTokenRule
 from cula_kernels.gdn.prefill import GdnChunkRule
 from cula_kernels.kda.api import DELTA_DIFFERENTIATED, KDA, DeltaRule
 from cula_kernels.runtime.arguments import Arguments, Expected
-from cula_kernels.runtime.autograd import ChunkedResults, DifferentiableEntry
 from cula_kernels.runtime.backward import BothWaysLaunches, Buffer, Differentiate, Spans, spans_of
 from cula_kernels.runtime.chunked import Batch, ChunkedCall
+from cula_kernels.runtime.chunked_entry import ChunkedEntry, ChunkedResults
 from cula_kernels.runtime.decode import DECODE
 from cula_kernels.runtime.entry import Entry
 from cula_kernels.runtime.launch import OutputAndState, Tensors
@@ -22,6 +22,7 @@ from cula_kernels.runtime.parallel import backflow_of
 from cula_kernels.runtime.prefill import PREFILL
 from cula_kernels.runtime.sequences import SEQUENCES, SequenceCall
 from cula_kernels.runtime.speculative import VERIFY
+from cula_kernels.runtime.verify_states import VERIFY_STATES
 
 
 def chunk_gated_delta_rule(
@@ -52,6 +53,12 @@ def chunk_gated_delta_rule(
     chunk_size: int = 64,
     transpose_state_layout: bool = False,
     batch_invariant: bool = False,
+    conv_weight: torch.Tensor | None = None,
+    conv_bias: torch.Tensor | None = None,
+    output_gate: torch.Tensor | None = None,
+    norm_weight: torch.Tensor | None = None,
+    norm_eps: float = 1e-5,
+    gate_activation: str = "silu",
 ) -> ChunkedResults:
     """Run Gated DeltaNet over whole sequences, with the arguments of fla's function. It is differentiable.
 
@@ -64,7 +71,8 @@ def chunk_gated_delta_rule(
         q, k, v, g, beta, scale, initial_state, output_final_state, use_qk_l2norm_in_kernel,
         use_beta_sigmoid_in_kernel, allow_neg_eigval, state_v_first, cu_seqlens, cu_seqlens_cpu,
         chunk_indices, cp_context, return_intermediate_states, disable_recompute, use_graph, max_num_seqs,
-        use_gate_in_kernel, A_log, dt_bias, chunk_size, transpose_state_layout, batch_invariant,
+        use_gate_in_kernel, A_log, dt_bias, chunk_size, transpose_state_layout, batch_invariant, conv_weight,
+        conv_bias, output_gate, norm_weight, norm_eps, gate_activation,
     )  # fmt: skip
 
 
@@ -134,6 +142,14 @@ def gdn_prefill(
     batch_invariant: bool = False,
     out: torch.Tensor | None = None,
     journal: torch.Tensor | None = None,
+    checkpoint_states: torch.Tensor | None = None,
+    conv_state: torch.Tensor | None = None,
+    conv_weight: torch.Tensor | None = None,
+    conv_bias: torch.Tensor | None = None,
+    output_gate: torch.Tensor | None = None,
+    norm_weight: torch.Tensor | None = None,
+    norm_eps: float = 1e-5,
+    gate_activation: str = "silu",
 ) -> torch.Tensor:
     """`kda_prefill` for Gated DeltaNet: g is `[1, T, HV]`, and dt_bias has HV numbers."""
     if not use_gate_in_kernel:
@@ -142,6 +158,8 @@ def gdn_prefill(
         q, k, v, g, beta, state, indices, cu_seqlens, has_state, checkpoint_offsets, checkpoint_indices,
         A_log, dt_bias, scale, lower_bound, use_qk_l2norm_in_kernel, use_gate_in_kernel,
         use_beta_sigmoid_in_kernel, allow_neg_eigval, null_slot, batch_invariant, out, journal,
+        checkpoint_states, conv_state, conv_weight, conv_bias, output_gate, norm_weight, norm_eps,
+        gate_activation,
     )  # fmt: skip
 
 
@@ -172,6 +190,8 @@ def gdn_decode(
     norm_eps: float = 1e-5,
     gate_activation: str = "silu",
     journal: torch.Tensor | None = None,
+    has_journal: torch.Tensor | None = None,
+    flush: torch.Tensor | None = None,
 ) -> torch.Tensor:
     """Advance N sequences by one Gated DeltaNet token each, updating their states in place.
 
@@ -183,7 +203,8 @@ def gdn_decode(
     return _DECODE.call(
         q, k, v, g, beta, state, indices, A_log, dt_bias, scale, lower_bound, use_qk_l2norm_in_kernel,
         use_gate_in_kernel, use_beta_sigmoid_in_kernel, out, allow_neg_eigval, null_slot, conv_state,
-        conv_weight, conv_bias, output_gate, norm_weight, norm_eps, gate_activation, journal,
+        conv_weight, conv_bias, output_gate, norm_weight, norm_eps, gate_activation, journal, has_journal,
+        flush,
     )  # fmt: skip
 
 
@@ -219,6 +240,41 @@ def gdn_verify(
         q, k, v, g, beta, state, indices, A_log, dt_bias, scale, lower_bound, use_qk_l2norm_in_kernel,
         use_gate_in_kernel, use_beta_sigmoid_in_kernel, out, drafts, allow_neg_eigval, null_slot, cu_seqlens,
         max_drafts, parents, journal,
+    )  # fmt: skip
+
+
+def gdn_verify_states(
+    q: torch.Tensor,
+    k: torch.Tensor,
+    v: torch.Tensor,
+    g: torch.Tensor,
+    beta: torch.Tensor,
+    state: torch.Tensor,
+    indices: torch.Tensor,
+    *,
+    A_log: torch.Tensor | None = None,
+    dt_bias: torch.Tensor | None = None,
+    scale: float | None = None,
+    lower_bound: float | None = None,
+    use_qk_l2norm_in_kernel: bool = False,
+    use_gate_in_kernel: bool = False,
+    use_beta_sigmoid_in_kernel: bool = False,
+    out: torch.Tensor | None = None,
+    allow_neg_eigval: bool = False,
+    null_slot: int | None = None,
+    cu_seqlens: torch.Tensor | None = None,
+    parents: torch.Tensor | None = None,
+    accepted: torch.Tensor | None = None,
+    token_states: torch.Tensor | None = None,
+    token_indices: torch.Tensor | None = None,
+) -> torch.Tensor:
+    """`kda_verify_states` for Gated DeltaNet: g is `[N, T, HV]`, and dt_bias has HV numbers."""
+    if not use_gate_in_kernel:
+        A_log = dt_bias = lower_bound = None
+    return _VERIFY_STATES.call(
+        q, k, v, g, beta, state, indices, A_log, dt_bias, scale, lower_bound, use_qk_l2norm_in_kernel,
+        use_gate_in_kernel, use_beta_sigmoid_in_kernel, out, allow_neg_eigval, null_slot, cu_seqlens, parents,
+        accepted, token_states, token_indices,
     )  # fmt: skip
 
 
@@ -270,10 +326,11 @@ _GDN: Final = DeltaRule(
     {**KDA.tensors, "g": Expected("..., HV"), "dt_bias": Expected("HV", any_shape=True)},
 )
 _BY_CHANNEL: Final = replace(KDA, tensors={**KDA.tensors, "gk": Expected("..., HV, K", role="g")})
-_CHUNKS: Final = DifferentiableEntry(
+_CHUNKS: Final = ChunkedEntry(
     chunk_gated_delta_rule, _GDN.chunks, _Gradients, backflow_of(GdnSweepKernel), DELTA_DIFFERENTIATED
 )
 _SEQUENCES: Final = Entry(fused_recurrent_gated_delta_rule, SEQUENCES, _prepare_sequences)
 _PREFILL: Final = Entry(gdn_prefill, PREFILL, _GDN.prefill)
 _DECODE: Final = Entry(gdn_decode, DECODE, _GDN.decode)
 _VERIFY: Final = Entry(gdn_verify, VERIFY, _GDN.verify)
+_VERIFY_STATES: Final = Entry(gdn_verify_states, VERIFY_STATES, _GDN.verify_states)

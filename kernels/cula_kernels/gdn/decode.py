@@ -7,9 +7,9 @@ from cutlass import BFloat16, Float32, Int32
 
 from cula_kernels.device.math import Floats
 from cula_kernels.kda import decode as kda
+from cula_kernels.layer.definition import ConvolutionForm, NormForm
 from cula_kernels.recurrent.decode import DecodeKernel
 from cula_kernels.recurrent.fused import FusedDecodeKernel
-from cula_kernels.recurrent.layer import ConvolutionForm, NormForm
 from cula_kernels.recurrent.sequence import Ends, SequenceKernel
 from cula_kernels.recurrent.share import Share
 from cula_kernels.recurrent.step import TokenTensors

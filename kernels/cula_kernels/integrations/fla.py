@@ -1,6 +1,6 @@
 """Serve the models that call flash-linear-attention, through its own backend dispatch.
 
-Each `_Route` has one of fla's functions try our kernel first. Two that fla does not dispatch get a dispatch here,
+Each `_Route` has one of fla's functions try our kernel first. Those that fla does not dispatch get a dispatch here,
 inside their module, so that names imported before `enable` are served too.
 """
 
@@ -21,7 +21,10 @@ from cula_core.errors import ArgumentError, BuildError, CompileError, Unsupporte
 from cula_kernels.gdn.api import chunk_gated_delta_rule, fused_recurrent_gated_delta_rule
 from cula_kernels.kda.api import chunk_kda, fused_recurrent_kda, kda_decode
 from cula_kernels.lightning.api import chunk_lightning_attn, fused_recurrent_lightning_attn
+from cula_kernels.runtime.chunked_entry import LAYER_KEYWORDS
+from cula_kernels.runtime.convolution import causal_conv1d
 from cula_kernels.runtime.launch import OutputAndState
+from cula_kernels.runtime.norm import rms_norm_gated
 
 _VERSION: Final = (0, 6, 2)
 """The release of fla-core whose insides this module knows."""
@@ -53,7 +56,7 @@ def calls(*, reset: bool = False) -> dict[str, Calls]:
 
 @cache
 def enable() -> None:
-    """Make fla's KDA, Gated DeltaNet and Lightning functions run our kernels wherever those serve the call.
+    """Make fla's KDA, Gated DeltaNet, Lightning, convolution and gated RMSNorm run our kernels where those serve.
 
     Any other call, such as one with keys of 256, goes to fla's kernels, with one `FallbackWarning` for each reason.
     `FLA_CULA=0` turns ours off again.
@@ -89,13 +92,23 @@ def enable() -> None:
         gdn.fused_recurrent_gated_delta_rule_fwd
     )
     route("fused_recurrent_gated_delta_rule", entry, _recurrent_gdn)
-    chunk_gla = import_module("fla.ops.simple_gla.chunk")
-    function = chunk_gla.ChunkSimpleGLAFunction
-    entry = backends.dispatch(lambda *arguments: function.apply(*arguments))
-    vars(chunk_gla)["ChunkSimpleGLAFunction"] = type(
-        function.__name__, (function,), {"apply": staticmethod(entry)}
-    )
-    route("chunk_simple_gla", entry, _chunk_simple_gla)
+
+    def route_class(name: str, module: str, attribute: str, serve: Callable[..., Any]) -> None:
+        """Give one of fla's autograd functions a dispatch."""
+        names = vars(import_module(module))
+        function = names[attribute]
+        entry = backends.dispatch(lambda *arguments: function.apply(*arguments))
+        route(name, entry, serve)
+
+        def apply(*arguments: Any) -> Any:
+            """A LayerNorm shares the RMSNorm's function, whose last argument tells them apart."""
+            return (function.apply if serve is _norm and not arguments[-1] else entry)(*arguments)
+
+        names[attribute] = type(attribute, (function,), {"apply": staticmethod(apply)})
+
+    route_class("chunk_simple_gla", "fla.ops.simple_gla.chunk", "ChunkSimpleGLAFunction", _chunk_simple_gla)
+    route_class("causal_conv1d", "fla.modules.causal_conv1d.ops", "CausalConv1dFunction", _convolution)
+    route_class("rms_norm_gated", "fla.modules.norm.fused_norm_gate", "LayerNormGatedFunction", _norm)
 
 
 def _check_version() -> bool:
@@ -116,7 +129,8 @@ def _check_version() -> bool:
     if version > _VERSION:
         warnings.warn(
             f"fla-core is {text}, but cula_kernels knows {wanted}, so it patches nothing: fused_recurrent_kda, "
-            f"fused_recurrent_gated_delta_rule and chunk_simple_gla stay fla's. Install {wanted} to serve them.",
+            "fused_recurrent_gated_delta_rule, chunk_simple_gla, causal_conv1d and rms_norm_gated stay fla's. "
+            f"Install {wanted} to serve them.",
             FallbackWarning,
             stacklevel=3,
         )
@@ -166,8 +180,8 @@ class _Route:
 
 
 def _keywords(function: Callable[..., Any]) -> frozenset[str]:
-    """fla raises for `head_first`, so it is no stray."""
-    return frozenset({*inspect.signature(function).parameters, "head_first"})
+    """fla raises for `head_first`, so it is no stray. It ignores the keywords of a layer."""
+    return frozenset({*inspect.signature(function).parameters, "head_first"} - {*LAYER_KEYWORDS})
 
 
 def _without_strays(function: Callable[..., Any], known: frozenset[str], *args: Any, **kwargs: Any) -> Any:
@@ -275,6 +289,26 @@ def _recurrent_simple_gla(
     options = (scale, _single(initial_state), output_final_state, reverse, cu_seqlens, out)
     v_first, rates = state_v_first or transpose_state_layout, _constant_gate(q, g, g_gamma)
     return fused_recurrent_lightning_attn(q, k, v, 0, 1, *options, state_v_first=v_first, g_gamma=rates)
+
+
+def _convolution(
+    x: Any, weight: Any, bias: Any, residual: Any, initial: Any, *options: Any
+) -> OutputAndState:
+    """The arguments of fla's `CausalConv1dFunction`."""
+    wants_final, activation, cu_seqlens, *_hints = options
+    return causal_conv1d(x, weight, bias, residual, initial, wants_final, activation, cu_seqlens=cu_seqlens)
+
+
+def _norm(
+    x: Any, g: Any, weight: Any, bias: Any, activation: Any, residual: Any, eps: Any, *options: Any
+) -> Any:
+    """The arguments of fla's `LayerNormGatedFunction`."""
+    prenorm, residual_in_fp32, _is_rms_norm = options
+    if residual is not None:
+        raise ArgumentError("Its kernel adds a residual in the same pass, and ours does not.")
+    if g.shape != x.shape and g.numel() == x.numel():
+        g = g.reshape(x.shape)
+    return rms_norm_gated(x, g, weight, bias, activation, None, prenorm, residual_in_fp32, eps)
 
 
 def _constant_gate(q: Any, g: Any, g_gamma: Any) -> Any:

@@ -14,9 +14,9 @@ from cula_kernels.kda.decode import KdaTokenRule
 from cula_kernels.kda.gate import gate_kind
 from cula_kernels.kda.prefill import KdaChunkRule
 from cula_kernels.runtime.arguments import NUMERIC, Arguments, Expected
-from cula_kernels.runtime.autograd import ChunkedResults, DifferentiableEntry
 from cula_kernels.runtime.backward import BothWaysLaunches, Buffer, Differentiate, Spans, spans_of
 from cula_kernels.runtime.chunked import Batch, ChunkedCall, shape_of
+from cula_kernels.runtime.chunked_entry import ChunkedEntry, ChunkedResults
 from cula_kernels.runtime.decode import DECODE, DecodeCall
 from cula_kernels.runtime.entry import Entry
 from cula_kernels.runtime.launch import OutputAndState, Tensors
@@ -24,6 +24,7 @@ from cula_kernels.runtime.parallel import backflow_of
 from cula_kernels.runtime.prefill import PREFILL, PrefillCall, check_prefill
 from cula_kernels.runtime.sequences import SEQUENCES, SequenceCall
 from cula_kernels.runtime.speculative import VERIFY, VerifyCall
+from cula_kernels.runtime.verify_states import VERIFY_STATES, VerifyStatesCall
 
 DELTA_DIFFERENTIATED: Final = ("q", "k", "v", "g", "beta", "initial_state", "A_log", "dt_bias")
 
@@ -65,11 +66,17 @@ def chunk_kda(
     chunk_size: int = 64,
     transpose_state_layout: bool = False,
     batch_invariant: bool = False,
+    conv_weight: torch.Tensor | None = None,
+    conv_bias: torch.Tensor | None = None,
+    output_gate: torch.Tensor | None = None,
+    norm_weight: torch.Tensor | None = None,
+    norm_eps: float = 1e-5,
+    gate_activation: str = "sigmoid",
 ) -> ChunkedResults:
     """Run Kimi Delta Attention over whole sequences, with the arguments of fla's `chunk_kda`. It is differentiable.
 
-    The gate's arguments and flags mean what they do in `kda_decode`. `disable_recompute` and `max_num_seqs` are
-    accepted, and not needed.
+    The arguments of the gate, the convolution and the norm mean what they do in `kda_decode`. Each sequence's
+    convolution starts from zeros. `disable_recompute` and `max_num_seqs` are accepted, and not needed.
 
     Args:
         q: `[B, T, H, K]`, bf16 or fp16. K is 64, 96 or 128.
@@ -105,6 +112,7 @@ def chunk_kda(
         use_gate_in_kernel, use_beta_sigmoid_in_kernel, allow_neg_eigval, safe_gate, lower_bound,
         disable_recompute, return_intermediate_states, state_v_first, cu_seqlens, cu_seqlens_cpu, cp_context,
         use_graph, max_num_seqs, A_log, dt_bias, chunk_size, transpose_state_layout, batch_invariant,
+        conv_weight, conv_bias, output_gate, norm_weight, norm_eps, gate_activation,
     )  # fmt: skip
 
 
@@ -171,6 +179,14 @@ def kda_prefill(
     batch_invariant: bool = False,
     out: torch.Tensor | None = None,
     journal: torch.Tensor | None = None,
+    checkpoint_states: torch.Tensor | None = None,
+    conv_state: torch.Tensor | None = None,
+    conv_weight: torch.Tensor | None = None,
+    conv_bias: torch.Tensor | None = None,
+    output_gate: torch.Tensor | None = None,
+    norm_weight: torch.Tensor | None = None,
+    norm_eps: float = 1e-5,
+    gate_activation: str = "sigmoid",
 ) -> torch.Tensor:
     """Run packed sequences of any lengths through KDA, updating their states in place. Returns the output.
 
@@ -183,6 +199,8 @@ def kda_prefill(
         checkpoint_offsets: `[N, C]`. The state after that many of the sequence's tokens is also kept. An offset that
             lies outside the sequence keeps nothing.
         checkpoint_indices: `[N, C]`: the slots for those states. A padding index keeps nothing.
+        checkpoint_states: `[rows, HV, V, K]`. The checkpoints go here instead, and `null_slot` is a row like any other.
+        conv_state: If absent, each sequence's convolution starts from zeros. It gets the checkpoints too.
         batch_invariant: Make each sequence's bits independent of the rest of the batch.
     """
     if not use_gate_in_kernel:
@@ -191,6 +209,8 @@ def kda_prefill(
         q, k, v, g, beta, state, indices, cu_seqlens, has_state, checkpoint_offsets, checkpoint_indices,
         A_log, dt_bias, scale, lower_bound, use_qk_l2norm_in_kernel, use_gate_in_kernel,
         use_beta_sigmoid_in_kernel, allow_neg_eigval, null_slot, batch_invariant, out, journal,
+        checkpoint_states, conv_state, conv_weight, conv_bias, output_gate, norm_weight, norm_eps,
+        gate_activation,
     )  # fmt: skip
 
 
@@ -221,6 +241,8 @@ def kda_decode(
     norm_eps: float = 1e-5,
     gate_activation: str = "sigmoid",
     journal: torch.Tensor | None = None,
+    has_journal: torch.Tensor | None = None,
+    flush: torch.Tensor | None = None,
 ) -> torch.Tensor:
     """Advance N sequences by one KDA token each, updating their states in place.
 
@@ -252,6 +274,8 @@ def kda_decode(
         norm_eps: Added to the mean square.
         gate_activation: Of `output_gate`: "sigmoid", or "silu", also called "swish".
         journal: What `new_journal` made for the pool. Most steps then write it, and only read the state.
+        has_journal: `[N]`, bool or integer. Where it is 0 the pool alone holds the state, whatever the journal says.
+        flush: `[N]`, likewise. Where it is not 0 the step leaves the state in the pool, and the journal empty.
 
     Returns:
         The output, in the shape and dtype of `v`.
@@ -264,7 +288,8 @@ def kda_decode(
     return _DECODE.call(
         q, k, v, g, beta, state, indices, A_log, dt_bias, scale, lower_bound, use_qk_l2norm_in_kernel,
         use_gate_in_kernel, use_beta_sigmoid_in_kernel, out, allow_neg_eigval, null_slot, conv_state,
-        conv_weight, conv_bias, output_gate, norm_weight, norm_eps, gate_activation, journal,
+        conv_weight, conv_bias, output_gate, norm_weight, norm_eps, gate_activation, journal, has_journal,
+        flush,
     )  # fmt: skip
 
 
@@ -315,6 +340,51 @@ def kda_verify(
     )  # fmt: skip
 
 
+def kda_verify_states(
+    q: torch.Tensor,
+    k: torch.Tensor,
+    v: torch.Tensor,
+    g: torch.Tensor,
+    beta: torch.Tensor,
+    state: torch.Tensor,
+    indices: torch.Tensor,
+    *,
+    A_log: torch.Tensor | None = None,
+    dt_bias: torch.Tensor | None = None,
+    scale: float | None = None,
+    lower_bound: float | None = None,
+    use_qk_l2norm_in_kernel: bool = False,
+    use_gate_in_kernel: bool = False,
+    use_beta_sigmoid_in_kernel: bool = False,
+    out: torch.Tensor | None = None,
+    allow_neg_eigval: bool = False,
+    null_slot: int | None = None,
+    cu_seqlens: torch.Tensor | None = None,
+    parents: torch.Tensor | None = None,
+    accepted: torch.Tensor | None = None,
+    token_states: torch.Tensor | None = None,
+    token_indices: torch.Tensor | None = None,
+) -> torch.Tensor:
+    """The outputs of `kda_verify`, with the state after each token stored, for an engine that cannot commit.
+
+    By default those states go into the pool. `indices` is then `[N, T]`, and has a slot for each token.
+
+    Args:
+        accepted: `[N]`: how many tokens the step before accepted, from 1 to T; 1 if absent. A sequence starts from the
+            slot of the last of them.
+        token_states: `[rows, T, HV, V, K]`. The states go here instead, and `indices` is `[N]`.
+        token_indices: `[N]`: each sequence's row of `token_states`. A sequence with none is padding.
+        parents: As in `kda_verify`. It needs `token_states`.
+    """
+    if not use_gate_in_kernel:
+        A_log = dt_bias = lower_bound = None
+    return _VERIFY_STATES.call(
+        q, k, v, g, beta, state, indices, A_log, dt_bias, scale, lower_bound, use_qk_l2norm_in_kernel,
+        use_gate_in_kernel, use_beta_sigmoid_in_kernel, out, allow_neg_eigval, null_slot, cu_seqlens, parents,
+        accepted, token_states, token_indices,
+    )  # fmt: skip
+
+
 @dataclass(frozen=True)
 class DeltaRule:
     """Prepares the calls of a delta rule with KDA's gate and flags. Its rules have the fields of KDA's."""
@@ -350,6 +420,9 @@ class DeltaRule:
 
     def verify(self, arguments: Arguments) -> VerifyCall:
         return VerifyCall(arguments, *self._by_token(arguments))
+
+    def verify_states(self, arguments: Arguments) -> VerifyStatesCall:
+        return VerifyStatesCall(arguments, *self._by_token(arguments))
 
     def _by_token(self, arguments: Arguments) -> tuple[KdaTokenRule, float]:
         arguments.take(self.tensors)
@@ -440,10 +513,11 @@ KDA: Final = DeltaRule(
         "dt_bias": Expected("HV * K", any_shape=True),
     },
 )
-_CHUNKS: Final = DifferentiableEntry(
+_CHUNKS: Final = ChunkedEntry(
     chunk_kda, KDA.chunks, _Gradients, backflow_of(SweepKernel), DELTA_DIFFERENTIATED
 )
 _SEQUENCES: Final = Entry(fused_recurrent_kda, SEQUENCES, KDA.sequences)
 _PREFILL: Final = Entry(kda_prefill, PREFILL, KDA.prefill)
 _DECODE: Final = Entry(kda_decode, DECODE, KDA.decode)
 _VERIFY: Final = Entry(kda_verify, VERIFY, KDA.verify)
+_VERIFY_STATES: Final = Entry(kda_verify_states, VERIFY_STATES, KDA.verify_states)

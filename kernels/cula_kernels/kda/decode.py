@@ -6,14 +6,15 @@ from cutlass import BFloat16, Float32, Int32, cute
 
 from cula_kernels.device.math import Channels, Floats, exp, inverse_norm, sigmoid
 from cula_kernels.kda.gate import Gate, GateKind
+from cula_kernels.layer.definition import ConvolutionForm, NormForm
 from cula_kernels.recurrent.decode import DecodeKernel
 from cula_kernels.recurrent.fused import FusedDecodeKernel
-from cula_kernels.recurrent.layer import ConvolutionForm, NormForm
 from cula_kernels.recurrent.sequence import Ends, SequenceKernel
 from cula_kernels.recurrent.share import Share
 from cula_kernels.recurrent.step import Prepared, Token, TokenTensors, Transform
 from cula_kernels.recurrent.variant import PoolForm, Variant
 from cula_kernels.speculative.commit import CommitKernel
+from cula_kernels.speculative.states import Tables, VerifyStatesKernel
 from cula_kernels.speculative.verify import VerifyKernel
 
 
@@ -88,6 +89,11 @@ def recurrent() -> tuple[object, ...]:
 
 def verify() -> tuple[object, ...]:
     return VerifyKernel(EXAMPLE).as_target()
+
+
+def verify_states() -> tuple[object, ...]:
+    """Of packed tokens, each with a slot of the pool."""
+    return VerifyStatesKernel(EXAMPLE, Tables(bounds=Int32, accepted=Int32)).as_target()
 
 
 def commit() -> tuple[object, ...]:

@@ -11,15 +11,16 @@ from cula_kernels.lightning.decode import LightningTokenRule
 from cula_kernels.lightning.gate import layer_slope
 from cula_kernels.lightning.prefill import LightningChunkRule
 from cula_kernels.runtime.arguments import FLOATS, SINGLE, Arguments, Expected
-from cula_kernels.runtime.autograd import DifferentiableEntry
 from cula_kernels.runtime.backward import Differentiate
 from cula_kernels.runtime.chunked import ChunkedCall, ForwardCall, shape_of
+from cula_kernels.runtime.chunked_entry import ChunkedEntry
 from cula_kernels.runtime.decode import DECODE, DecodeCall
 from cula_kernels.runtime.entry import Entry
 from cula_kernels.runtime.launch import OutputAndState, Tensors
 from cula_kernels.runtime.prefill import PREFILL, PrefillCall, check_prefill
 from cula_kernels.runtime.sequences import SEQUENCES, SequenceCall
 from cula_kernels.runtime.speculative import VERIFY, VerifyCall
+from cula_kernels.runtime.verify_states import VERIFY_STATES, VerifyStatesCall
 
 _TENSORS: Final = {"g_gamma": Expected("HV", SINGLE, any_shape=True, role="rates")}
 _POOL_TENSORS: Final = _TENSORS | {"q": Expected("..., H, K", FLOATS)}
@@ -42,6 +43,12 @@ def chunk_lightning_attn(
     g_gamma: torch.Tensor | None = None,
     batch_invariant: bool = False,
     cp_context: Any = None,
+    conv_weight: torch.Tensor | None = None,
+    conv_bias: torch.Tensor | None = None,
+    output_gate: torch.Tensor | None = None,
+    norm_weight: torch.Tensor | None = None,
+    norm_eps: float = 1e-5,
+    gate_activation: str = "sigmoid",
 ) -> OutputAndState:
     """Run Lightning Attention over whole sequences, with the arguments of fla's function. It is differentiable.
 
@@ -51,7 +58,8 @@ def chunk_lightning_attn(
     """
     return _CHUNKS.call(
         q, k, v, layer_idx, num_layers, scale, initial_state, output_final_state, cu_seqlens, chunk_size,
-        cu_seqlens_cpu, state_v_first, g_gamma, batch_invariant, cp_context,
+        cu_seqlens_cpu, state_v_first, g_gamma, batch_invariant, cp_context, conv_weight, conv_bias,
+        output_gate, norm_weight, norm_eps, gate_activation,
     )  # fmt: skip
 
 
@@ -99,6 +107,14 @@ def lightning_prefill(
     batch_invariant: bool = False,
     out: torch.Tensor | None = None,
     journal: torch.Tensor | None = None,
+    checkpoint_states: torch.Tensor | None = None,
+    conv_state: torch.Tensor | None = None,
+    conv_weight: torch.Tensor | None = None,
+    conv_bias: torch.Tensor | None = None,
+    output_gate: torch.Tensor | None = None,
+    norm_weight: torch.Tensor | None = None,
+    norm_eps: float = 1e-5,
+    gate_activation: str = "sigmoid",
 ) -> torch.Tensor:
     """Run packed sequences of any lengths through Lightning Attention, updating their states in place.
 
@@ -107,7 +123,8 @@ def lightning_prefill(
     """
     return _PREFILL.call(
         q, k, v, g_gamma, state, indices, cu_seqlens, has_state, checkpoint_offsets, checkpoint_indices,
-        scale, null_slot, batch_invariant, out, journal,
+        scale, null_slot, batch_invariant, out, journal, checkpoint_states, conv_state, conv_weight,
+        conv_bias, output_gate, norm_weight, norm_eps, gate_activation,
     )  # fmt: skip
 
 
@@ -130,6 +147,8 @@ def lightning_decode(
     norm_eps: float = 1e-5,
     gate_activation: str = "sigmoid",
     journal: torch.Tensor | None = None,
+    has_journal: torch.Tensor | None = None,
+    flush: torch.Tensor | None = None,
 ) -> torch.Tensor:
     """Advance N sequences by one Lightning Attention token each, updating their states in place.
 
@@ -138,7 +157,7 @@ def lightning_decode(
     """
     return _DECODE.call(
         q, k, v, g_gamma, state, indices, scale, out, null_slot, conv_state, conv_weight, conv_bias,
-        output_gate, norm_weight, norm_eps, gate_activation, journal,
+        output_gate, norm_weight, norm_eps, gate_activation, journal, has_journal, flush,
     )  # fmt: skip
 
 
@@ -162,6 +181,30 @@ def lightning_verify(
     """`kda_verify` for Lightning Attention, with the `g_gamma` and the dtypes of `lightning_decode`."""
     return _VERIFY.call(
         q, k, v, g_gamma, state, indices, scale, out, drafts, null_slot, cu_seqlens, max_drafts, parents, journal,
+    )  # fmt: skip
+
+
+def lightning_verify_states(
+    q: torch.Tensor,
+    k: torch.Tensor,
+    v: torch.Tensor,
+    g_gamma: torch.Tensor,
+    state: torch.Tensor,
+    indices: torch.Tensor,
+    *,
+    scale: float | None = None,
+    out: torch.Tensor | None = None,
+    null_slot: int | None = None,
+    cu_seqlens: torch.Tensor | None = None,
+    parents: torch.Tensor | None = None,
+    accepted: torch.Tensor | None = None,
+    token_states: torch.Tensor | None = None,
+    token_indices: torch.Tensor | None = None,
+) -> torch.Tensor:
+    """`kda_verify_states` for Lightning Attention, with the `g_gamma` and the dtypes of `lightning_decode`."""
+    return _VERIFY_STATES.call(
+        q, k, v, g_gamma, state, indices, scale, out, null_slot, cu_seqlens, parents, accepted, token_states,
+        token_indices,
     )  # fmt: skip
 
 
@@ -192,6 +235,11 @@ def _prepare_decode(arguments: Arguments) -> DecodeCall:
 def _prepare_verify(arguments: Arguments) -> VerifyCall:
     arguments.take(_POOL_TENSORS)
     return VerifyCall(arguments, LightningTokenRule())
+
+
+def _prepare_verify_states(arguments: Arguments) -> VerifyStatesCall:
+    arguments.take(_POOL_TENSORS)
+    return VerifyStatesCall(arguments, LightningTokenRule())
 
 
 def _take_layer(arguments: Arguments) -> float:
@@ -252,7 +300,7 @@ def _backflow(call: ChunkedCall[Any], tensors: Tensors) -> tuple[ChunkedCall[Any
 
 
 _DIFFERENTIATED: Final = ("q", "k", "v", "initial_state")
-_CHUNKS: Final = DifferentiableEntry(
+_CHUNKS: Final = ChunkedEntry(
     chunk_lightning_attn, _prepare_chunks, _Gradients, _backflow, _DIFFERENTIATED, constants=("g_gamma",)
 )
 _SEQUENCES: Final = Entry(
@@ -263,3 +311,4 @@ _SEQUENCES: Final = Entry(
 _PREFILL: Final = Entry(lightning_prefill, PREFILL, _prepare_prefill)
 _DECODE: Final = Entry(lightning_decode, DECODE, _prepare_decode)
 _VERIFY: Final = Entry(lightning_verify, VERIFY, _prepare_verify)
+_VERIFY_STATES: Final = Entry(lightning_verify_states, VERIFY_STATES, _prepare_verify_states)

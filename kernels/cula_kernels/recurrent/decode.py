@@ -10,14 +10,16 @@ from cuda.bindings.driver import CUstream
 from cutlass import Float32, Int64, cute
 
 import cula_core
+from cula_kernels.device.bounds import is_live
+from cula_kernels.device.fakes import strided
 from cula_kernels.device.flow import branch, pick
 from cula_kernels.device.jit import Bundle, JitFunction
 from cula_kernels.device.ptxas import issue_loads
-from cula_kernels.recurrent.pool import Overlap, is_live
+from cula_kernels.recurrent.pool import Overlap
 from cula_kernels.recurrent.share import Share
 from cula_kernels.recurrent.step import TokenTensors, read_out, take_token
 from cula_kernels.recurrent.transit import Transit
-from cula_kernels.recurrent.variant import Variant, strided
+from cula_kernels.recurrent.variant import Variant
 
 
 class DecodeKernel(JitFunction):

@@ -20,11 +20,11 @@ from cutlass import Boolean, Float32, Int32, cute
 from cula_core import ops
 from cula_core.plugin import raw
 from cula_kernels.device.flow import fold, pick, repeat, when
-from cula_kernels.device.math import Channels, times
+from cula_kernels.device.math import QUAD, WARP, Channels, times
 from cula_kernels.device.ptxas import issue_loads
 from cula_kernels.device.shared import dynamic_shared
 from cula_kernels.recurrent.journal import Journal
-from cula_kernels.recurrent.share import QUAD, WARP, Rows, Share
+from cula_kernels.recurrent.share import Rows, Share
 from cula_kernels.recurrent.step import Prepared, decayed, written
 from cula_kernels.recurrent.transit import Transit
 from cula_kernels.recurrent.variant import MAX_DRAFTS, JournalForm

@@ -6,15 +6,15 @@ from cuda.bindings.driver import CUstream
 from cutlass import Boolean, Int32, Int64, Numeric, cute
 
 from cula_core import ops
+from cula_kernels.device.bounds import is_live, packed_span
+from cula_kernels.device.fakes import strided
 from cula_kernels.device.flow import repeat, when
 from cula_kernels.device.jit import Bundle, JitFunction
-from cula_kernels.recurrent.bounds import packed_span
 from cula_kernels.recurrent.entries import shared_bytes, slot_state
 from cula_kernels.recurrent.journal import Journal, move_cursor
-from cula_kernels.recurrent.pool import is_live
 from cula_kernels.recurrent.share import Share, Sharing
 from cula_kernels.recurrent.transit import Transit
-from cula_kernels.recurrent.variant import PoolForm, strided
+from cula_kernels.recurrent.variant import PoolForm
 
 
 class Prefill(NamedTuple):

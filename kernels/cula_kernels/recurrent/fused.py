@@ -19,18 +19,21 @@ from cutlass import Float32, Int32, Int64, cute
 
 import cula_core
 from cula_core import ops
+from cula_kernels.device.bounds import is_live
+from cula_kernels.device.fakes import Dtype, strided
 from cula_kernels.device.flow import branch, pick, repeat
 from cula_kernels.device.jit import Bundle, JitFunction
 from cula_kernels.device.ptxas import issue_loads
+from cula_kernels.layer.definition import ConvolutionForm, NormForm
 from cula_kernels.recurrent.decode import down_first_axis, fake_decode_arguments
 from cula_kernels.recurrent.entries import Entries, shared_bytes
 from cula_kernels.recurrent.journal import Journal
-from cula_kernels.recurrent.layer import Block, Convolution, ConvolutionForm, Norm, NormForm, StepTensors
-from cula_kernels.recurrent.pool import Overlap, can_prefetch, is_live, prefetch_rows
+from cula_kernels.recurrent.layer import Block, Convolution, Norm, StepTensors
+from cula_kernels.recurrent.pool import Overlap, can_prefetch, prefetch_rows
 from cula_kernels.recurrent.share import Rows, Share, Sharing
 from cula_kernels.recurrent.step import Prepared, Token, TokenTensors, read_out, take_token
 from cula_kernels.recurrent.transit import Transit
-from cula_kernels.recurrent.variant import Variant, strided
+from cula_kernels.recurrent.variant import Variant
 
 _LARGEST_CLUSTER: Final = 8
 _AHEAD: Final = 132
@@ -43,8 +46,15 @@ In fp32 those states would crowd L2.
 class FusedDecodeKernel(JitFunction):
     """The jit function for one variant. It takes tokens on either axis, as `DecodeKernel` does."""
 
-    def __init__(self, variant: Variant, convolution: ConvolutionForm | None, norm: NormForm | None) -> None:
-        self.variant, self.convolution, self.norm = variant, convolution, norm
+    def __init__(
+        self,
+        variant: Variant,
+        convolution: ConvolutionForm | None,
+        norm: NormForm | None,
+        flags: tuple[Dtype, ...] = (None, None),
+    ) -> None:
+        """`flags` are the dtypes of `has_journal` and `flush`."""
+        self.variant, self.convolution, self.norm, self.flags = variant, convolution, norm, flags
         self.sharing = Sharing.dense(variant.key_size, variant.value_size)
         self.transit = Transit(variant.pool, self.sharing, variant.key_size)
         self.group = variant.value_heads // variant.heads if convolution else 1
@@ -53,8 +63,8 @@ class FusedDecodeKernel(JitFunction):
 
     def fake_arguments(self) -> tuple[object, ...]:
         variant, convolution, norm = self.variant, self.convolution, self.norm
-        axes = (cute.sym_int(), cute.sym_int())
-        tokens = fake_decode_arguments(variant, cute.sym_int(), axes)
+        batch, axes = cute.sym_int(), (cute.sym_int(), cute.sym_int())
+        tokens = fake_decode_arguments(variant, batch, axes)
         channels = 2 * variant.heads * variant.key_size + variant.value_heads * variant.value_size
         slots = tokens[5].shape[0]  # type: ignore[attr-defined]
         return (
@@ -65,6 +75,7 @@ class FusedDecodeKernel(JitFunction):
             norm and strided(norm.gate_dtype, *axes, variant.value_heads, variant.value_size),
             norm and strided(norm.weight_dtype, norm.weight_size),
             variant.pool.fake_journal(tokens[5]),
+            *(strided(dtype, batch) for dtype in self.flags),
             Float32(0),
         )
 
@@ -90,11 +101,13 @@ class FusedDecodeKernel(JitFunction):
         gate: cute.Tensor | None,
         norm_weight: cute.Tensor | None,
         journal: cute.Tensor | None,
+        has_journal: cute.Tensor | None,
+        flush: cute.Tensor | None,
         eps: Float32,
         stream: CUstream,
     ) -> None:
         inputs = (*down_first_axis(q, k, v, g, beta), rates, dt_bias, constant)
-        layer = (conv_state, conv_weight, conv_bias, norm_weight, journal, eps, scale)
+        layer = (conv_state, conv_weight, conv_bias, norm_weight, journal, has_journal, flush, eps, scale)
         self.fused_decode(inputs, (pool, indices, null_slot, *down_first_axis(out, gate), *layer)).launch(
             **self._launch_options(indices.shape[0]), stream=stream
         )
@@ -187,6 +200,9 @@ class FusedDecodeKernel(JitFunction):
         def advance() -> None:
             stored = tensors.pool[slot, head, None, None]
             journal = variant.pool.journal and Journal(variant.pool.journal, tensors.journal, slot, head)
+            if journal and tensors.has_journal is not None:
+                journal.forget_unless(tensors.has_journal[n] != 0)
+            stays = True if tensors.flush is None else tensors.flush[n] == 0
             history = convolution.load_history(slot) if convolution else []
             fetched = self.transit.fetch(share, stored)
             issue_loads()
@@ -218,7 +234,8 @@ class FusedDecodeKernel(JitFunction):
                 rewrite(load_token()(), state)
 
             if journal:
-                branch(journal.has_room(1), partial(append, journal), partial(fold_in, journal))
+                has_room = journal.has_room(1) if stays is True else journal.has_room(1) & stays
+                branch(has_room, partial(append, journal), partial(fold_in, journal))
             else:
                 rewrite(prepare(), fetched())
 

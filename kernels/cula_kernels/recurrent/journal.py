@@ -11,10 +11,10 @@ import cutlass
 from cutlass import Boolean, Float32, Int32, Int64, cute
 
 from cula_core import ops
-from cula_kernels.device.flow import when
-from cula_kernels.device.math import mod
-from cula_kernels.recurrent.bounds import clamped
-from cula_kernels.recurrent.share import QUAD, WARP, Share
+from cula_kernels.device.bounds import clamped
+from cula_kernels.device.flow import pick, when
+from cula_kernels.device.math import QUAD, WARP, mod
+from cula_kernels.recurrent.share import Share
 from cula_kernels.recurrent.step import Prepared
 from cula_kernels.recurrent.variant import JournalForm
 
@@ -54,6 +54,9 @@ class Journal:
     @property
     def count(self) -> Int32:
         return clamped(self._cursor, 0, self.form.capacity)
+
+    def forget_unless(self, counts: Boolean) -> None:
+        self._cursor = pick(counts, self._cursor, 0)
 
     def has_room(self, entries: Any) -> Boolean:
         return self.count + entries <= self.form.capacity

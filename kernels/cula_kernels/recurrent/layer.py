@@ -1,47 +1,20 @@
-"""The parts of a layer around its decode step: the causal convolution before it, and the gated RMSNorm after.
+"""The convolution and the norm of `layer.definition`, as the fused decode step takes them: for one token and head."""
 
-With x a channel of q, k or v, and the W - 1 inputs before it in the convolution's own pool:
-
-    x <- silu(bias + sum_i weight_i x_{t-W+1+i})
-    o <- o / sqrt(mean(o^2) + eps) * weight * activation(gate)          the mean is over a head
-"""
-
-from dataclasses import dataclass
 from functools import partial, reduce
 from operator import add
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 
 import cutlass
-from cutlass import Boolean, Float32, Int32, Int64, Numeric, cute
+from cutlass import Boolean, Float32, Int32, Int64, cute
 
 from cula_core import ops
 from cula_kernels.device.flow import pick, when
-from cula_kernels.device.math import Floats, mod, sigmoid, silu, sum_over_warp, times
+from cula_kernels.device.math import WARP, Floats, mod, silu, sum_over_warp
 from cula_kernels.device.ptxas import issue_loads
-from cula_kernels.recurrent.share import WARP, Share
+from cula_kernels.layer.definition import NormForm, activated, filtered, inverse_rms
+from cula_kernels.recurrent.share import Share
 from cula_kernels.recurrent.step import TokenTensors
-from cula_kernels.recurrent.variant import Dtype, Variant
-
-Activation = Literal["sigmoid", "silu"]
-
-
-@dataclass(frozen=True)
-class ConvolutionForm:
-    width: int
-    history: int
-    """The inputs that a slot keeps of each channel, oldest first: `width` or one fewer."""
-    state_dtype: type[Numeric]
-    weight_dtype: type[Numeric]
-    bias_dtype: Dtype = None
-
-
-@dataclass(frozen=True)
-class NormForm:
-    activation: Activation
-    gate_dtype: Dtype
-    weight_dtype: Dtype
-    weight_size: int
-    """V, or HV * V for a weight that differs between heads."""
+from cula_kernels.recurrent.variant import Variant
 
 
 class StepTensors(NamedTuple):
@@ -57,6 +30,8 @@ class StepTensors(NamedTuple):
     conv_bias: cute.Tensor | None
     norm_weight: cute.Tensor | None
     journal: cute.Tensor | None
+    has_journal: cute.Tensor | None
+    flush: cute.Tensor | None
     eps: Float32
     scale: Float32
 
@@ -134,7 +109,7 @@ class Convolution:
         for each, window, weights, bias in zip(
             self._channels, windows, self._weights, self._biases, strict=True
         ):
-            y = reduce(add, times(window, weights), bias)
+            y = filtered(window, weights, bias)
             when(each.place < self._size, partial(ops.st_shared, convolved + each.place, (silu(y),)))
         ops.barrier_sync(0)
         if self._block.cluster > 1:
@@ -185,9 +160,9 @@ class Norm:
             lane = mod(self._thread, WARP)
             mine = [ops.ld_shared(outputs + lane + i, dtype=Float32)[0] for i in range(0, self._size, WARP)]
             total = sum_over_warp(reduce(add, (x * x for x in mine)))
-            factor = ops.rsqrt(total * (1 / self._size) + self._eps, ftz=True) * self._weight
+            factor = inverse_rms(total, self._size, self._eps) * self._weight
             if self._gate is not None:
-                factor *= (silu if self._form.activation == "silu" else sigmoid)(self._gate)
+                factor *= activated(self._form.activation, self._gate)
             (x,) = ops.ld_shared(outputs + self._thread, dtype=Float32)
             o[self._thread] = (x * factor).to(o.element_type)
 

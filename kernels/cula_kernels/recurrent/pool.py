@@ -1,21 +1,16 @@
-"""Reaching a pool of states: which slots are real, and asking L2 for a state before it is needed."""
+"""Reaching a pool of states: asking L2 for a state before it is needed."""
 
 from dataclasses import dataclass
 from typing import Any
 
-from cutlass import Boolean, Int32, Int64, cute
+from cutlass import Int32, Int64, cute
 
 import cula_core
 from cula_core import ops
+from cula_kernels.device.bounds import is_live
 from cula_kernels.device.flow import when
 from cula_kernels.recurrent.share import Sharing
 from cula_kernels.recurrent.variant import PoolForm
-
-
-def is_live(slot: Int64, pool: cute.Tensor, null_slot: Int64 | None) -> Boolean:
-    """Whether `slot` holds a state. Any other index is padding."""
-    inside = (slot >= 0) & (slot < pool.shape[0])
-    return inside if null_slot is None else inside & (slot != null_slot)
 
 
 def can_prefetch(form: PoolForm) -> bool:

@@ -5,14 +5,15 @@ from typing import Any, NamedTuple
 from cuda.bindings.driver import CUstream
 from cutlass import Float32, Int32, cute
 
+from cula_kernels.device.bounds import clamped, for_unclaimed, packed_span
+from cula_kernels.device.fakes import aligned, strided
 from cula_kernels.device.flow import fold
 from cula_kernels.device.jit import Bundle, JitFunction
 from cula_kernels.device.ptxas import issue_loads
-from cula_kernels.recurrent.bounds import clamped, for_unclaimed, packed_span
 from cula_kernels.recurrent.share import Rows, Share, Sharing
 from cula_kernels.recurrent.step import Token, TokenTensors, read_out, take_token
 from cula_kernels.recurrent.transit import Transit
-from cula_kernels.recurrent.variant import PoolForm, Variant, aligned, strided
+from cula_kernels.recurrent.variant import PoolForm, Variant
 
 
 class Ends(NamedTuple):

@@ -13,17 +13,13 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import reduce
 from operator import add
-from typing import Any, Final
+from typing import Any
 
 from cutlass import Boolean, Float32, Int32, Int64, Numeric, cute
 
 from cula_core import ops
-from cula_kernels.device.math import Channels, Floats, mod, narrow, plus, sum_over_lanes, widen
+from cula_kernels.device.math import QUAD, Channels, Floats, mod, narrow, plus, sum_over_lanes, widen
 from cula_kernels.device.ptxas import launch_bounds
-
-QUAD: Final = 4
-"""Neighbouring channels that one lane holds."""
-WARP: Final = 32
 
 PerRow = Floats
 """One number for each of a group's state rows."""

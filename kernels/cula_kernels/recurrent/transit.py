@@ -12,9 +12,9 @@ from typing import Any, Final
 from cutlass import Float32, Int32, cute
 
 from cula_core import ops
-from cula_kernels.device.math import mod, narrow, widen
+from cula_kernels.device.math import QUAD, mod, narrow, widen
 from cula_kernels.device.shared import dynamic_shared, shared_capacity
-from cula_kernels.recurrent.share import QUAD, Rows, Share, Sharing, pieces_of
+from cula_kernels.recurrent.share import Rows, Share, Sharing, pieces_of
 from cula_kernels.recurrent.variant import PoolForm
 
 _PIECE: Final = 16

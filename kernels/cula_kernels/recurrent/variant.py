@@ -2,20 +2,16 @@
 
 from dataclasses import dataclass
 from itertools import accumulate
-from typing import ClassVar, Final, Literal, TypeAlias
+from typing import ClassVar, Final, Literal
 
 from cutlass import Float32, Int64, Numeric, cute
-from cutlass.cute.runtime import make_fake_tensor
 
-from cula_kernels.recurrent.share import QUAD, Sharing
+from cula_kernels.device.fakes import Dtype, Size, aligned, strided
+from cula_kernels.recurrent.share import Sharing
 from cula_kernels.recurrent.step import TokenRule
 
 MAX_DRAFTS: Final = 16
 """The most tokens that a sequence brings to one call on a pool, but for prefill."""
-
-Size: TypeAlias = int | cute.SymInt
-Dtype = type[Numeric] | None
-"""None for a tensor that is absent."""
 
 
 @dataclass(frozen=True)
@@ -74,11 +70,12 @@ class PoolForm:
         """For a state that passes through once, in blocks of 64 rows."""
         return (Sharing.light if self.dtype is Float32 else Sharing.dense)(key_size, 64)
 
-    def fake(self, state_shape: tuple[int, int, int]) -> cute.Tensor:
-        shape = (cute.sym_int64(), *state_shape)
+    def fake(self, state_shape: tuple[int, int, int], *axes: Size) -> cute.Tensor:
+        """`axes` lie between the slots and the heads."""
+        shape = (cute.sym_int64(), *axes, *state_shape)
         if self.layout == "strided":
             return strided(self.dtype, *shape)
-        packed = (shape[3], 1) if self.layout == "rows" else (1, shape[2])
+        packed = (shape[-1], 1) if self.layout == "rows" else (1, shape[-2])
         return aligned(self.dtype, *shape, packed=packed, multiple=128 // self.dtype.width)
 
     def fake_journal(self, pool: cute.Tensor) -> cute.Tensor | None:
@@ -116,7 +113,7 @@ class Variant:
         return self.value_heads, self.value_size, self.key_size
 
     def fake_tokens(self, batch: Size, length: Size) -> tuple[cute.Tensor | None, ...]:
-        """q, k, v, g and beta. TVM-FFI holds every launch to the fake tensors."""
+        """q, k, v, g and beta."""
         in_quads = aligned if self.aligned else strided
         per_head = (batch, length, self.value_heads)
         return (
@@ -137,25 +134,3 @@ class Variant:
 
     def fake_output(self, batch: Size, length: Size) -> cute.Tensor:
         return strided(self.dtype, batch, length, self.value_heads, self.value_size)
-
-
-def strided(dtype: Dtype, *shape: Size) -> cute.Tensor | None:
-    if dtype is None:
-        return None
-    strides = tuple(_stride(size, 1) for size in shape)
-    return make_fake_tensor(dtype, shape, strides, assumed_align=dtype.width // 8)
-
-
-def aligned(
-    dtype: Dtype, *shape: Size, packed: tuple[int, ...] = (1,), multiple: int = QUAD
-) -> cute.Tensor | None:
-    """A tensor whose last axes have the strides `packed`. Its start and its other strides are multiples."""
-    if dtype is None:
-        return None
-    strides = (*(_stride(size, multiple) for size in shape[: -len(packed)]), *packed)
-    return make_fake_tensor(dtype, shape, strides, assumed_align=multiple * dtype.width // 8)
-
-
-def _stride(size: Size, multiple: int) -> Size:
-    """An axis of one element is never stepped along, and TVM-FFI takes any stride for it."""
-    return 0 if isinstance(size, int) and size == 1 else cute.sym_int64(divisibility=multiple)

@@ -27,11 +27,15 @@ NUMERIC = {
     torch.float32: cutlass.Float32,
     torch.int32: cutlass.Int32,
     torch.int64: cutlass.Int64,
+    torch.int8: cutlass.Int8,
+    torch.uint8: cutlass.Uint8,
+    torch.bool: cutlass.Uint8,
 }
 LIKE_Q: Final = ()
 SINGLE: Final = (torch.float32,)
 FLOATS: Final = (torch.float32, torch.bfloat16, torch.float16)
 INTEGERS: Final = (torch.int32, torch.int64)
+FLAGS: Final = (torch.bool, torch.int8, torch.uint8, *INTEGERS)
 
 Parameters = Mapping[str, inspect.Parameter]
 
@@ -66,6 +70,12 @@ _SHARED: Final = {
     "has_state": Expected("N", (torch.bool,)),
     "checkpoint_offsets": Expected("N, checkpoints", INTEGERS),
     "checkpoint_indices": Expected("N, checkpoints", INTEGERS),
+    "checkpoint_states": Expected("rows, HV, V, K", FLOATS),
+    "has_journal": Expected("N", FLAGS),
+    "flush": Expected("N", FLAGS),
+    "accepted": Expected("N", INTEGERS),
+    "token_states": Expected("rows, T, HV, V, K", FLOATS),
+    "token_indices": Expected("N", INTEGERS),
     "drafts": Expected("N, T, HV, V + 2 K", SINGLE),
     "counts": Expected("N", INTEGERS),
     "parents": Expected("N, T", INTEGERS),
@@ -98,6 +108,9 @@ class Arguments:
         """The axes whose sizes are filled in for each call, and the sizes that they may have."""
         self.linked: dict[str, tuple[str, int]] = {"N + 1": ("N", 1)}
         """The axes that are longer than another by a constant."""
+        self.in_vectors = {"journal"}
+        """The tensors whose alignment decides how they are read, besides those with four axes."""
+        self._known: dict[str, Expected] = {}
         self._expected: dict[str, Expected] = {}
         self._leading = ""
 
@@ -106,7 +119,8 @@ class Arguments:
 
     def take(self, own: Mapping[str, Expected]) -> None:
         """Check the types of the tensors that are given: those that all recurrences share, and these."""
-        for name, expected in {**_QKV, **_SHARED, **own}.items():
+        self._known = {**_QKV, **_SHARED, **own}
+        for name, expected in self._known.items():
             tensor = self.given.get(name)
             if tensor is None and (
                 name not in self.given or NoneType in get_args(self._parameters[name].annotation)
@@ -124,6 +138,10 @@ class Arguments:
         self.tensors[name], self.names[name] = self.given[name], name
         self.axes[name] = [f"{name} {axis}" for axis in range(self.given[name].ndim)]
         self.free |= dict.fromkeys(self.axes[name], ANY_SIZE)
+
+    def roles_of(self, names: Collection[str]) -> list[str]:
+        """Also of arguments that are None."""
+        return [self._known[name].role or name for name in names]
 
     def real(self, name: str) -> float | None:
         if (number := self.given.get(name)) is not None and not isinstance(number, Real):
@@ -167,7 +185,11 @@ class Arguments:
     def measure_sequences(self, leading: str = "B, T") -> None:
         """The same for whole sequences, which are the rows of a batch unless there is `cu_seqlens`."""
         self.measure_tokens(leading)
-        (batch, length, _, _), bounds = self.tensors["q"].shape, self.tensors.get("cu_seqlens")
+        self.measure_batch("q", leading)
+
+    def measure_batch(self, leader: str, leading: str) -> None:
+        """Count the sequences in the first two axes of that tensor."""
+        (batch, length), bounds = self.tensors[leader].shape[:2], self.tensors.get("cu_seqlens")
         if length > MAX_TOKENS:
             self.refuse(f"T is {length}, but the limit is {MAX_TOKENS}; split the call")
         self.free[leading.split(", ")[1]] = range(MAX_TOKENS + 1)
@@ -193,8 +215,17 @@ class Arguments:
             )
         if pool.ndim == 4:
             self.sizes["slots"], self.free["slots"] = len(pool), ANY_SIZE
+        if (kept := self.tensors.get("checkpoint_states")) is not None and kept.ndim:
+            self.sizes["rows"], self.free["rows"] = len(kept), ANY_SIZE
         if (journal := self.tensors.get("journal")) is not None and journal.ndim == 2:
             self.sizes["n"] = journal.shape[1]
+
+    def measure_checkpoints(self) -> None:
+        offsets = self.tensors.get("checkpoint_offsets")
+        if (offsets is None) == ("checkpoint_indices" in self.tensors):
+            self.refuse("checkpoint_offsets and checkpoint_indices go together; pass both or neither")
+        if offsets is not None and offsets.ndim == 2:
+            self.sizes["checkpoints"] = offsets.shape[1]
 
     def orient_states(self) -> bool:
         """Whether the initial and the final states are `[V, K]`."""
@@ -257,6 +288,6 @@ def is_v_first(given: Mapping[str, Any]) -> bool:
     return bool(given["state_v_first"] or given.get("transpose_state_layout", False))
 
 
-def listed(sizes: Collection[int]) -> str:
+def listed(sizes: Collection[object]) -> str:
     *others, last = map(str, sizes)
     return f"{', '.join(others)} or {last}"

@@ -53,7 +53,7 @@ class BackwardCall:
         tensors = dict(zip(roles, given, strict=True))
         parts = [differentiate(self._sliced(tensors, rows)) for rows, differentiate in filled]
         found = parts[0] if len(parts) == 1 else {role: self._joined(role, parts) for role in parts[0]}
-        return tuple([_like(found.get(role), tensors.get(role)) for role in self._wanted])
+        return tuple([shaped_like(found.get(role), tensors.get(role)) for role in self._wanted])
 
     def _sliced(self, tensors: Tensors, rows: slice) -> Tensors:
         if len(self._slices) == 1:
@@ -68,7 +68,7 @@ class BackwardCall:
         return torch.cat(each, self._axes[role]) if role in self._axes else reduce(torch.Tensor.add_, each)
 
 
-def _like(gradient: torch.Tensor | None, tensor: torch.Tensor | None) -> torch.Tensor | None:
+def shaped_like(gradient: torch.Tensor | None, tensor: torch.Tensor | None) -> torch.Tensor | None:
     if tensor is None:
         return None
     if gradient is None:  # of a gate's parameter that the call does not read

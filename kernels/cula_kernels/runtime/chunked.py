@@ -1,6 +1,6 @@
 """A call that goes in chunks, and the launches of its forward pass."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from operator import add
@@ -82,13 +82,18 @@ class ChunkedCall(Generic[R]):
             return [(0, self)]
         return [(rows.start, self.narrowed(rows, shape.value_size)) for rows in slices]
 
-    def integers(self, blank: tuple[int, ...], tensors: Tensors) -> Integers:
-        """Those of a problem but for its output, final states and pool. Its memory has the role `scratch`."""
+    def integers(self, blank: tuple[int, ...], tensors: Tensors, made: Collection[str] = ()) -> Integers:
+        """Those of a problem but for its output, final states and pool. Its memory has the role `scratch`.
+
+        Each launch gets a new, contiguous tensor for the roles that are `made`.
+        """
         heads = tensors["v"].shape[2]
         integers = Integers(blank, {"heads": heads, "group": heads // tensors["q"].shape[2], **self.settings})
         for role, tensor in tensors.items():
             if role in ("q", "k", "v") and tensor.dtype == torch.float32:
                 integers.converted_tokens(role, role, tensor.shape, 2, _rounded)
+            elif role in made:
+                integers.dense_tokens(role, role, tensor.shape, 2)
             elif role in ("q", "k", "v", "g", "beta"):
                 integers.tokens(role, role, tensor)
             elif role in ("rates", "dt_bias"):
@@ -123,7 +128,9 @@ class ChunkedCall(Generic[R]):
 def shape_of(arguments: Arguments) -> Shape:
     """Vectors in fp32 are rounded to bf16 before the launch, as its matrix products would round them."""
     halves = {role for role, tensor in arguments.tensors.items() if tensor.dtype == torch.float16}
-    dtype, narrow_dtype = (Float16 if role in halves else BFloat16 for role in ("q", "state"))
+    dtype, narrow_dtype = (
+        Float16 if roles & halves else BFloat16 for roles in ({"q"}, {"state", "checkpoint_states"})
+    )
     return Shape(arguments.sizes["K"], arguments.sizes["V"], dtype, narrow_dtype=narrow_dtype)
 
 
@@ -142,9 +149,15 @@ FilledSweeps = tuple[list[int], int, tuple[int, ...] | None]
 class Sweeps:
     """The prepared launches of a forward kernel: one for each slice of the values."""
 
-    def __init__(self, call: ChunkedCall[Any], kernel: type[PrefillKernel], tensors: Tensors) -> None:
+    def __init__(
+        self,
+        call: ChunkedCall[Any],
+        kernel: type[PrefillKernel],
+        tensors: Tensors,
+        made: Collection[str] = (),
+    ) -> None:
         self._call, self._kernel, self._numbers = call, kernel, (call.scale, call.constant)
-        self.integers = call.integers(BLANK_PROBLEM[: kernel.width], tensors)
+        self.integers = call.integers(BLANK_PROBLEM[: kernel.width], tensors, made)
         if tensors["v"].dtype == torch.float32:
             self.integers.converted_tokens("o", "out", tensors["v"].shape, 2, _room_for_rounded)
         elif "out" in tensors:

@@ -57,7 +57,7 @@ class Entry(Generic[Returned]):
     ) -> None:
         """`function` may be only a name and parameters."""
         if callable(function):
-            function = function.__name__, inspect.signature(function).parameters
+            function = function.__name__, parameters_of(function)
         (self.name, self.parameters), self.interface, self._prepare = function, interface, prepare
         self.names = tuple(self.parameters)
         self.tensor_places = [i for i, each in enumerate(self.parameters.values()) if _takes_tensor(each)]
@@ -150,6 +150,12 @@ class Entry(Generic[Returned]):
                 plain[place] = tensor.view_as(tensor)
             seen.add(tensor)
         return values if all(a is b for a, b in zip(plain, values, strict=True)) else tuple(plain)
+
+
+def parameters_of(function: Callable[..., Any], *names: str) -> Parameters:
+    """Those that are named, or all."""
+    parameters = inspect.signature(function).parameters
+    return {name: parameters[name] for name in names or parameters}
 
 
 def autocast(values: Values) -> Values:

@@ -3,7 +3,6 @@
 from typing import Final
 
 import torch
-from cutlass import Uint8
 
 from cula_kernels.recurrent.flush import FlushKernel, Prefill
 from cula_kernels.runtime.arguments import NUMERIC, Arguments, pool_fault
@@ -11,7 +10,7 @@ from cula_kernels.runtime.entry import Entry
 from cula_kernels.runtime.launch import Tensors
 from cula_kernels.runtime.operators import Interface
 from cula_kernels.runtime.prepared import InOrder, Run
-from cula_kernels.runtime.recurrent import numeric_of, picker, pool_form, readable_bounds
+from cula_kernels.runtime.recurrent import numeric_of, picker, pool_form
 
 _PREFILL: Final = ("cu_seqlens", "has_state", "checkpoint_offsets", "checkpoint_indices")
 
@@ -38,18 +37,13 @@ class FlushCall:
 
     def __init__(self, arguments: Arguments) -> None:
         tensors, self._null_slot = arguments.tensors, arguments.integer("null_slot")
-        bounds, _, offsets, kept = (tensors.get(role) for role in _PREFILL)
-        flags = Uint8 if "has_state" in tensors else None
-        prefill = Prefill(numeric_of(bounds), flags, numeric_of(offsets), numeric_of(kept))
+        # A checkpoint in a tensor of its own has no journal to drop.
+        roles = (*_PREFILL[:2], "", "") if "checkpoint_states" in tensors else _PREFILL
+        prefill = Prefill(*(numeric_of(tensors.get(role)) for role in roles))
         self._launch = arguments.card("state").launcher(
             FlushKernel, pool_form(arguments), NUMERIC[tensors["indices"].dtype], prefill
         )
-        conversions = {"cu_seqlens": readable_bounds, "has_state": lambda x: x.view(torch.uint8)}
-        self._pick = picker(
-            tensors,
-            ("state", "journal", "indices", *_PREFILL),
-            {role: convert for role, convert in conversions.items() if role in tensors},
-        )
+        self._pick = picker(tensors, ("state", "journal", "indices", *roles))
 
     def fill(self, tensors: Tensors) -> Run:
         tokens = tensors["v"].shape[1] if "v" in tensors else 0

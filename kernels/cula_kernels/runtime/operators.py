@@ -25,6 +25,7 @@ _TYPES: Final = {
     float | None: "float?",
     float: "float",
     str: "str",
+    str | None: "str?",
     bool: "bool",
     int: "SymInt",
     int | None: "SymInt?",

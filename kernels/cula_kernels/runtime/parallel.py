@@ -4,7 +4,8 @@ A rank summarises the sequence that leaves each of its parts, the ranks work out
 each then makes an ordinary call from there. The backward pass does the same for the state's gradient, the other way.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, cast
@@ -54,7 +55,7 @@ class Rank:
         """Check the call, and tell the other ranks if it is wrong. Also gives its values with no context."""
         given = dict(zip(entry.names, values, strict=True))
         context = context_of(entry.name, given["cp_context"])
-        try:
+        with refusing_together(entry.name, context):
             if any(given.get(name) for name in ("output_final_state", "return_intermediate_states")) or (
                 given["initial_state"] is not None
             ):
@@ -69,11 +70,7 @@ class Rank:
             }
             own = list(_changed(given, alone))
             prepared, _, tensors = entry.admit(tuple(own))
-            _check_share(entry.name, context, given["v"])
-        except ArgumentError:
-            device = torch.device("cuda", torch.cuda.current_device())
-            Exchange(entry.name, context, device, None).descriptions()
-            raise
+            check_share(entry.name, context, given["v"])
         for place, tensor in zip(prepared.places, tensors, strict=True):
             own[place] = tensor
         return cls(entry, context, prepared), tuple(own)
@@ -85,12 +82,16 @@ class Rank:
         """Those of the ordinary call that runs this rank's tokens."""
         given = dict(zip(self.entry.names, values, strict=True))
         bounds = self.context.cu_seqlens(given["v"].device)
-        return _changed(given, {"cu_seqlens": bounds, "initial_state": self._spread(entries, 0)})
+        return _changed(
+            given, {"cu_seqlens": bounds, "initial_state": spread_states(self.context, entries, 0)}
+        )
 
     def exit_gradients(self, values: Values, do: torch.Tensor, backflow: Backflow) -> torch.Tensor | None:
         """Those of that call's final states."""
         call, tensors = self._call(values)
-        return self._spread(self._flowing_in(*backflow(call, tensors | {"do": do}), reverse=True), -1)
+        return spread_states(
+            self.context, self._flowing_in(*backflow(call, tensors | {"do": do}), reverse=True), -1
+        )
 
     def _call(self, values: Values) -> tuple[ChunkedCall[Any], Tensors]:
         tensors = dict(zip(self.prepared.roles, self.prepared.pick(values), strict=True))
@@ -109,24 +110,33 @@ class Rank:
             summaries.append(_summarise(call, tensors, span, reverse) if leaves else None)
         return exchange.entry_states(summaries, partial(_new_summaries, call, v))
 
-    def _spread(self, states: PartStates, end: int) -> torch.Tensor | None:
-        """A state for each of the rank's sequences: these for the one at that end of each part, and otherwise zeros."""
-        spread = None
-        for part, state in zip(self.context.parts, states, strict=True):
-            if state is not None:
-                if spread is None:
-                    spread = state.new_zeros(
-                        (len(self.context.bounds) - 1, *state.shape), dtype=torch.float32
-                    )
-                spread[part.sequences[end]] = state
-        return spread
+
+def spread_states(context: CPContext, states: PartStates, end: int) -> torch.Tensor | None:
+    """A state for each of the rank's sequences: these for the one at that end of each part, and otherwise zeros."""
+    spread = None
+    for part, state in zip(context.parts, states, strict=True):
+        if state is not None:
+            if spread is None:
+                spread = state.new_zeros((len(context.bounds) - 1, *state.shape), dtype=torch.float32)
+            spread[part.sequences[end]] = state
+    return spread
+
+
+@contextmanager
+def refusing_together(name: str, context: CPContext) -> Iterator[None]:
+    """Tell the other ranks if this block finds the call wrong."""
+    try:
+        yield
+    except ArgumentError:
+        Exchange(name, context, torch.device("cuda", torch.cuda.current_device()), None).descriptions()
+        raise
 
 
 def _changed(given: Given, changes: Given) -> Values:
     return tuple(changes.get(name, value) for name, value in given.items())
 
 
-def _check_share(name: str, context: CPContext, v: torch.Tensor) -> None:
+def check_share(name: str, context: CPContext, v: torch.Tensor) -> None:
     if v.shape[:2] != (1, context.bounds[-1]):
         raise ArgumentError(
             f"{name}: B and T are {len(v)} and {v.shape[1]}, but cp_context gives this rank 1 and {context.bounds[-1]}"

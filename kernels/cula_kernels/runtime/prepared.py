@@ -21,7 +21,7 @@ Pattern = list[int | None]
 """Sizes or strides, with None for one that may change."""
 
 address_of: Final = torch.Tensor.data_ptr
-_POOLS: Final = ("state", "conv_state", "journal")
+_POOLS: Final = ("state", "conv_state", "journal", "checkpoint_states", "token_states")
 _WIDEST: Final = 8
 """The most elements that a kernel moves at once."""
 _MOST_ADDRESSES: Final = 256
@@ -107,7 +107,7 @@ class PreparedCall:
             if size in arguments.free:
                 self._free_sizes.append((index, axis, size, more))
                 free.append(axis)
-        in_vectors = tensor.ndim == 4 or role == "journal" or not free
+        in_vectors = tensor.ndim == 4 or role in arguments.in_vectors or not free
         self._masks.append(15 if in_vectors else 0)
         steps: Pattern = list(strides)
         for axis, stride in enumerate(strides):

@@ -1,18 +1,20 @@
 """What the calls of the token-by-token kernels share: the variant of a kernel that their tensors need."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from dataclasses import replace
 from itertools import product
 from operator import itemgetter
 from typing import Any, Final
 
 import torch
 
-from cula_kernels.recurrent.bounds import LOOK_BACK
-from cula_kernels.recurrent.share import QUAD
+from cula_kernels.device.bounds import LOOK_BACK
+from cula_kernels.device.fakes import Dtype
+from cula_kernels.device.math import QUAD
 from cula_kernels.recurrent.step import TokenRule
-from cula_kernels.recurrent.variant import Dtype, JournalForm, PoolForm, Variant
+from cula_kernels.recurrent.variant import JournalForm, PoolForm, Variant
 from cula_kernels.runtime.arguments import NUMERIC, Arguments
-from cula_kernels.runtime.launch import Convert, Tensors
+from cula_kernels.runtime.launch import Convert, Tensors, copied
 from cula_kernels.runtime.prepared import InOrder
 
 TOKENS: Final = ("q", "k", "v", "g", "beta")
@@ -42,10 +44,14 @@ def variant_of(arguments: Arguments, rule: TokenRule, aligned: bool) -> Variant:
 
 
 def pool_form(arguments: Arguments) -> PoolForm:
-    pool = arguments.tensors["state"]
-    layout: Any = "rows" if is_packed(pool) else "channels" if is_packed(pool.mT) else "strided"
     journal = _journal_form(arguments) if "journal" in arguments.tensors else None
-    return PoolForm(NUMERIC[pool.dtype], layout, arguments.integer("null_slot") is not None, journal)
+    has_null = arguments.integer("null_slot") is not None
+    return replace(stored_form(arguments.tensors["state"]), has_null=has_null, journal=journal)
+
+
+def stored_form(states: torch.Tensor) -> PoolForm:
+    layout: Any = "rows" if is_packed(states) else "channels" if is_packed(states.mT) else "strided"
+    return PoolForm(NUMERIC[states.dtype], layout)
 
 
 def _journal_form(arguments: Arguments) -> JournalForm:
@@ -83,13 +89,17 @@ def picker(
 ) -> Callable[[InOrder], tuple[Any, ...]]:
     """A function from tensors in the order of these, and then None, to those `wanted`. An absent one is None.
 
-    It flattens the parameters, and applies `conversions` first.
+    It applies `conversions`, flattens the parameters, and makes flags and bounds readable.
     """
     pick = itemgetter(*[list(tensors).index(role) if role in tensors else -1 for role in wanted])
     steps = [(wanted.index(role), convert) for role, convert in (conversions or {}).items()]
     for place, role in enumerate(wanted):
         if role in PARAMETERS and role in tensors and tensors[role].ndim != 1:
             steps.append((place, torch.Tensor.flatten))
+        elif role in tensors and tensors[role].dtype == torch.bool:
+            steps.append((place, lambda flags: flags.view(torch.uint8)))
+        elif role == "cu_seqlens" and role in tensors:
+            steps.append((place, _readable_bounds))
 
     def converted(given: InOrder) -> tuple[Any, ...]:
         picked = list(pick(given))
@@ -100,9 +110,18 @@ def picker(
     return converted if steps else pick
 
 
-def readable_bounds(bounds: torch.Tensor | None) -> torch.Tensor | None:
+def _readable_bounds(bounds: torch.Tensor) -> torch.Tensor:
     """`cu_seqlens`, with as much of its running maximum taken as a kernel cannot take."""
-    return bounds if bounds is None or bounds.shape[0] <= LOOK_BACK + 1 else bounds.cummax(0).values
+    return bounds if bounds.shape[0] <= LOOK_BACK + 1 else bounds.cummax(0).values
+
+
+def aligning(arguments: Arguments, roles: Iterable[str], multiple: int = 0) -> dict[str, Convert]:
+    """`picker`'s conversions for tensors that are read `multiple` elements at a time, by default 16 bytes."""
+    tensors = {role: arguments.tensors[role] for role in roles if role in arguments.tensors}
+    arguments.in_vectors |= tensors.keys()
+    return {
+        role: copied for role, x in tensors.items() if not is_aligned(x, multiple or 16 // x.element_size())
+    }
 
 
 def is_aligned(tensor: torch.Tensor, multiple: int = QUAD) -> bool:
@@ -117,7 +136,7 @@ def is_aligned(tensor: torch.Tensor, multiple: int = QUAD) -> bool:
 
 def is_packed(states: torch.Tensor) -> bool:
     """Whether each head's state is contiguous and 16-byte aligned."""
-    return bool(states.stride(2) == states.shape[3]) and is_aligned(states, 16 // states.element_size())
+    return bool(states.stride(-2) == states.shape[-1]) and is_aligned(states, 16 // states.element_size())
 
 
 def numeric_of(tensor: torch.Tensor | None) -> Dtype:

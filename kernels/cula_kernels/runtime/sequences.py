@@ -17,7 +17,6 @@ from cula_kernels.runtime.recurrent import (
     is_packed,
     misaligned,
     picker,
-    readable_bounds,
     variant_of,
 )
 
@@ -57,7 +56,7 @@ class SequenceCall:
                 final = final.zero_() if initial is None else final.copy_(initial.detach())
         else:
             states = (initial, final) if self._ends.v_first else (_by_rows(initial), _by_rows(final))
-            self._launch(*inputs, readable_bounds(bounds), *states, o, *self._numbers)
+            self._launch(*inputs, bounds, *states, o, *self._numbers)
         return o, final
 
 

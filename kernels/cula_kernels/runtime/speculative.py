@@ -20,12 +20,12 @@ from cula_kernels.runtime.recurrent import (
     numeric_of,
     picker,
     pool_form,
-    readable_bounds,
     variant_of,
 )
 from cula_kernels.speculative.commit import Choice, CommitKernel
 from cula_kernels.speculative.verify import VerifyKernel
 
+_CHECKPOINTS: Final = ("checkpoint_offsets", "checkpoint_indices")
 _DRAFT_COUNTS: Final = range(1, MAX_DRAFTS + 1)
 
 
@@ -48,29 +48,33 @@ def _new_drafts(given: Given) -> torch.Tensor:
 VERIFY: Final = Interface((OUTPUT, Result(_new_drafts, buffer="drafts")), written=("out", "drafts"))
 
 
+def measure_drafts(arguments: Arguments, room: int, source: str) -> None:
+    """For packed tokens T is `room`, which comes from the arguments that `source` names."""
+    if "cu_seqlens" in arguments.tensors:
+        arguments.measure_sequences("1, tokens")
+        arguments.sizes["T"] = room
+        if room not in _DRAFT_COUNTS:
+            arguments.refuse(f"{source} make T {room}, but it must be from 1 to {MAX_DRAFTS}")
+    else:
+        arguments.measure_tokens("N, T")
+        if arguments.sizes["T"] not in _DRAFT_COUNTS:
+            arguments.refuse(
+                f"q has shape {list(arguments.tensors['q'].shape)}, but verify takes 1 to {MAX_DRAFTS} tokens a "
+                "sequence; pass [N, T, H, K], or [1, tokens, H, K] with cu_seqlens"
+            )
+        arguments.count_sequences(arguments.sizes["N"])
+        arguments.free["T"] = _DRAFT_COUNTS
+    arguments.measure_pool()
+
+
 class VerifyCall:
     """`constant` is a number for the rule."""
 
     def __init__(self, arguments: Arguments, rule: TokenRule, constant: float = 0.0) -> None:
         tensors = arguments.tensors
         self._most = arguments.integer("max_drafts")
-        if "cu_seqlens" in tensors:
-            arguments.measure_sequences("1, tokens")
-            room = arguments.sizes["T"] = _drafts_shape(tensors, self._most)[1]
-            if room not in _DRAFT_COUNTS:
-                arguments.refuse(
-                    f"max_drafts, drafts or parents make T {room}, but it must be from 1 to {MAX_DRAFTS}"
-                )
-        else:
-            arguments.measure_tokens("N, T")
-            if arguments.sizes["T"] not in _DRAFT_COUNTS:
-                arguments.refuse(
-                    f"q has shape {list(tensors['q'].shape)}, but verify takes 1 to {MAX_DRAFTS} tokens a sequence; "
-                    "pass [N, T, H, K], or [1, tokens, H, K] with cu_seqlens"
-                )
-            arguments.count_sequences(arguments.sizes["N"])
-            arguments.free["T"] = _DRAFT_COUNTS
-        arguments.measure_pool()
+        arguments.measure_tokens("N, T")
+        measure_drafts(arguments, _drafts_shape(tensors, self._most)[1], "max_drafts, drafts or parents")
         arguments.check_shapes()
         self._numbers, self._null_slot = (arguments.scale(), constant), arguments.integer("null_slot")
         card, variant = arguments.card("state"), variant_of(arguments, rule, not misaligned(tensors))
@@ -97,9 +101,7 @@ class VerifyCall:
             o.detach().zero_()
             drafts.detach().zero_()[..., -self._keys :] = 1
         else:
-            self._launch(
-                *inputs, o, drafts, *self._numbers, readable_bounds(bounds), parents, self._null_slot, journal
-            )
+            self._launch(*inputs, o, drafts, *self._numbers, bounds, parents, self._null_slot, journal)
         return o, drafts
 
 
@@ -113,6 +115,8 @@ def commit_drafts(
     parents: torch.Tensor | None = None,
     null_slot: int | None = None,
     journal: torch.Tensor | None = None,
+    checkpoint_offsets: torch.Tensor | None = None,
+    checkpoint_indices: torch.Tensor | None = None,
 ) -> None:
     """Advance each sequence's state, in place, by its accepted tokens: by default the first `counts`.
 
@@ -127,11 +131,25 @@ def commit_drafts(
             with all that it follows.
         null_slot: One more index that means padding.
         journal: The pool's, if verify was given it.
+        checkpoint_offsets: `[N, C]`. The state after that many of the accepted tokens is also kept. An offset that is
+            negative, or above their number, keeps nothing.
+        checkpoint_indices: `[N, C]`: the slots for those states. A padding index keeps nothing.
 
     Raises:
         ArgumentError: For a wrong type, dtype, shape or device. Nothing has been launched.
     """
-    _COMMIT.call(drafts, state, indices, counts, path, parents, null_slot, journal)
+    _COMMIT.call(
+        drafts,
+        state,
+        indices,
+        counts,
+        path,
+        parents,
+        null_slot,
+        journal,
+        checkpoint_offsets,
+        checkpoint_indices,
+    )
 
 
 class CommitCall:
@@ -145,15 +163,16 @@ class CommitCall:
         choice = Choice(tree, NUMERIC[tensors[tree].dtype]) if tree in tensors else None
         integers = NUMERIC[tensors["indices"].dtype], NUMERIC[tensors["counts"].dtype]
         shape = tuple(tensors["state"].shape[1:])
-        self._launch = card.launcher(CommitKernel, shape, pool_form(arguments), integers, choice)
-        self._pick = picker(tensors, ("drafts", "state", "indices", "counts", tree, "journal"))
+        kept = tuple(numeric_of(tensors.get(role)) for role in _CHECKPOINTS)
+        self._launch = card.launcher(CommitKernel, shape, pool_form(arguments), integers, choice, kept)
+        self._pick = picker(tensors, ("drafts", "state", "indices", "counts", tree, "journal", *_CHECKPOINTS))
 
     def fill(self, tensors: Tensors) -> Run:
         return self._run if tensors["drafts"].shape[0] else lambda _: None
 
     def _run(self, tensors: InOrder) -> None:
-        *others, journal = self._pick((*tensors, None))
-        self._launch(*others, self._null_slot, journal)
+        picked = self._pick((*tensors, None))
+        self._launch(*picked[:5], self._null_slot, *picked[5:])
 
 
 _COMMIT: Final = Entry(commit_drafts, Interface((), written=("state", "journal")), CommitCall)
@@ -174,6 +193,7 @@ def _check_commit(arguments: Arguments) -> None:
     arguments.measure_state(*state.shape[1:])
     arguments.count_sequences(len(drafts))
     arguments.measure_pool()
+    arguments.measure_checkpoints()
     arguments.sizes["T"], arguments.free["T"] = drafts.shape[1], _DRAFT_COUNTS
     if path is not None:
         if "parents" in arguments.tensors:

@@ -10,9 +10,9 @@ from cutlass import Float32, Int32, cute
 
 from cula_core import ops
 from cula_kernels.device.flow import fold, pick, repeat, when
-from cula_kernels.device.math import times
+from cula_kernels.device.math import QUAD, times
 from cula_kernels.recurrent.entries import Entries, Probes
-from cula_kernels.recurrent.share import QUAD, Share
+from cula_kernels.recurrent.share import Share
 from cula_kernels.recurrent.step import Prepared
 
 

@@ -11,18 +11,18 @@ from cuda.bindings.driver import CUstream
 from cutlass import Float32, Int32, Int64, Numeric, cute
 
 from cula_core import ops
+from cula_kernels.device.bounds import clamped, is_live
+from cula_kernels.device.fakes import Dtype, Size, aligned, strided
 from cula_kernels.device.flow import branch, fold, pick, repeat, when
 from cula_kernels.device.jit import Bundle, JitFunction
-from cula_kernels.device.math import mod
+from cula_kernels.device.math import WARP, mod
 from cula_kernels.device.ptxas import issue_loads
-from cula_kernels.recurrent.bounds import clamped
 from cula_kernels.recurrent.entries import shared_bytes, slot_state
-from cula_kernels.recurrent.journal import Journal, Update
-from cula_kernels.recurrent.pool import is_live
-from cula_kernels.recurrent.share import WARP, Rows, Share, Sharing
+from cula_kernels.recurrent.journal import Journal, Update, move_cursor
+from cula_kernels.recurrent.share import Rows, Share, Sharing
 from cula_kernels.recurrent.step import decayed, written
 from cula_kernels.recurrent.transit import Transit
-from cula_kernels.recurrent.variant import MAX_DRAFTS, JournalForm, PoolForm, Size, aligned, strided
+from cula_kernels.recurrent.variant import MAX_DRAFTS, JournalForm, PoolForm
 
 _LINE: Final = 32
 """The fp32 in a line of the cache."""
@@ -57,15 +57,16 @@ class CommitKernel(JitFunction):
         form: PoolForm,
         integers: tuple[type[Numeric], ...],
         choice: Choice | None = None,
+        checkpoints: tuple[Dtype, ...] = (None, None),
     ) -> None:
-        """`integers` are the dtypes of the indices and the counts."""
+        """`integers` are the dtypes of the indices and the counts, and `checkpoints` of the offsets and their slots."""
         self.state_shape, self.form, self.integers, self.choice = state_shape, form, integers, choice
-        _, value_size, key_size = state_shape
+        self.checkpoints, (_, value_size, key_size) = checkpoints, state_shape
         self.sharing = Sharing.dense(key_size, value_size) if form.journal else form.sharing(key_size)
         self.transit = Transit(form, self.sharing, state_shape[2])
 
     def fake_arguments(self) -> tuple[object, ...]:
-        batch, pool = cute.sym_int(), self.form.fake(self.state_shape)
+        batch, columns, pool = cute.sym_int(), cute.sym_int(), self.form.fake(self.state_shape)
         return (
             fake_drafts(batch, cute.sym_int(), self.state_shape),
             pool,
@@ -73,6 +74,7 @@ class CommitKernel(JitFunction):
             self.choice and strided(self.choice.dtype, batch, cute.sym_int()),
             self.form.fake_null_slot(),
             self.form.fake_journal(pool),
+            *(strided(dtype, batch, columns) for dtype in self.checkpoints),
         )
 
     @cute.jit
@@ -85,10 +87,12 @@ class CommitKernel(JitFunction):
         tree: cute.Tensor | None,
         null_slot: Int64 | None,
         journal: cute.Tensor | None,
+        offsets: cute.Tensor | None,
+        kept_indices: cute.Tensor | None,
         stream: CUstream,
     ) -> None:
         blocks = drafts.shape[0] * self.sharing.blocks_per_state(self.state_shape)
-        self.commit((drafts, pool, indices, counts, tree, null_slot, journal)).launch(
+        self.commit((drafts, pool, indices, counts, tree, null_slot, journal, offsets, kept_indices)).launch(
             **self.sharing.launch_shape(blocks, resident=self._resident()),
             smem=self.transit.shared_bytes() + shared_bytes(self.form.journal),
             stream=stream,
@@ -110,7 +114,9 @@ class CommitKernel(JitFunction):
         counts: cute.Tensor,
         tree: cute.Tensor | None,
         null_slot: Int64 | None,
-        rows: cute.Tensor | None,
+        rows: Any,
+        offsets: Any,
+        kept_indices: Any,
     ) -> None:
         n, head, first_row = self.sharing.locate(cute.arch.block_idx()[0], self.state_shape)
         share, slot = Share(self.sharing, first_row, aligned=True), Int64(indices[n])
@@ -143,11 +149,30 @@ class CommitKernel(JitFunction):
             carried = fold(1, count, 1, load_and_replay, (self.transit.fetch(share, stored)(), first))
             self.transit.store(share, stored, replay(*carried))
 
-        def fold_in(journal: Journal) -> None:
+        def advanced(journal: Journal | None, tokens: Int32) -> Rows:
+            """The slot's state after so many of the accepted drafts."""
             stored = pool[slot, head, None, None]
-            state = slot_state(journal, self.transit, share, stored)
-            self.transit.store(share, stored, fold(0, count, 1, lambda i, x: replay(x, load(i)), state))
-            journal.move_to(Int32(0))
+            if journal is None:
+                state = self.transit.fetch(share, stored)()
+            else:
+                state = slot_state(journal, self.transit, share, stored)
+            found: Rows = fold(0, tokens, 1, lambda i, x: replay(x, load(i)), state)
+            return found
+
+        def leave(journal: Journal | None, target: Int64, tokens: Int32) -> None:
+            self.transit.store(share, pool[target, head, None, None], advanced(journal, tokens))
+            if journal:
+                move_cursor(rows[target, None].iterator, head, Int32(0))
+
+        def leave_checkpoint(column: Int32) -> None:
+            offset, target = Int64(offsets[n, column]), Int64(kept_indices[n, column])
+            form = self.form.journal
+            is_kept = (offset >= 0) & (offset <= count) & is_live(target, pool, null_slot)
+            when(
+                is_kept,
+                lambda: leave(Journal(form, rows, slot, head) if form else None, target, Int32(offset)),
+            )
+            ops.barrier_sync(0)
 
         def append(journal: Journal) -> None:
             warp, warps = cute.arch.thread_idx()[0] // WARP, self.sharing.threads // WARP
@@ -157,8 +182,10 @@ class CommitKernel(JitFunction):
 
         def update_with(form: JournalForm) -> None:
             journal = Journal(form, rows, slot, head)
-            branch(journal.has_room(count), partial(append, journal), partial(fold_in, journal))
+            branch(journal.has_room(count), partial(append, journal), partial(leave, journal, slot, count))
 
+        if offsets is not None:
+            when(is_live(slot, pool, null_slot), lambda: repeat(0, offsets.shape[1], 1, leave_checkpoint))
         first = None if self.form.journal else load(0)
         _prefetch_drafts(drafts, n, head, self.sharing.threads)
         issue_loads()

@@ -22,17 +22,18 @@ from cuda.bindings.driver import CUstream
 from cutlass import Float32, Int32, Int64, cute
 
 from cula_core import ops
+from cula_kernels.device.bounds import clamped, for_unclaimed, is_live, packed_span
+from cula_kernels.device.fakes import Dtype, strided
 from cula_kernels.device.flow import branch, pick, repeat, when
 from cula_kernels.device.jit import Bundle, JitFunction
-from cula_kernels.device.math import Floats, mod
+from cula_kernels.device.math import QUAD, WARP, Floats, mod
 from cula_kernels.device.ptxas import finished, issue_loads
-from cula_kernels.recurrent.bounds import clamped, for_unclaimed, packed_span
 from cula_kernels.recurrent.entries import Entries, shared_bytes
 from cula_kernels.recurrent.journal import Journal, Update
-from cula_kernels.recurrent.pool import can_prefetch, is_live, prefetch_rows
-from cula_kernels.recurrent.share import QUAD, WARP, PerRow, Rows, Share, Sharing, fewest_lanes, most_lanes
+from cula_kernels.recurrent.pool import can_prefetch, prefetch_rows
+from cula_kernels.recurrent.share import PerRow, Rows, Share, Sharing, fewest_lanes, most_lanes
 from cula_kernels.recurrent.step import Prepared, TokenTensors
-from cula_kernels.recurrent.variant import MAX_DRAFTS, Dtype, Variant, strided
+from cula_kernels.recurrent.variant import MAX_DRAFTS, Variant
 from cula_kernels.speculative.board import Board
 from cula_kernels.speculative.commit import draft_of, fake_drafts
 

@@ -243,3 +243,20 @@ def test_a_journal_that_does_not_fit_is_refused(journal, message):
     call = make_call()
     with pytest.raises(ArgumentError, match=message):
         cula_kernels.kda_decode(**call, journal=journal(call["state"]))
+
+
+@pytest.mark.simulated("sm_90a")
+def test_a_step_can_ignore_a_slots_journal_and_can_flush_it():
+    life = Life("gdn")
+    for _ in range(3):
+        life.decode([0, 1, 2])
+    life.exact[0] = life.state[0]
+    before, call = life.state.clone(), life.call([0, 1, 2])
+    expected, life.exact = pool_cases.reference(call | {"state": life.exact})
+    o = decode(**call, has_journal=tensor([0, 3, 3]), flush=tensor([0, 1, 0], torch.bool))
+    assert relative_rms(o, expected) < OUTPUT_ERROR
+    assert relative_rms(life.state[1], life.exact[1]) < STATE_ERROR
+    assert torch.equal(life.state[[0, 2]], before[[0, 2]])
+    assert relative_rms(life.flushed(), life.exact) < STATE_ERROR
+    with pytest.raises(ArgumentError, match="has_journal and flush are about a journal"):
+        decode(**call | {"journal": None}, flush=tensor([0, 1, 0]))

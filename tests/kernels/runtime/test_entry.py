@@ -13,16 +13,19 @@ torch = pytest.importorskip("torch", exc_type=ImportError)
 import cula_kernels
 from cula_core.errors import ArgumentError, BuildError
 from cula_kernels.runtime.arguments import Arguments
+from cula_kernels.runtime.chunked_entry import ChunkedEntry
 from cula_kernels.runtime.entry import Entry
 from tests.kernels import pool_cases, prefill_cases
 from tests.kernels.gradient_cases import gradients, seeds_for
 from tests.kernels.prefill_cases import TOKENS, make_call, run, same
 from tests.support import posing_as
 
+LAYER_PARTS = ("causal_conv1d", "rms_norm_gated")
+"""They hand on only the arguments that a kernel needs."""
 KERNELS = [
     name
     for name in cula_kernels.__all__
-    if name not in ("build_cp_context", "fla", "new_journal", "precompile", "nvfp4_quantize")
+    if name not in ("build_cp_context", "fla", "new_journal", "precompile", "nvfp4_quantize", *LAYER_PARTS)
 ]
 LAYOUTS = {
     "contiguous": lambda x: x,
@@ -50,7 +53,7 @@ def laid_out(call, layout):
 @pytest.mark.parametrize("name", KERNELS)
 def test_a_function_hands_on_its_arguments_in_the_order_of_its_signature(name, monkeypatch):
     function, seen = getattr(cula_kernels, name), []
-    for kind in (Entry, *Entry.__subclasses__()):
+    for kind in (Entry, ChunkedEntry):
         monkeypatch.setattr(kind, "call", lambda entry, *values: seen.append((entry.name, values)))
     names = tuple(inspect.signature(function).parameters)
     function(**dict(zip(names, names, strict=True)))

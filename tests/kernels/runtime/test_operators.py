@@ -8,7 +8,7 @@ torch = pytest.importorskip("torch", exc_type=ImportError)
 
 import cula_kernels
 from cula_core.errors import ArgumentError
-from tests.kernels import pool_cases, prefill_cases
+from tests.kernels import layer_cases, pool_cases, prefill_cases
 from tests.kernels.gradient_cases import gradients, seeds_for
 from tests.kernels.pool_cases import Layer, cloned
 
@@ -33,7 +33,25 @@ CALLS = {
         )
         for family in pool_cases.FAMILIES
     },
-    "chunk_gated_delta_rule": lambda n: prefill_cases.make_call("gdn", lengths=range(n)),
+    **{
+        f"{family}_verify_states": lambda n, family=family: pool_cases.with_token_states(
+            pool_cases.make_call(n, length=n, family=family)
+        )
+        for family in pool_cases.FAMILIES
+    },
+    "causal_conv1d": lambda n: {
+        "x": torch.randn(n, n, 64, device="cuda").bfloat16(),
+        "weight": torch.randn(64, 4, device="cuda"),
+        "output_final_state": True,
+    },
+    "rms_norm_gated": lambda n: {
+        **dict(zip("xg", torch.randn(2, n, n, 64, device="cuda").bfloat16(), strict=True)),
+        "weight": torch.randn(64, device="cuda"),
+        "bias": None,
+    },
+    "chunk_gated_delta_rule": lambda n: layer_cases.with_layer(
+        prefill_cases.make_call("gdn", lengths=range(n))
+    ),
     "chunk_kda": lambda n: prefill_cases.make_call("kda", lengths=range(n)),
     "chunk_lightning_attn": lambda n: prefill_cases.make_call("lightning", n) | {"output_final_state": False},
 }
@@ -71,6 +89,7 @@ def test_every_kernel_is_covered():
 @pytest.mark.simulated(
     "sm_90a", name=["kda_decode", "kda_verify", "lightning_prefill", "fused_recurrent_lightning_attn"]
 )
+@pytest.mark.simulated("sm_90a", name=["causal_conv1d", "rms_norm_gated"])
 def test_one_graph_serves_every_size(name):
     graphs = []
 

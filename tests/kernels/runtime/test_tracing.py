@@ -15,7 +15,7 @@ from torch.utils import checkpoint
 import cula_kernels
 from cula_kernels.runtime import arguments
 from cula_kernels.runtime.launch import Card
-from tests.kernels import pool_cases, prefill_cases
+from tests.kernels import layer_cases, pool_cases, prefill_cases
 from tests.kernels.gradient_cases import gradients, seeds_for
 from tests.kernels.pool_cases import Layer
 
@@ -49,6 +49,8 @@ def flush():
 
 
 CALLS = {"commit_drafts": commit, "flush_journal": flush, "nvfp4_gemm": product}
+CALLS["causal_conv1d"] = lambda: {"x": torch.ones(2, 5, 8), "weight": torch.ones(8, 4), "activation": "silu"}
+CALLS["rms_norm_gated"] = lambda: {"x": torch.ones(5, 8), "g": torch.ones(5, 8), "weight": None, "bias": None}
 for family, long in (("kda", "kda"), ("gdn", "gated_delta_rule"), ("lightning", "lightning_attn")):
     CALLS |= {
         f"chunk_{long}": lambda family=family: sequences(family),
@@ -56,6 +58,9 @@ for family, long in (("kda", "kda"), ("gdn", "gated_delta_rule"), ("lightning", 
         f"{family}_prefill": lambda family=family: pool_cases.packed(on_a_pool(family, length=4), [4, 1, 2]),
         f"{family}_decode": lambda family=family: pool_cases.with_layer(on_a_pool(family)),
         f"{family}_verify": lambda family=family: on_a_pool(family, length=4),
+        f"{family}_verify_states": lambda family=family: pool_cases.with_token_states(
+            on_a_pool(family, length=4)
+        ),
     }
 
 
@@ -87,6 +92,22 @@ def test_a_whole_graph_launches_what_an_eager_call_does(name, kernels):
         fakes = {key: mode.from_tensor(x) if torch.is_tensor(x) else x for key, x in call.items()}
         assert layouts(function(**fakes)) == expected
     assert len(kernels) == 2
+
+
+@pytest.mark.parametrize("family", pool_cases.FAMILIES)
+def test_a_whole_layer_is_one_graph_in_both_passes(family, kernels):
+    seeds = seeds_for(call := layer_cases.with_layer(sequences(family)))
+
+    def run(**call):
+        return prefill_cases.run(call)
+
+    expected, launched = layouts(layer_cases.differentiated(run, call, seeds)), kernels.copy()
+    assert (launched[0], launched[2], launched[3], launched[-1]) == (
+        "ConvolutionKernel", "NormKernel", "NormGradientKernel", "ConvolutionGradientKernel",
+    )  # fmt: skip
+    compiled = torch.compile(run, fullgraph=True, dynamic=True, backend="aot_eager")
+    assert layouts(layer_cases.differentiated(compiled, call, seeds)) == expected
+    assert kernels == launched * 2
 
 
 @pytest.mark.parametrize("family", pool_cases.FAMILIES)

@@ -1,16 +1,15 @@
-"""`cu_seqlens`, read as its running maximum and clamped to `[0, T]`."""
+"""Which tokens and slots are real. `cu_seqlens` is read as its running maximum, and clamped to `[0, T]`."""
 
 from collections.abc import Callable
 from functools import reduce
 from typing import Any, Final
 
 import cutlass
-from cutlass import Int32, Int64, cute
+from cutlass import Boolean, Int32, Int64, cute
 
 from cula_core import ops
 from cula_kernels.device.flow import pick, repeat
-from cula_kernels.device.math import mod
-from cula_kernels.recurrent.share import WARP
+from cula_kernels.device.math import WARP, mod
 
 LOOK_BACK: Final = 256
 """How many bounds a warp takes the maximum of. For more sequences than this, the host takes it before the launch."""
@@ -30,6 +29,12 @@ def for_unclaimed(
     """The first sequence visits the tokens before it, and the last those after it."""
     repeat(0, pick(n == 0, span[0], 0), 1, visit)
     repeat(pick(n == bounds.shape[0] - 2, span[1], length), length, 1, visit)
+
+
+def is_live(slot: Int64, pool: cute.Tensor, null_slot: Int64 | None) -> Boolean:
+    """Whether `slot` holds a state. Any other index is padding."""
+    inside = (slot >= 0) & (slot < pool.shape[0])
+    return inside if null_slot is None else inside & (slot != null_slot)
 
 
 def clamped(x: Any, least: Any, most: Any) -> Int32:

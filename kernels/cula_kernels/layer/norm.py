@@ -1,0 +1,165 @@
+"""The gated RMSNorm of many rows, and its gradients. With n the normalised row, and a the activation of the gate:
+
+    y = (n weight + bias) a             dgate = dy (n weight + bias) a'
+    dn = dy a weight                    dx = (dn - n mean(dn n)) / rms
+    dweight = sum dy a n                dbias = sum dy a
+
+Each group of lanes leaves its own terms of the last two sums, which the host adds up in a fixed order.
+"""
+
+from dataclasses import replace
+from typing import Any
+
+from cuda.bindings.driver import CUstream
+from cutlass import BFloat16, Float32, Int32, cute
+
+from cula_kernels.device.fakes import aligned
+from cula_kernels.device.flow import fold, repeat
+from cula_kernels.device.jit import Bundle, JitFunction
+from cula_kernels.device.math import Floats, plus, times, widen
+from cula_kernels.device.ptxas import issue_loads
+from cula_kernels.layer.definition import activated, activation_slope
+from cula_kernels.layer.rows import PIECE, NormVariant, RowGroup
+
+
+def _affine(row: Floats, weights: Floats, biases: Floats) -> Floats:
+    row = times(row, weights) if weights else row
+    return plus(row, biases) if biases else row
+
+
+class NormKernel(JitFunction):
+    """`y` may be `x`."""
+
+    def __init__(self, variant: NormVariant) -> None:
+        self.variant = variant
+
+    def fake_arguments(self) -> tuple[object, ...]:
+        variant = self.variant
+        rows = variant.fake_rows(variant.dtype, variant.gate_dtype, variant.dtype)
+        return *rows, *variant.fake_parameters(), Float32(0), Int32(0)
+
+    @cute.jit
+    def __call__(
+        self,
+        x: cute.Tensor,
+        gate: cute.Tensor | None,
+        y: cute.Tensor,
+        weight: cute.Tensor | None,
+        bias: cute.Tensor | None,
+        eps: Float32,
+        slices: Int32,
+        stream: CUstream,
+    ) -> None:
+        self.normalise((x, gate, y, weight, bias, eps, slices)).launch(
+            **self.variant.launch_shape(x, slices), stream=stream
+        )
+
+    @cute.kernel
+    def normalise(self, arguments: Bundle) -> None:
+        self._run(*arguments)
+
+    def _run(self, x: Any, gate: Any, y: Any, weight: Any, bias: Any, eps: Float32, slices: Int32) -> None:
+        group, activation = RowGroup(self.variant, x, slices), self.variant.activation
+        weights, biases = group.parameter(weight), group.parameter(bias)
+
+        def take(turn: Int32) -> None:
+            tokens = group.tokens(turn)
+            loaded = [(group.load(x, *each), group.load(gate, *each)) for each in tokens]
+            issue_loads()
+            for (place, wanted), words in zip(tokens, loaded, strict=True):
+                row, gates, _ = group.normalised(*words, eps)
+                row = _affine(row, weights, biases)
+                row = times(row, tuple(activated(activation, g) for g in gates)) if gates else row
+                group.store(y, place, row, wanted)
+
+        repeat(0, group.rounds, 1, take)
+
+
+class NormGradientKernel(JitFunction):
+    def __init__(self, variant: NormVariant) -> None:
+        self.variant = variant
+
+    def fake_arguments(self) -> tuple[object, ...]:
+        variant, slices, heads = self.variant, cute.sym_int(), cute.sym_int()
+        dtypes = variant.weight_dtype, variant.bias_dtype
+        return (
+            *variant.fake_rows(*[variant.dtype, variant.gate_dtype] * 2, variant.dtype),
+            *variant.fake_parameters(),
+            *(aligned(dtype and Float32, slices, heads, variant.size) for dtype in dtypes),
+            Float32(0),
+            Int32(0),
+        )
+
+    @cute.jit
+    def __call__(
+        self,
+        x: cute.Tensor,
+        gate: cute.Tensor | None,
+        dx: cute.Tensor,
+        d_gate: cute.Tensor | None,
+        dy: cute.Tensor,
+        weight: cute.Tensor | None,
+        bias: cute.Tensor | None,
+        weight_terms: cute.Tensor | None,
+        bias_terms: cute.Tensor | None,
+        eps: Float32,
+        slices: Int32,
+        stream: CUstream,
+    ) -> None:
+        """The terms are `[slices, H, D]`."""
+        self.differentiate(
+            (x, gate, dy), (weight, bias), (dx, d_gate), (weight_terms, bias_terms), eps, slices
+        ).launch(**self.variant.launch_shape(x, slices), stream=stream)
+
+    @cute.kernel
+    def differentiate(
+        self, rows: Bundle, parameters: Bundle, results: Bundle, terms: Bundle, eps: Float32, slices: Int32
+    ) -> None:
+        self._run(RowGroup(self.variant, rows[0], slices), rows, parameters, results, terms, eps)
+
+    def _run(
+        self, group: RowGroup, rows: Bundle, parameters: Bundle, results: Bundle, terms: Bundle, eps: Float32
+    ) -> None:
+        variant, (dx, d_gate) = self.variant, results
+        weights, biases = map(group.parameter, parameters)
+
+        def take(turn: Int32, sums: Any) -> Any:
+            tokens = group.tokens(turn)
+            loaded = [[group.load(tensor, *each) for tensor in rows] for each in tokens]
+            issue_loads()
+            for (place, wanted), (x, gate, dy) in zip(tokens, loaded, strict=True):
+                (row, gates, factor), seeds = group.normalised(x, gate, eps), widen(dy, variant.dtype)
+                if gates:
+                    slopes = tuple(activation_slope(variant.activation, g) for g in gates)
+                    group.store(
+                        d_gate, place, times(times(seeds, slopes), _affine(row, weights, biases)), wanted
+                    )
+                    seeds = times(seeds, tuple(activated(variant.activation, g) for g in gates))
+                sums = tuple(map(plus, sums, (times(seeds, row), seeds)))
+                by_row = _affine(seeds, weights, ())
+                mean = group.dot(by_row, row) * (1 / variant.size)
+                group.store(
+                    dx,
+                    place,
+                    tuple((a - b * mean) * factor for a, b in zip(by_row, row, strict=True)),
+                    wanted,
+                )
+            return sums
+
+        zeros = (Float32(0),) * (PIECE * variant.pieces)
+        totals = fold(0, group.rounds, 1, take, tuple(() if each is None else zeros for each in terms))
+        for tensor, total in zip(terms, totals, strict=True):
+            if tensor is not None:
+                group.store(tensor, (group.slice, group.head), total, group.is_real)
+
+
+EXAMPLE = NormVariant(4, 128, BFloat16, "sigmoid", BFloat16, BFloat16)
+"""What the targets compile: heads of 128 in bf16."""
+
+
+def example() -> tuple[object, ...]:
+    return NormKernel(EXAMPLE).as_target()
+
+
+def gradient_example() -> tuple[object, ...]:
+    return NormGradientKernel(replace(EXAMPLE, is_backward=True)).as_target()

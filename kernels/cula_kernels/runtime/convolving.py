@@ -1,0 +1,125 @@
+"""The launches of a causal convolution, forward and backward. Its inputs are `x`, or else q, k and v."""
+
+from dataclasses import replace
+from functools import partial
+from typing import Any, Final
+
+import torch
+
+from cula_kernels.device.math import QUAD
+from cula_kernels.layer.convolution import ConvolutionKernel, ConvolutionVariant, Slots
+from cula_kernels.layer.convolution_gradients import ConvolutionGradientKernel
+from cula_kernels.layer.definition import Activation, ConvolutionForm
+from cula_kernels.layer.runs import STEP, blocks_per_run, count_runs
+from cula_kernels.runtime.arguments import NUMERIC, Arguments
+from cula_kernels.runtime.launch import Tensors, copied, new_output
+from cula_kernels.runtime.prepared import InOrder, Run
+from cula_kernels.runtime.recurrent import aligning, numeric_of, picker
+
+_FILTER: Final = ("conv_weight", "conv_bias", "cu_seqlens", "conv_state")
+_SLOTS: Final = ("indices", "has_state", "checkpoint_offsets", "checkpoint_indices")
+_BLOCKS: Final = 4
+"""About how many a multiprocessor holds at once."""
+
+
+class Convolving:
+    """What both passes share. The arguments' shapes have been checked."""
+
+    def __init__(self, arguments: Arguments, form: ConvolutionForm, activation: Activation | None) -> None:
+        tensors = arguments.tensors
+        self.parts = ("x",) if "x" in tensors else ("q", "k", "v")
+        self.card = arguments.card(self.parts[0], anywhere=["cu_seqlens_cpu"])
+        self.variant = ConvolutionVariant(
+            form,
+            NUMERIC[tensors[self.parts[0]].dtype],
+            tuple(tuple(tensors[role].shape[2:]) for role in self.parts),
+            activation,
+            numeric_of(tensors.get("cu_seqlens")),
+        )
+
+    def cut(self, tensors: Tensors, longest: int, waves: int, lag: int = 0) -> tuple[int, int, int]:
+        """The sequences, the runs and their span: the longest that makes so many waves of blocks.
+
+        A run reads `lag` more tokens than its span, in whole steps.
+        """
+        (rows, length), bounds = tensors[self.parts[0]].shape[:2], tensors.get("cu_seqlens")
+        sequences = rows if bounds is None else bounds.shape[0] - 1
+        work, span = rows * length * blocks_per_run(self.variant.channels), longest
+        while span > 2 * STEP and work < span * waves * _BLOCKS * self.card.processors:
+            span //= 2
+        return sequences, count_runs(sequences, length, span - lag, is_packed=bounds is not None), span - lag
+
+
+class ConvolutionCall:
+    """It returns the outputs, and then new final states or None. On a pool it leaves those in `conv_state`."""
+
+    def __init__(self, arguments: Arguments, convolving: Convolving, has_final: bool = False) -> None:
+        tensors, variant, self._convolving = arguments.tensors, convolving.variant, convolving
+        self._is_pooled, self._has_final = "indices" in tensors and "conv_state" in tensors, has_final
+        self._null_slot = arguments.integer("null_slot") if self._is_pooled else None
+        slots = _SLOTS if self._is_pooled else ("",) * len(_SLOTS)
+        final = variant.form.state_dtype if self._is_pooled else variant.dtype if has_final else None
+        self._launch = convolving.card.launcher(
+            ConvolutionKernel,
+            replace(variant, final_dtype=final),
+            Slots(*(numeric_of(tensors.get(role)) for role in slots)),
+            self._null_slot is not None,
+            "residual" in tensors,
+        )
+        rows = *convolving.parts, "residual"
+        self._pick = picker(tensors, (*slots, *_FILTER, *rows), aligning(arguments, rows, QUAD))
+
+    def fill(self, tensors: Tensors) -> Run:
+        return partial(self._run, *self._convolving.cut(tensors, longest=64, waves=4))
+
+    def _run(self, sequences: int, runs: int, span: int, tensors: InOrder) -> tuple[Any, ...]:
+        picked, variant = self._pick((*tensors, None)), self._convolving.variant
+        slots, given, inputs, residual = picked[:4], picked[4:8], picked[8:-1], picked[-1]
+        outputs, final = tuple(map(new_output, inputs)), None
+        if self._has_final:
+            final = inputs[0].new_empty(sequences, variant.channels, variant.form.history)
+        if sequences:
+            states = given[-1] if self._is_pooled else final
+            self._launch(inputs, outputs, *given, residual, states, *slots, self._null_slot, runs, span)
+        else:
+            outputs = tuple(each.zero_() for each in outputs)
+        return (*outputs, final)
+
+
+class ConvolutionBackwardCall:
+    """It returns the gradients of the roles `wanted`. An input's seed has that input's role after a `d`."""
+
+    def __init__(self, arguments: Arguments, convolving: Convolving, wanted: list[str]) -> None:
+        tensors, parts = arguments.tensors, convolving.parts
+        self._convolving, self._wanted = convolving, wanted
+        variant = replace(convolving.variant, final_dtype=numeric_of(tensors.get("d_final")))
+        self._launch = convolving.card.launcher(ConvolutionGradientKernel, variant)
+        rows = *parts, *(f"d{role}" for role in parts)
+        self._pick = picker(
+            tensors, (*_FILTER, "d_final", "residual", *rows), aligning(arguments, rows, QUAD)
+        )
+
+    def fill(self, tensors: Tensors) -> Run:
+        lag = self._convolving.variant.form.width - 1
+        return partial(self._run, *self._convolving.cut(tensors, longest=128, waves=1, lag=lag))
+
+    def _run(self, sequences: int, runs: int, span: int, tensors: InOrder) -> tuple[Any, ...]:
+        weight, bias, bounds, initial, d_final, residual, *rows = self._pick((*tensors, None))
+        form = self._convolving.variant.form
+        inputs, seeds = rows[: len(rows) // 2], rows[len(rows) // 2 :]
+        results, d_initial = tuple(map(new_output, inputs)), None if initial is None else new_output(initial)
+        terms = weight.new_empty(runs if sequences else 0, form.parameters, len(weight), dtype=torch.float32)
+        if sequences:
+            self._launch(
+                inputs, seeds, results, weight, bias, bounds, initial, d_final, d_initial, terms, span
+            )
+        else:
+            results = tuple(each.zero_() for each in results)
+        sums = terms.sum(0)
+        found = dict(zip(self._convolving.parts, results, strict=True)) | {
+            "conv_weight": weight.new_empty(weight.shape).copy_(sums[: form.width].T),
+            "conv_bias": None if bias is None else bias.new_empty(bias.shape).copy_(sums[-1]),
+            "conv_state": d_initial,
+            "residual": None if residual is None else copied(seeds[0]),
+        }
+        return tuple(found[role] for role in self._wanted)
