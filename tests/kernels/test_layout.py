@@ -53,7 +53,7 @@ def test_only_public_names_of_the_core_are_used():
 
 
 def test_device_code_imports_no_torch():
-    host = ("runtime/", "api.py", "fla.py")
+    host = ("runtime/", "api.py", "fla.py", "integrations/")
     modules = [name[:-3].replace("/", ".") for name in SOURCES if not any(part in name for part in host)]
     imports = "".join(f"import cula_kernels.{name}\n" for name in modules)
     done = python(f"import sys\nsys.modules['torch'] = sys.modules['tvm_ffi'] = None\n{imports}")

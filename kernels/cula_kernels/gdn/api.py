@@ -267,6 +267,10 @@ def gdn_verify_states(
     accepted: torch.Tensor | None = None,
     token_states: torch.Tensor | None = None,
     token_indices: torch.Tensor | None = None,
+    output_gate: torch.Tensor | None = None,
+    norm_weight: torch.Tensor | None = None,
+    norm_eps: float = 1e-5,
+    gate_activation: str = "silu",
 ) -> torch.Tensor:
     """`kda_verify_states` for Gated DeltaNet: g is `[N, T, HV]`, and dt_bias has HV numbers."""
     if not use_gate_in_kernel:
@@ -274,7 +278,7 @@ def gdn_verify_states(
     return _VERIFY_STATES.call(
         q, k, v, g, beta, state, indices, A_log, dt_bias, scale, lower_bound, use_qk_l2norm_in_kernel,
         use_gate_in_kernel, use_beta_sigmoid_in_kernel, out, allow_neg_eigval, null_slot, cu_seqlens, parents,
-        accepted, token_states, token_indices,
+        accepted, token_states, token_indices, output_gate, norm_weight, norm_eps, gate_activation,
     )  # fmt: skip
 
 

@@ -1,1 +1,1 @@
-"""Ways into other libraries. Each is public under a short name: `fla` is `cula_kernels.fla`."""
+"""Ways into other libraries: `fla`, which is public as `cula_kernels.fla`, and the plugins for `vllm` and `sglang`."""

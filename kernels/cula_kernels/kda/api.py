@@ -364,10 +364,15 @@ def kda_verify_states(
     accepted: torch.Tensor | None = None,
     token_states: torch.Tensor | None = None,
     token_indices: torch.Tensor | None = None,
+    output_gate: torch.Tensor | None = None,
+    norm_weight: torch.Tensor | None = None,
+    norm_eps: float = 1e-5,
+    gate_activation: str = "sigmoid",
 ) -> torch.Tensor:
     """The outputs of `kda_verify`, with the state after each token stored, for an engine that cannot commit.
 
-    By default those states go into the pool. `indices` is then `[N, T]`, and has a slot for each token.
+    By default those states go into the pool. `indices` is then `[N, T]`, and has a slot for each token. The
+    norm's arguments are those of `kda_decode`.
 
     Args:
         accepted: `[N]`: how many tokens the step before accepted, from 1 to T; 1 if absent. A sequence starts from the
@@ -381,7 +386,7 @@ def kda_verify_states(
     return _VERIFY_STATES.call(
         q, k, v, g, beta, state, indices, A_log, dt_bias, scale, lower_bound, use_qk_l2norm_in_kernel,
         use_gate_in_kernel, use_beta_sigmoid_in_kernel, out, allow_neg_eigval, null_slot, cu_seqlens, parents,
-        accepted, token_states, token_indices,
+        accepted, token_states, token_indices, output_gate, norm_weight, norm_eps, gate_activation,
     )  # fmt: skip
 
 

@@ -200,11 +200,15 @@ def lightning_verify_states(
     accepted: torch.Tensor | None = None,
     token_states: torch.Tensor | None = None,
     token_indices: torch.Tensor | None = None,
+    output_gate: torch.Tensor | None = None,
+    norm_weight: torch.Tensor | None = None,
+    norm_eps: float = 1e-5,
+    gate_activation: str = "sigmoid",
 ) -> torch.Tensor:
     """`kda_verify_states` for Lightning Attention, with the `g_gamma` and the dtypes of `lightning_decode`."""
     return _VERIFY_STATES.call(
         q, k, v, g_gamma, state, indices, scale, out, null_slot, cu_seqlens, parents, accepted, token_states,
-        token_indices,
+        token_indices, output_gate, norm_weight, norm_eps, gate_activation,
     )  # fmt: skip
 
 

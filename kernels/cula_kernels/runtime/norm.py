@@ -6,7 +6,6 @@ from functools import partial
 from typing import Any, Final
 
 import torch
-from cutlass import BFloat16, Float32
 
 from cula_core.errors import ArgumentError
 from cula_kernels.layer.definition import Activation
@@ -103,13 +102,11 @@ class Norming:
 
 
 class NormInPlace:
-    """The last launch of a prefill."""
+    """The last launch of a call on a pool. It normalises an output of that `dtype`."""
 
-    def __init__(self, arguments: Arguments, activation: Activation) -> None:
+    def __init__(self, arguments: Arguments, activation: Activation, dtype: torch.dtype) -> None:
         self._norm = norm = Norming(arguments, "v", activation, arguments.given["norm_eps"])
-        # A prefill of fp32 tokens has its output in bf16 until the end.
-        variant = replace(norm.variant, dtype=BFloat16) if norm.variant.dtype is Float32 else norm.variant
-        self._launch = norm.card.launcher(NormKernel, variant)
+        self._launch = norm.card.launcher(NormKernel, replace(norm.variant, dtype=NUMERIC[dtype]))
         self._pick = picker(arguments.tensors, _OTHERS, aligning(arguments, _OTHERS))
 
     def run(self, tensors: InOrder, o: torch.Tensor) -> None:

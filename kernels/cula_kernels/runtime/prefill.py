@@ -61,7 +61,8 @@ class PrefillCall:
         self._convolution = convolution and ConvolutionCall(
             arguments, Convolving(arguments, convolution, "silu")
         )
-        self._norm = norm and NormInPlace(arguments, norm.activation)
+        dtype = torch.bfloat16 if self._is_rounded else tensors["v"].dtype
+        self._norm = norm and NormInPlace(arguments, norm.activation, dtype)
         self._kept = "checkpoint_states" if "checkpoint_states" in tensors else "state"
         self._sweeps = Sweeps(call, PoolKernel, tensors, made=_QKV if convolution else ())
         for role in {"state": None, self._kept: None}:

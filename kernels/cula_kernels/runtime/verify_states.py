@@ -8,11 +8,14 @@ import torch
 from cula_kernels.recurrent.step import TokenRule
 from cula_kernels.runtime.arguments import ANY_SIZE, Arguments
 from cula_kernels.runtime.launch import Tensors, new_output
+from cula_kernels.runtime.layer import norm_form
+from cula_kernels.runtime.norm import NormInPlace
 from cula_kernels.runtime.operators import OUTPUT, Interface
 from cula_kernels.runtime.prepared import InOrder, Run
 from cula_kernels.runtime.recurrent import (
     PARAMETERS,
     TOKENS,
+    aligning,
     misaligned,
     numeric_of,
     picker,
@@ -44,7 +47,11 @@ class VerifyStatesCall:
         measure_drafts(arguments, shape[1], f"the sizes of {name}")
         arguments.sizes["rows"], arguments.free["rows"] = shape[0], ANY_SIZE
         arguments.in_vectors.add("token_states")
+        norm = norm_form(arguments)
         arguments.check_shapes()
+        if norm and "out" in tensors and aligning(arguments, ["out"]):
+            arguments.refuse("the norm needs the rows of out contiguous and 16-byte aligned")
+        self._norm = norm and NormInPlace(arguments, norm.activation, tensors["v"].dtype)
         self._numbers = arguments.scale(), constant, arguments.integer("null_slot")
         self._launch = arguments.card("state").launcher(
             VerifyStatesKernel,
@@ -66,4 +73,6 @@ class VerifyStatesCall:
             o.detach().zero_()
         else:
             self._launch(*inputs, o, *self._numbers)
+            if self._norm:
+                self._norm.run(tensors, o)
         return o
