@@ -59,13 +59,15 @@ nav:
   - For model and engine authors:
       - attention.md
       - fla.md
+      - engines.md
       - prefill.md
       - training.md
       - gdn.md
       - parallel.md
       - kernels.md
+      - layer.md
       - serving.md
-      - Engines: engines.md
+      - precompile.md
       - blackwell.md
       - accuracy.md
       - performance.md

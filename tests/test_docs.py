@@ -33,11 +33,11 @@ def program(page):
 
 
 PROGRAMS = {path.name: program(path.read_text()) for path in sorted(ROOT.glob("docs/*.md"))}
-KERNEL_PAGES = [f"{name}.md" for name in ("prefill", "training", "gdn", "kernels", "serving")]
+KERNEL_PAGES = [f"{name}.md" for name in ("prefill", "training", "gdn", "kernels", "layer", "serving")]
 RUN_ELSEWHERE = {*KERNEL_PAGES, "parallel.md", "fla.md", "blackwell.md", "tutorial.md"}
 NEEDS = {
     "caching.md": ["tvm_ffi"],
-    "engines.md": ["torch", "tvm_ffi"],
+    "precompile.md": ["torch", "tvm_ffi"],
     "recurrences.md": ["torch", "tvm_ffi"],
     "simulator.md": ["torch", "tvm_ffi"],
 }
@@ -53,6 +53,8 @@ def test_the_examples_run(page, tmp_path, monkeypatch):
     script = tmp_path / f"{page.replace('.', '_')}.py"
     script.write_text(PROGRAMS[page])
     monkeypatch.setenv("PYTHONPATH", str(ROOT / "backends/emulate"), prepend=os.pathsep)
+    monkeypatch.setenv("CULA_CACHE_DIR", str(tmp_path / "cache"))
+    monkeypatch.delenv("CULA_CACHE")
     done = subprocess.run([sys.executable, script], cwd=tmp_path, capture_output=True, text=True, timeout=300)
     assert done.returncode == 0, done.stderr
 

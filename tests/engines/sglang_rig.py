@@ -189,6 +189,9 @@ class Backend:
             self.backend.init_prefill_graph_metadata(batch)
         else:
             self.backend.init_forward_metadata(batch)
+        if tree and mode == "TARGET_VERIFY":
+            # As a graph's table begins. Nothing writes a padded row's, and the stock kernel follows what it finds.
+            self.backend.forward_metadata.retrieve_parent_token.zero_()
         return batch
 
     def inputs(self, tokens, mode):
