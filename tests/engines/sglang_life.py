@@ -1,12 +1,13 @@
 """The life of a few requests, on a backend that our plugin serves and on a stock one. It runs in SGLang's process."""
 
+import tempfile
 from unittest import mock
 
 import torch
 
 from tests.engines import host
 from tests.engines.host import DEVICE, DTYPE, distance
-from tests.engines.sglang_rig import DRAFTS, PADDING, Backend, HookRegistry, Row
+from tests.engines.sglang_rig import DRAFTS, PADDING, Backend, HookRegistry, Row, resolved
 from tests.kernels.layer_cases import norm
 
 OURS = ("--linear-attn-backend", "cula")
@@ -29,9 +30,10 @@ LIFE = {
 
 def started(kind, flags=OURS, arch="sm_90a", **settings):
     """A backend after SGLang's start-up, and what the plugin logged."""
-    backend = Backend(kind, flags, **settings)
-    with host.log_of("sglang") as log, host.on_card(arch):
-        backend.build()
+    with host.log_of("sglang") as log:
+        backend = Backend(kind, flags, **settings)
+        with host.on_card(arch):
+            backend.build()
     return backend, log
 
 
@@ -76,6 +78,66 @@ def live(kind, settings, flags=OURS):
         report[name] = max(errors), calls
     assert caches(stock)[0][[A, B, C, CACHED]].flatten(1).any(1).all()
     return report, log
+
+
+def with_replayssm(kind, settings):
+    """As `live`. A state is whole only where SGLang's cursor is 0, so the other slots are not compared."""
+    settings = settings | {"enable_linear_replayssm": True, "settings": {"mamba_track_interval": 26}}
+    stock, (ours, log), report = Backend(kind, **settings).build(), started(kind, **settings), {}
+    length, whole = stock.states.replayssm_d.shape[2], 0
+    steps = {"prompts": ("EXTEND", [Row(A, 0, 20), Row(B, 0, 5)])}
+    steps |= {
+        f"decode {i}": ("DECODE", [Row(A, 20 + i, 1), PADDING, Row(B, 5 + i, 1)]) for i in range(length + 1)
+    }
+    steps |= {"a slot reused": ("EXTEND", [Row(C, 0, 6)]), "and its decode": ("DECODE", [Row(C, 6, 1)])}
+    ours.states.replayssm_d[C].view(torch.int8).fill_(3)  # what an earlier request might have left
+    for name, step in steps.items():
+        with host.our_calls() as calls:
+            o = take(ours, name, *step, is_ours=True)
+        errors = list(map(distance, o, take(stock, name, *step, is_ours=False)))
+        for slot in (A, B):
+            if not stock.backend.state_pool.replayssm_write_pos[slot]:
+                errors.append(distance(ours.states.temporal[slot], stock.states.temporal[slot]))
+                whole += 1
+        report[name] = max(errors), calls
+    return report, log, whole
+
+
+def with_whole_projections():
+    """How far a decode that gets Qwen3.5's two projections whole is from one that gets their parts, and the gate."""
+    (parts, _), (whole, _) = started("gdn"), started("gdn")
+    batch, (mixed, a, b) = whole.batch(LIFE["decodes"][1], "DECODE"), whole.inputs(2, "DECODE")
+    gate = torch.randn(2, 2, 128, device=DEVICE).to(DTYPE)
+    projections = torch.cat([mixed, gate.flatten(1)], 1), torch.cat([b, a], 1)
+    with host.on_card():
+        o, returned = whole.backend.forward_decode(whole.layer, batch, projections, *projections[1:] * 2)
+    expected = torch.cat(take(parts, "", *LIFE["decodes"], is_ours=True))
+    return distance(o.reshape(2, -1), expected), distance(returned, gate)
+
+
+def after_a_refusal(kind):
+    """How far two prompts are from stock's when our prefill refuses them, and what the plugin logs."""
+    from cula_core.errors import UnsupportedError
+    from cula_kernels.runtime.entry import Entry
+
+    stock, (ours, _), step = Backend(kind).build(), started(kind), LIFE["a slot reused"]
+    with mock.patch.object(Entry, "run", side_effect=UnsupportedError("no.")), host.log_of("sglang") as log:
+        o = take(ours, "", *step, is_ours=False)
+    errors = [*map(distance, o, take(stock, "", *step, is_ours=False))]
+    return max(*errors, *map(distance, caches(ours), caches(stock))), log
+
+
+def settings_that_we_change(flags):
+    """For a real model's configuration, those that SGLang settles otherwise than with no flag of ours."""
+    from transformers import Qwen3NextConfig
+
+    with tempfile.TemporaryDirectory() as model:
+        Qwen3NextConfig(architectures=["Qwen3NextForCausalLM"], dtype="bfloat16").save_pretrained(model)
+        flags = "--random-seed", "0", *flags
+        supports = "sglang.srt.arg_groups.mamba_hook._platform_supports_mamba_cache_extra_buffer"
+        with host.on_card(), mock.patch(supports, return_value=True):
+            stock, ours = resolved(flags, model), resolved((*flags, *OURS), model)
+    return {name: x for name, x in ours.items() if x != stock[name]}, stock["mamba_radix_cache_strategy"]
 
 
 def in_a_prefill_graph(kind):
@@ -128,7 +190,7 @@ def keywords_of_prefill(kind, settings):
 
     with mock.patch.object(Entry, "run", noting):
         take(backend, "", *LIFE["a slot reused"], is_ours=True)
-    return {name: x for name, x in seen.items() if isinstance(x, bool)}
+    return {name: x if isinstance(x, bool) else x is not None for name, x in seen.items()}
 
 
 def hook_what_is_not_there():

@@ -25,6 +25,7 @@ from sglang.srt.plugins import load_plugins
 load_plugins()
 
 from sglang.kernels.ops.attention import triton_gdn_fused_proj
+from sglang.srt.arg_groups.overrides import resolving_view
 from sglang.srt.layers.attention import hybrid_linear_attn_backend
 from sglang.srt.layers.attention.linear import gdn_backend, selection
 from sglang.srt.layers.attention.linear.gdn_backend import GDNAttnBackend
@@ -58,13 +59,13 @@ class Row(NamedTuple):
 PADDING = Row(0, 0, 1)
 
 
-def parsed(flags):
+def resolved(flags, model="dummy"):
+    """The settings that SGLang makes of a command line."""
     parser = argparse.ArgumentParser()
     ServerArgs.add_cli_args(parser)
-    given = vars(parser.parse_args(["--model-path", "none", *flags]))
-    return {
-        name: x for name, x in given.items() if name.startswith("linear_attn_") and name.endswith("backend")
-    }
+    arguments = ServerArgs.from_cli_args(parser.parse_args(["--model-path", model, *flags]))
+    arguments.resolve_once()
+    return {name: getattr(resolving_view(arguments), name) for name in ServerArgs.__struct_fields__}
 
 
 def integers(values, dtype=torch.int32):
@@ -80,7 +81,8 @@ class Backend:
         self.kind, self.topk = kind, topk
         heads, value_heads = heads or ((1, 2) if kind == "gdn" else (2, 2))
         self.runner = runner = self._runner(heads, value_heads, size, pool | {"speculative_eagle_topk": topk})
-        self.settings = parsed(flags) | {"speculative_eagle_topk": topk} | (settings or {})
+        self.settings = {name: x for name, x in resolved(flags).items() if name.startswith("linear_attn_")}
+        self.settings |= {"speculative_eagle_topk": topk} | (settings or {})
         torch.manual_seed(0)
         channels, gates = (2 * heads + value_heads) * size, value_heads * (size if kind == "kda" else 1)
         self.layer = RadixLinearAttention(

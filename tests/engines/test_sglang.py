@@ -5,8 +5,8 @@ import pytest
 from cula_core.errors import UnsupportedError
 from tests.engines.worker import DISTANCE, PLACES, assert_alike, engine
 
-SGLANG = "sglang==1.0.1", "tests.engines.sglang_life"
 OURS = ("--linear-attn-backend", "cula")
+SHORT_RINGS = {"enable_linear_replayssm": True, "linear_replayssm_cache_len": 8}
 LIVES = {
     "kda, a chain": ("kda", {}, "kda_verify_states"),
     "kda, a bounded gate and a tree": ("kda", {"lower_bound": -5.0, "topk": 2}, "kda_verify_states"),
@@ -20,7 +20,7 @@ pytestmark = pytest.mark.engine
 
 @pytest.fixture(scope="module", params=PLACES)
 def sglang(request):
-    with engine(*SGLANG, request.param) as call:
+    with engine("sglang==1.0.1", "tests.engines.sglang_life", request.param) as call:
         yield call
 
 
@@ -34,6 +34,49 @@ def test_a_life_with_drafts(sglang, life):
     (line,) = log
     assert line.startswith("INFO cula serves ")
     assert line.endswith("; prefill, decode, verify.")
+
+
+@pytest.mark.parametrize(("kind", "settings"), [("gdn", {}), ("kda", {"linear_replayssm_cache_len": 25})])
+def test_replayssm_means_our_journal(sglang, kind, settings):
+    report, (line,), states_compared = sglang("with_replayssm", kind, settings)
+    assert_alike(report)
+    assert report["decode 3"][1] == {f"{kind}_decode"}
+    assert "decode with a journal" in line
+    assert states_compared == 4
+
+
+@pytest.mark.parametrize(
+    ("flags", "strategy"),
+    [
+        ((), "extra_buffer"),
+        (("--speculative-algorithm", "NEXTN"), "extra_buffer"),
+        (
+            (
+                "--enable-linear-replayssm",
+                "--mamba-radix-cache-strategy=no_buffer",
+                "--disable-overlap-schedule",
+            ),
+            "no_buffer",
+        ),
+    ],
+    ids=["plain", "drafts", "ReplaySSM"],
+)
+def test_our_flag_changes_no_other_setting(sglang, flags, strategy):
+    changed = {f"linear_attn_{phase}_backend": "cula" for phase in ("prefill", "decode", "verify")}
+    assert sglang("settings_that_we_change", flags) == (changed, strategy)
+
+
+def test_decode_takes_qwens_projections_whole(sglang):
+    assert sglang("with_whole_projections") == (0, 0)
+
+
+@pytest.mark.parametrize("kind", ["kda", "gdn"])
+def test_prefill_takes_the_convolution_and_a_refusal_gives_it_back(sglang, kind):
+    assert sglang("keywords_of_prefill", kind, {})["conv_state"]
+    assert sglang("after_a_refusal", kind) == (
+        0,
+        ["WARNING cula leaves some calls of extend to SGLang's own kernels: no."],
+    )
 
 
 @pytest.mark.parametrize("kind", ["kda", "gdn"])
@@ -75,10 +118,11 @@ def test_each_flag_chooses_its_phase(sglang, flags, served):
     ("arch", "settings", "reason", "served"),
     [
         ("sm_90a", {"size": 32}, "q has head size 32, which has no kernel", set()),
-        ("sm_90a", {"enable_linear_replayssm": True}, "with ReplaySSM", {"gdn_prefill"}),
+        ("sm_90a", SHORT_RINGS, "pass --linear-replayssm-cache-len 13", {"gdn_prefill"}),
+        ("sm_90a", {"enable_linear_replayssm_spec": True}, "commits all layers' drafts", {"gdn_prefill"}),
         ("sm_100a", {}, "the card is sm_100a", set()),
     ],
-    ids=["a head size", "ReplaySSM", "a card"],
+    ids=["a head size", "short rings", "ReplaySSM with drafts", "a card"],
 )
 def test_what_is_not_served_stays_stock_with_one_warning(sglang, arch, settings, reason, served, request):
     if arch != "sm_90a" and request.node.get_closest_marker("hardware"):
@@ -89,9 +133,8 @@ def test_what_is_not_served_stays_stock_with_one_warning(sglang, arch, settings,
     assert calls == served
 
 
-def test_another_release_stays_stock_with_one_warning():
-    with engine(*SGLANG, "simulated") as sglang:  # a process in which no hook has been set
-        log, calls = sglang("start_up_of_release", "1.1.0")
+def test_another_release_stays_stock_with_one_warning(sglang):
+    log, calls = sglang("start_up_of_release", "1.1.0")
     assert log == [
         "WARNING cula leaves every layer to SGLang's own kernels: SGLang is 1.1.0, but the plugin knows 1.0.1"
     ]

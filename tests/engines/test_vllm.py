@@ -33,6 +33,10 @@ def test_a_life_with_drafts(vllm, model):
     assert line.endswith("; prefill, decode, drafts.")
 
 
+def test_the_switch_keys_vllms_compiled_graphs_and_reaches_its_workers(vllm):
+    assert vllm("where_the_switch_counts") == (True, True)
+
+
 def test_lightning_with_no_drafts(vllm):
     report, _ = vllm("live", "ling-2", {})
     assert_alike(report)

@@ -173,3 +173,11 @@ def weights_loaded_later_count():
     for each in (ours, stock):
         each.layer.k_conv1d.weight.data.neg_()
     return distance(*(take(each, "", [Row(A, 9, 1)])[0] for each in (ours, stock)))
+
+
+def where_the_switch_counts():
+    """Whether it is in the key of vLLM's compiled graphs, and among the variables that Ray's workers get."""
+    from vllm import envs
+    from vllm.ray.ray_env import get_env_vars_to_copy
+
+    return "CULA_VLLM" in envs.compile_factors(), "CULA_VLLM" in get_env_vars_to_copy()

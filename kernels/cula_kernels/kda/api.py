@@ -200,7 +200,8 @@ def kda_prefill(
             lies outside the sequence keeps nothing.
         checkpoint_indices: `[N, C]`: the slots for those states. A padding index keeps nothing.
         checkpoint_states: `[rows, HV, V, K]`. The checkpoints go here instead, and `null_slot` is a row like any other.
-        conv_state: If absent, each sequence's convolution starts from zeros. It gets the checkpoints too.
+        conv_state: If absent, each sequence's convolution starts from zeros. It gets those checkpoints that go
+            to the pool.
         batch_invariant: Make each sequence's bits independent of the rest of the batch.
     """
     if not use_gate_in_kernel:

@@ -57,7 +57,8 @@ class ConvolutionCall:
         tensors, variant, self._convolving = arguments.tensors, convolving.variant, convolving
         self._is_pooled, self._has_final = "indices" in tensors and "conv_state" in tensors, has_final
         self._null_slot = arguments.integer("null_slot") if self._is_pooled else None
-        slots = _SLOTS if self._is_pooled else ("",) * len(_SLOTS)
+        count = (2 if "checkpoint_states" in tensors else 4) * self._is_pooled
+        slots = _SLOTS[:count] + ("",) * (len(_SLOTS) - count)
         final = variant.form.state_dtype if self._is_pooled else variant.dtype if has_final else None
         self._launch = convolving.card.launcher(
             ConvolutionKernel,

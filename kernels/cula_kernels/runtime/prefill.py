@@ -36,10 +36,8 @@ def check_prefill(arguments: Arguments) -> None:
     arguments.measure_pool()
     arguments.measure_checkpoints()
     if (kept := arguments.tensors.get("checkpoint_states")) is not None:
-        if "checkpoint_indices" not in arguments.tensors or "conv_state" in arguments.tensors:
-            arguments.refuse(
-                "checkpoint_states needs checkpoint_offsets and checkpoint_indices, and has no room for conv_state's"
-            )
+        if "checkpoint_indices" not in arguments.tensors:
+            arguments.refuse("checkpoint_states needs checkpoint_offsets and checkpoint_indices")
         if {kept.dtype, arguments.tensors["state"].dtype} == {torch.bfloat16, torch.float16}:
             arguments.refuse(f"checkpoint_states is {kept.dtype}; pass fp32, or the dtype of state")
     convolution_form(arguments)

@@ -125,6 +125,21 @@ def test_checkpoints_go_to_a_tensor_of_their_own(dtype):
     assert torch.equal(pool[0], call["initial_state"][0])
 
 
+@pytest.mark.simulated("sm_90a")
+def test_rows_of_that_tensor_are_no_slots_of_the_convolution():
+    call = with_layer(batch("kda", [40]))
+    pool, histories = pools(call, 2)
+    before, kept = histories.clone(), torch.zeros_like(pool[:1])
+    plain, finals = convolved(
+        call | {"initial_state": pool[1:].clone()}, torch.nn.functional.pad(before[1:], (1, 0))
+    )
+    checkpoints = {"checkpoint_offsets": tensor([[32]]), "checkpoint_indices": tensor([[0]])}
+    prefill(call, pool, tensor([1]), conv_state=histories, checkpoint_states=kept, **checkpoints)
+    assert relative_rms(kept[0], state_after(plain, 0, 32)) < ERROR
+    assert torch.equal(histories[0], before[0])
+    assert torch.equal(histories[1].double(), finals[0, :, 1:])
+
+
 def across_ranks(lengths, layout):
     """The names of this rank's results that are further from a float64 layer's than they may be."""
     torch.manual_seed(0)

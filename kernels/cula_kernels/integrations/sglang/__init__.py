@@ -1,10 +1,12 @@
 """SGLang's plugin. It adds `cula` to the choices of `--linear-attn-backend`, and of the flags for each phase.
 
-SGLang has no registry for kernels. So where a flag names us, SGLang is told to build its Triton kernels, and `hooks`
-then puts ours in their place: `delta` for KDA and Gated DeltaNet, and `lightning`.
+SGLang has no registry for kernels, and its other settings follow the names of the backends. So wherever a flag names
+us, SGLang is told of Triton: as it settles its arguments, and as it builds its kernels. `hooks` then puts ours in
+their place: `delta` for KDA and Gated DeltaNet, and `lightning`.
 """
 
 from collections.abc import Callable
+from functools import partial
 from importlib import import_module
 from pkgutil import resolve_name
 from typing import Any, Final
@@ -16,12 +18,14 @@ SGLANG: Final = Engine("SGLang", "1.0.1")
 LINEAR: Final = "sglang.srt.layers.attention.linear"
 
 _NAME: Final = "cula"
+_ARGUMENTS: Final = "sglang.srt.arg_groups"
 
 
 def register_in_sglang() -> None:
     """The entry point. If it fails, SGLang logs that and goes on, but then refuses our name as an unknown choice."""
+    hook(f"{_ARGUMENTS}.pipeline", "run_resolution_pipeline", _resolve)
     hook(f"{LINEAR}.selection", "select_linear_attn_backends", _select)
-    import_module("sglang.srt.arg_groups.choices").add_linear_attn_kernel_backend_choices([_NAME])
+    import_module(f"{_ARGUMENTS}.choices").add_linear_attn_kernel_backend_choices([_NAME])
 
 
 def hook(owner: str, name: str, around: Callable[..., Any]) -> None:
@@ -36,19 +40,40 @@ def hook(owner: str, name: str, around: Callable[..., Any]) -> None:
         )
 
 
-def phases_of(launch: Any) -> frozenset[str]:
+def phases_of(settings: Any, prefix: str = "") -> frozenset[str]:
     """Those for which the flags name us. Unless it has a flag of its own, verify goes with decode."""
-    prefill, decode = launch.prefill_backend or launch.backend, launch.decode_backend or launch.backend
-    chosen = {"prefill": prefill, "decode": decode, "verify": launch.verify_backend or decode}
+    base, prefill, decode, verify = (
+        getattr(settings, f"{prefix}{phase}backend") for phase in ("", "prefill_", "decode_", "verify_")
+    )
+    chosen = {"prefill": prefill or base, "decode": decode or base, "verify": verify or decode or base}
     return frozenset(phase for phase, name in chosen.items() if name == _NAME)
 
 
+def _resolve(original: Callable[[Any], None], arguments: Any) -> None:
+    """Afterwards the flag of each of our phases names us, and the flag for all phases does not."""
+    overrides = import_module(f"{_ARGUMENTS}.overrides")
+    given, declare = (
+        overrides.resolving_view(arguments),
+        partial(overrides.declare_resolution, arguments, _NAME),
+    )
+    flags = [f"linear_attn_{phase}_backend" for phase in phases_of(given, "linear_attn_")]
+    if given.linear_attn_backend == _NAME:
+        declare(linear_attn_backend="triton")
+    if not flags:
+        original(arguments)
+    elif SGLANG.knows(import_module("sglang").__version__):
+        declare(**dict.fromkeys(flags, "triton"))
+        original(arguments)
+        declare(**dict.fromkeys(flags, _NAME))
+    else:
+        declare(**dict.fromkeys(flags))
+        original(arguments)
+
+
 def _select(original: Callable[..., Any], *, launch: Any, **facts: Any) -> Any:
-    if not (ours := phases_of(launch)):
-        return original(launch=launch, **facts)
-    is_known = SGLANG.knows(import_module("sglang").__version__)
-    if is_known:
+    if ours := phases_of(launch):
         import_module(f"{__name__}.hooks").hook_backends()
-    changes = {f"{phase}_backend": "triton" if is_known else None for phase in ours}
-    changes["backend"] = "triton" if launch.backend == _NAME else launch.backend
-    return original(launch=import_module("msgspec.structs").replace(launch, **changes), **facts)
+        launch = import_module("msgspec.structs").replace(
+            launch, **{f"{each}_backend": "triton" for each in ours}
+        )
+    return original(launch=launch, **facts)

@@ -1,4 +1,4 @@
-"""Our KDA and Gated DeltaNet kernels as SGLang's dispatchers call them, after its convolution.
+"""Our KDA and Gated DeltaNet kernels as SGLang's backends call them.
 
 They derive from its Triton kernels, since SGLang asks for those classes before it uses a bounded gate or a prefill
 graph. A call that ours refuse goes to those.
@@ -6,8 +6,8 @@ graph. A call that ours refuse goes to those.
 
 import re
 from collections.abc import Callable, Collection
-from contextlib import suppress
-from functools import wraps
+from functools import partial, wraps
+from types import SimpleNamespace
 from typing import Any, ClassVar
 
 import torch
@@ -20,6 +20,7 @@ from cula_core.errors import UnsupportedError
 from cula_kernels.gdn.api import gdn_verify
 from cula_kernels.integrations.serving import GDN, KDA, REFUSALS, DeltaFunctions, raw_gates, split_qkv
 from cula_kernels.integrations.sglang import SGLANG
+from cula_kernels.integrations.sglang.replay import Replay
 
 
 def _or_triton(method: Callable[..., Any]) -> Callable[..., Any]:
@@ -38,6 +39,7 @@ class DeltaKernel(LinearAttnKernelBase):
     """Its methods keep the names of SGLang's parameters, and take the others as `more`."""
 
     functions: ClassVar[DeltaFunctions]
+    kind: ClassVar[str]
     supports_packed_decode = supports_track_state_snapshot = True
     supports_fused_chain_verify = False
 
@@ -45,9 +47,24 @@ class DeltaKernel(LinearAttnKernelBase):
         super().__init__()
         self.name, self._backend, self._is_deterministic = self.functions.name, backend, is_deterministic
         self.fuses = False
-        """Whether decode takes the convolution too."""
+        """Whether we take the convolution too."""
+        self.replay: Replay | None = None
+        self._convolution: tuple[dict[str, Any], Callable[[], Any]] | None = None
+        """One that SGLang has asked for, and that the next prefill owes: our keywords for it, and SGLang's call."""
+
+    def convolve_later(
+        self, stock: Any, layer: Any, batch: Any, mixed: Any, histories: Any, *more: Any
+    ) -> Any:
+        """In place of a backend's `_convolve_prefill`."""
+        keywords = _filter(layer, histories) | {"has_state": batch.extend_prefix_lens > 0}
+        self._convolution = keywords, partial(stock, layer, batch, mixed, histories, *more)
+        return mixed
 
     def on_triton(self, method: str, *args: Any, **kwargs: Any) -> Any:
+        if self._convolution:
+            (_, convolve), self._convolution = self._convolution, None
+            mixed = each if isinstance(each := convolve(), torch.Tensor) else torch.cat(each, 1)
+            args = *split_qkv(mixed[None], kwargs["ssm_states"]), *args[3:]
         return getattr(super(), method)(*args, **kwargs)
 
     def histories(self, states: Any) -> torch.Tensor:
@@ -67,7 +84,10 @@ class DeltaKernel(LinearAttnKernelBase):
                 "checkpoint_indices": torch.arange(len(kept), device=kept.device)[:, None],
             }
         tables = more["ssm_states"], more["cache_indices"], more["query_start_loc"]
-        return self.functions.prefill(*tokens, *tables, batch_invariant=self._is_deterministic, **gates)
+        gates = gates | (self._convolution[0] if self._convolution else {})
+        o = self.functions.prefill(*tokens, *tables, batch_invariant=self._is_deterministic, **gates)
+        self._convolution = None
+        return o
 
     @_or_triton
     def packed_decode(self, mixed_qkv: Any, a: Any, b: Any, **more: Any) -> Any:
@@ -77,7 +97,7 @@ class DeltaKernel(LinearAttnKernelBase):
         )
 
     def fused_decode(
-        self, layer: Any, states: Any, slots: Any, mixed_qkv: Any, a: Any, b: Any
+        self, layer: Any, states: Any, step: Any, mixed_qkv: Any, a: Any, b: Any
     ) -> torch.Tensor:
         """A model that offers the norm's gate learns from `_k3_onorm_consumed` that the norm has been taken."""
         (q, k, v), norm = split_qkv(mixed_qkv[None], states.temporal), {}
@@ -89,11 +109,10 @@ class DeltaKernel(LinearAttnKernelBase):
                 "norm_eps": constants[-1],
             }
         o = self.functions.decode(
-            *(q, k, v, *self.gates(a, b, v), states.temporal, slots),
-            conv_state=self.histories(states),
-            conv_weight=layer.conv_weights,
-            conv_bias=layer.bias,
-            **raw_gates(layer.A_log, layer.dt_bias, layer.lower_bound) | norm,
+            *(q, k, v, *self.gates(a, b, v), states.temporal, step.mamba_cache_indices),
+            **_filter(layer, self.histories(states)) | norm,
+            **raw_gates(layer.A_log, layer.dt_bias, layer.lower_bound),
+            **self.replay.keywords(layer.layer_id, states, step) if self.replay else {},
         )
         if norm:
             layer._k3_onorm_consumed = True
@@ -139,15 +158,18 @@ class DeltaKernel(LinearAttnKernelBase):
             "cache_indices": padding,
             "query_start_loc": padding.new_zeros(2),
         }
+        self.fuses = self.has_silu(layer)
         if "prefill" in phases:
-            self.prefill((q, k, v, *self.gates(a, b, v)), _raw(more), more)
-        if "decode" in phases:
+            convolution = _filter(layer, self.histories(states)) | {"has_state": padding.bool()}
+            gates = _raw(more) | (convolution if self.fuses else {})
+            self.prefill((q, k, v, *self.gates(a, b, v)), gates, more)
+        if "decode" in phases and self.fuses:
+            step = SimpleNamespace(
+                mamba_cache_indices=padding, replayssm_write_pos=padding, replayssm_force_flush=None
+            )
+            self.fused_decode(layer, states, step, mixed, a, b)
+        elif "decode" in phases:
             DeltaKernel.packed_decode.__wrapped__(self, mixed, a, b, scale=None, **more)  # type: ignore[attr-defined]
-            with suppress(*REFUSALS):
-                self.fuses = (
-                    self.has_silu(layer)
-                    and self.fused_decode(layer, states, padding, mixed, a, b) is not None
-                )
         if "verify" in phases:
             buffers = {
                 f"{name}_states_buffer": getattr(states, f"intermediate_ssm_{name}", None) for name in "ukg"
@@ -166,12 +188,19 @@ class DeltaKernel(LinearAttnKernelBase):
         return True
 
 
+def _filter(layer: Any, histories: torch.Tensor) -> dict[str, Any]:
+    return {"conv_state": histories, "conv_weight": layer.conv_weights, "conv_bias": layer.bias}
+
+
 def _raw(more: dict[str, Any]) -> dict[str, Any]:
     return raw_gates(more["A_log"], more["dt_bias"], more.get("lower_bound"))
 
 
 class KdaKernel(DeltaKernel, TritonKDAKernel):
-    functions = KDA
+    functions, kind = KDA, "kda"
+
+    def convolve_later(self, stock: Any, layer: Any, *more: Any) -> Any:
+        return super().convolve_later(stock, layer, *more).split([layer.q_dim, layer.k_dim, layer.v_dim], 1)
 
     def histories(self, states: Any) -> torch.Tensor:
         return states.conv[0].mT
@@ -187,7 +216,7 @@ class KdaKernel(DeltaKernel, TritonKDAKernel):
 
 
 class GdnKernel(DeltaKernel, TritonGDNKernel):
-    functions = GDN
+    functions, kind = GDN, "gdn"
     defers_prefill_gates = True
 
     def has_silu(self, layer: Any) -> bool:

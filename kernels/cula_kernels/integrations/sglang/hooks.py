@@ -4,14 +4,17 @@ from collections.abc import Callable
 from functools import cache, partial
 from typing import Any
 
-import torch
+from sglang.kernels.ops.attention.triton_gdn_fused_proj import qwen3_5_gdn_prefill_projection_views
+from sglang.srt.layers.attention.linear import gdn_backend
 from sglang.srt.layers.attention.linear.selection import LinearAttnLaunch
 from sglang.srt.layers.radix_linear_attention import RadixLinearAttention
 
+from cula_core.errors import UnsupportedError
 from cula_kernels.integrations.serving import REFUSALS, check_pool, described
 from cula_kernels.integrations.sglang import LINEAR, SGLANG, hook, phases_of
 from cula_kernels.integrations.sglang.delta import DeltaKernel, GdnKernel, KdaKernel
 from cula_kernels.integrations.sglang.lightning import LightningKernel
+from cula_kernels.integrations.sglang.replay import Replay
 
 
 @cache
@@ -43,6 +46,10 @@ def _create_dispatcher(
     elif phases := _rehearsed(kernel, launch, backend, layer.layer_id, layer):
         if "prefill" in phases:
             dispatcher.extend_kernel = kernel
+            if kernel.fuses:
+                backend._convolve_prefill = partial(kernel.convolve_later, backend._convolve_prefill)
+            # Up to that width it would copy q, k and v apart, and ours read views.
+            vars(gdn_backend).update(MAX_FUSED_QKV_SPLIT_DIM=0)
         if "decode" in phases:
             dispatcher.decode_kernel = kernel
             dispatcher.supports_packed_decode = dispatcher.supports_packed_decode_safe_gate = True
@@ -73,10 +80,7 @@ def _rehearsed(
     if getattr(states, "intermediate_conv_window", None) is None:
         phases.discard("verify")
     if any(getattr(states, ring, None) is not None for ring in ("replayssm_d", "replayssm_rawv")):
-        phases -= {"decode", "verify"}
-        SGLANG.hand_back(
-            "decode and draft tokens", "with ReplaySSM, its pool keeps count of each layer's rings."
-        )
+        phases -= _use_rings(kernel, backend, states, layer, phases)
     served: list[str] = [phase for phase in ("prefill", "decode", "verify") if phase in phases]
     try:
         check_pool(states.temporal)
@@ -85,8 +89,28 @@ def _rehearsed(
         SGLANG.hand_back(type(backend).__name__, error)
         return []
     if served:
-        SGLANG.announce(f"{described(kernel.name, states.temporal)}; {', '.join(served)}")
+        steps = ", ".join(served)
+        steps = steps.replace("decode", "decode with a journal") if getattr(kernel, "replay", None) else steps
+        SGLANG.announce(f"{described(kernel.name, states.temporal)}; {steps}")
     return served
+
+
+def _use_rings(kernel: Any, backend: Any, states: Any, layer: Any, phases: set[str]) -> set[str]:
+    """Returns the phases that ReplaySSM keeps from us."""
+    try:
+        if not backend.state_pool.enable_linear_replayssm:
+            raise UnsupportedError(
+                "with --enable-linear-replayssm-spec, SGLang commits all layers' drafts at once."
+            )
+        if not (isinstance(kernel, DeltaKernel) and kernel.has_silu(layer)):
+            raise UnsupportedError("only the delta rules' fused step takes a journal there.")
+        if "decode" in phases:
+            kernel.replay = Replay(kernel.kind, states)
+    except REFUSALS as error:
+        if phases & {"decode", "verify"}:
+            SGLANG.hand_back("decode and draft tokens", error)
+        return {"decode", "verify"}
+    return set()
 
 
 def _decode_layer(
@@ -99,17 +123,27 @@ def _decode_layer(
     b: Any,
     **more: Any,
 ) -> Any:
+    """Qwen3.5 hands over both its projections whole, and wants the norm's gate back with the output."""
     kernel = backend.kernel_dispatcher.decode_kernel
-    if not (isinstance(kernel, DeltaKernel) and kernel.fuses and isinstance(mixed_qkv, torch.Tensor)):
+    if not (isinstance(kernel, DeltaKernel) and kernel.fuses):
         return original(backend, layer, forward_batch, mixed_qkv, a, b, **more)
-    states, slots = backend.state_layer_cache(layer.layer_id), backend.forward_metadata.mamba_cache_indices
+    states, step = backend.state_layer_cache(layer.layer_id), backend.forward_metadata
+    tokens, gate = (mixed_qkv, a, b), None
+    if isinstance(mixed_qkv, tuple):
+        sizes = layer.num_q_heads, layer.num_v_heads, layer.head_q_dim, layer.head_v_dim
+        qkv, gate, beta, g = qwen3_5_gdn_prefill_projection_views(*mixed_qkv, *sizes)
+        tokens = qkv, g, beta
     try:
-        o = kernel.fused_decode(layer, states, slots, mixed_qkv, a, b)
+        o = kernel.fused_decode(layer, states, step, *tokens)
     except REFUSALS as error:
+        if kernel.replay:  # SGLang's kernels would take the journal for a ring
+            raise
         SGLANG.hand_back("the convolution of decode", error)
         return original(backend, layer, forward_batch, mixed_qkv, a, b, **more)
-    backend._track_mamba_state_decode(forward_batch, states.conv[0], states.temporal, slots, layer.layer_id)
-    return o
+    backend._track_mamba_state_decode(
+        forward_batch, states.conv[0], states.temporal, step.mamba_cache_indices, layer.layer_id
+    )
+    return o if gate is None else (o, gate)
 
 
 def _takes_snapshot(original: Callable[[Any], bool], kernel: Any) -> bool:

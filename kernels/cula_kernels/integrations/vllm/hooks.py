@@ -31,6 +31,8 @@ _FAMILIES: Final = {
 def hook_layers() -> None:
     if not (is_switched_on("CULA_VLLM") and VLLM.knows(import_module("vllm").__version__)):
         return
+    # As a variable of vLLM's own it reaches Ray's workers, and keeps the graphs compiled with us from the stock ones.
+    import_module("vllm.envs").environment_variables["CULA_VLLM"] = lambda: True
     registry = import_module("vllm.model_executor.custom_op")
     new = registry.PluggableLayer.__new__
 
