@@ -76,7 +76,17 @@ class Backend:
     """The linear-attention backend of a model with one layer, as SGLang builds it for these flags."""
 
     def __init__(
-        self, kind, flags=(), *, topk=1, heads=None, size=SIZE, lower_bound=None, settings=None, **pool
+        self,
+        kind,
+        flags=(),
+        *,
+        topk=1,
+        heads=None,
+        size=SIZE,
+        lower_bound=None,
+        settings=None,
+        layer=(),
+        **pool,
     ):
         self.kind, self.topk = kind, topk
         heads, value_heads = heads or ((1, 2) if kind == "gdn" else (2, 2))
@@ -93,6 +103,7 @@ class Backend:
             lower_bound=lower_bound,
         )
         vars(self.layer).update(k_scale=None, scaling=size**-0.5, tp_q_head_num=heads, v_head_dim=size)
+        vars(self.layer).update(layer)
         runner.model, self.widths = self.layer, (channels, gates, value_heads)
         self.runner.req_to_token_pool.req_index_to_mamba_index_mapping[: SLOTS + 1] = integers(
             [-1, *range(1, SLOTS + 1)]

@@ -66,6 +66,15 @@ def test_our_flag_changes_no_other_setting(sglang, flags, strategy):
     assert sglang("settings_that_we_change", flags) == (changed, strategy)
 
 
+def test_a_convolution_that_ours_is_not_stays_stock(sglang):
+    report, (warning, _) = sglang("live", "gdn", {"layer": {"activation": None}})
+    assert_alike(report)
+    assert (report["two prompts"][1], report["decodes"][1]) == ({"gdn_prefill"}, {"gdn_decode"})
+    assert warning.startswith(
+        "WARNING cula leaves the convolution to SGLang's own kernels: its convolution ends"
+    )
+
+
 def test_decode_takes_qwens_projections_whole(sglang):
     assert sglang("with_whole_projections") == (0, 0)
 

@@ -52,10 +52,8 @@ def phases_of(settings: Any, prefix: str = "") -> frozenset[str]:
 def _resolve(original: Callable[[Any], None], arguments: Any) -> None:
     """Afterwards the flag of each of our phases names us, and the flag for all phases does not."""
     overrides = import_module(f"{_ARGUMENTS}.overrides")
-    given, declare = (
-        overrides.resolving_view(arguments),
-        partial(overrides.declare_resolution, arguments, _NAME),
-    )
+    given = overrides.resolving_view(arguments)
+    declare = partial(overrides.declare_resolution, arguments, _NAME)
     flags = [f"linear_attn_{phase}_backend" for phase in phases_of(given, "linear_attn_")]
     if given.linear_attn_backend == _NAME:
         declare(linear_attn_backend="triton")

@@ -158,18 +158,26 @@ class DeltaKernel(LinearAttnKernelBase):
             "cache_indices": padding,
             "query_start_loc": padding.new_zeros(2),
         }
-        self.fuses = self.has_silu(layer)
-        if "prefill" in phases:
-            convolution = _filter(layer, self.histories(states)) | {"has_state": padding.bool()}
-            gates = _raw(more) | (convolution if self.fuses else {})
-            self.prefill((q, k, v, *self.gates(a, b, v)), gates, more)
-        if "decode" in phases and self.fuses:
-            step = SimpleNamespace(
-                mamba_cache_indices=padding, replayssm_write_pos=padding, replayssm_force_flush=None
-            )
-            self.fused_decode(layer, states, step, mixed, a, b)
-        elif "decode" in phases:
-            DeltaKernel.packed_decode.__wrapped__(self, mixed, a, b, scale=None, **more)  # type: ignore[attr-defined]
+        tokens = q, k, v, *self.gates(a, b, v)
+        step = SimpleNamespace(
+            mamba_cache_indices=padding, replayssm_write_pos=padding, replayssm_force_flush=None
+        )
+        try:
+            self.check_activation(layer)
+            if "prefill" in phases:
+                convolution = _filter(layer, self.histories(states)) | {"has_state": padding.bool()}
+                self.prefill(tokens, _raw(more) | convolution, more)
+            if "decode" in phases:
+                self.fused_decode(layer, states, step, mixed, a, b)
+            self.fuses = True
+        except REFUSALS as error:
+            if self.replay:
+                raise
+            if "prefill" in phases:
+                self.prefill(tokens, _raw(more), more)
+            if "decode" in phases:
+                DeltaKernel.packed_decode.__wrapped__(self, mixed, a, b, scale=None, **more)  # type: ignore[attr-defined]
+            SGLANG.hand_back("the convolution", error)
         if "verify" in phases:
             buffers = {
                 f"{name}_states_buffer": getattr(states, f"intermediate_ssm_{name}", None) for name in "ukg"
@@ -184,8 +192,8 @@ class DeltaKernel(LinearAttnKernelBase):
             )
             DeltaKernel.target_verify.__wrapped__(self, q=q, k=k, v=v, a=a, b=b, **more)  # type: ignore[attr-defined]
 
-    def has_silu(self, layer: Any) -> bool:
-        return True
+    def check_activation(self, layer: Any) -> None:
+        """KDA's backend always takes SiLU."""
 
 
 def _filter(layer: Any, histories: torch.Tensor) -> dict[str, Any]:
@@ -219,8 +227,9 @@ class GdnKernel(DeltaKernel, TritonGDNKernel):
     functions, kind = GDN, "gdn"
     defers_prefill_gates = True
 
-    def has_silu(self, layer: Any) -> bool:
-        return layer.activation in ("silu", "swish")
+    def check_activation(self, layer: Any) -> None:
+        if layer.activation not in ("silu", "swish"):
+            raise UnsupportedError(f"its convolution ends in {layer.activation}, and ours in SiLU.")
 
     def on_triton(self, method: str, *args: Any, **kwargs: Any) -> Any:
         if method == "extend" and args[3] is None:

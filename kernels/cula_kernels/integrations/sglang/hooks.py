@@ -80,7 +80,7 @@ def _rehearsed(
     if getattr(states, "intermediate_conv_window", None) is None:
         phases.discard("verify")
     if any(getattr(states, ring, None) is not None for ring in ("replayssm_d", "replayssm_rawv")):
-        phases -= _use_rings(kernel, backend, states, layer, phases)
+        phases -= _use_rings(kernel, backend, states, phases)
     served: list[str] = [phase for phase in ("prefill", "decode", "verify") if phase in phases]
     try:
         check_pool(states.temporal)
@@ -95,15 +95,15 @@ def _rehearsed(
     return served
 
 
-def _use_rings(kernel: Any, backend: Any, states: Any, layer: Any, phases: set[str]) -> set[str]:
+def _use_rings(kernel: Any, backend: Any, states: Any, phases: set[str]) -> set[str]:
     """Returns the phases that ReplaySSM keeps from us."""
     try:
         if not backend.state_pool.enable_linear_replayssm:
             raise UnsupportedError(
                 "with --enable-linear-replayssm-spec, SGLang commits all layers' drafts at once."
             )
-        if not (isinstance(kernel, DeltaKernel) and kernel.has_silu(layer)):
-            raise UnsupportedError("only the delta rules' fused step takes a journal there.")
+        if not isinstance(kernel, DeltaKernel):
+            raise UnsupportedError("with ReplaySSM, only KDA and Gated DeltaNet get our journal.")
         if "decode" in phases:
             kernel.replay = Replay(kernel.kind, states)
     except REFUSALS as error:
