@@ -106,7 +106,8 @@ def test_mistakes_are_named_and_nothing_is_written(device):
         decode(**call)
     before = cloned(call)
     for name, spoil, message in (
-        ("conv_weight", lambda x: None, "needs both conv_state and conv_weight"),
+        ("conv_weight", lambda x: None, "conv_state needs conv_weight"),
+        ("conv_state", lambda x: None, "needs both conv_state and conv_weight"),
         ("conv_weight", lambda x: x[:, None], "which of a Conv1d is weight[:, 0]"),
         ("conv_weight", lambda x: x[1:], "pass [C, W] = [1024, 4]"),
         ("conv_state", lambda x: x.mT, "with the channels last; pass conv_state.mT"),
@@ -116,7 +117,7 @@ def test_mistakes_are_named_and_nothing_is_written(device):
         ("output_gate", lambda x: x[:, 0], "pass [N, 1, HV, V] = [5, 1, 4, 128]"),
         ("norm_weight", lambda x: x[1:], "pass [V] = [128] or [HV * V] = [512]"),
         ("norm_eps", lambda x: None, "norm_eps is None"),
-        ("gate_activation", lambda x: "relu", "gate_activation is 'relu'; pass one of 'sigmoid', 'silu'"),
+        ("gate_activation", lambda x: "relu", "gate_activation is 'relu'; pass 'sigmoid', 'silu' or"),
     ):
         with pytest.raises(ArgumentError, match=re.escape(message)):
             decode(**call | {name: spoil(call[name])})
