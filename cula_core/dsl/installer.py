@@ -3,8 +3,11 @@
 import shlex
 import shutil
 import sys
+from importlib.machinery import PathFinder
 from importlib.metadata import PackageNotFoundError, distribution
-from importlib.util import find_spec
+
+# Past the import hooks: when setuptools' is asked for pip, it warns and unloads distutils.
+find_spec = PathFinder.find_spec
 
 
 def install(*words: str) -> str:

@@ -26,3 +26,12 @@ def test_a_command_uses_this_environments_installer(monkeypatch, recorded, modul
     monkeypatch.setattr(installer, "find_spec", lambda name: name in modules or None)
     monkeypatch.setattr(installer.shutil, "which", lambda _: on_path)
     assert shlex.split(installer.uninstall("a[b]")) == [*words, "a[b]"]
+
+
+def test_looking_for_pip_asks_no_import_hook(monkeypatch):
+    asked = []
+    hook = SimpleNamespace(find_spec=lambda name, *_: asked.append(name))
+    monkeypatch.setattr(sys, "meta_path", [hook, *sys.meta_path])
+    monkeypatch.delitem(sys.modules, "pip", raising=False)
+    assert installer.install("a").endswith(" a")
+    assert "pip" not in asked
