@@ -14,10 +14,9 @@ from cula_kernels.layer.runs import STEP, blocks_per_run, count_runs
 from cula_kernels.runtime.arguments import NUMERIC, Arguments
 from cula_kernels.runtime.launch import Tensors, copied, new_output
 from cula_kernels.runtime.prepared import InOrder, Run
-from cula_kernels.runtime.recurrent import aligning, numeric_of, picker
+from cula_kernels.runtime.recurrent import aligning, checkpoint_roles, numeric_of, picker
 
 _FILTER: Final = ("conv_weight", "conv_bias", "cu_seqlens", "conv_state")
-_SLOTS: Final = ("indices", "has_state", "checkpoint_offsets", "checkpoint_indices")
 _BLOCKS: Final = 4
 """About how many a multiprocessor holds at once."""
 
@@ -57,8 +56,7 @@ class ConvolutionCall:
         tensors, variant, self._convolving = arguments.tensors, convolving.variant, convolving
         self._is_pooled, self._has_final = "indices" in tensors and "conv_state" in tensors, has_final
         self._null_slot = arguments.integer("null_slot") if self._is_pooled else None
-        count = (2 if "checkpoint_states" in tensors else 4) * self._is_pooled
-        slots = _SLOTS[:count] + ("",) * (len(_SLOTS) - count)
+        slots = ("indices", "has_state", *checkpoint_roles(tensors)) if self._is_pooled else ("",) * 4
         final = variant.form.state_dtype if self._is_pooled else variant.dtype if has_final else None
         self._launch = convolving.card.launcher(
             ConvolutionKernel,

@@ -10,9 +10,7 @@ from cula_kernels.runtime.entry import Entry
 from cula_kernels.runtime.launch import Tensors
 from cula_kernels.runtime.operators import Interface
 from cula_kernels.runtime.prepared import InOrder, Run
-from cula_kernels.runtime.recurrent import numeric_of, picker, pool_form
-
-_PREFILL: Final = ("cu_seqlens", "has_state", "checkpoint_offsets", "checkpoint_indices")
+from cula_kernels.runtime.recurrent import checkpoint_roles, numeric_of, picker, pool_form
 
 
 def flush_journal(
@@ -37,8 +35,7 @@ class FlushCall:
 
     def __init__(self, arguments: Arguments) -> None:
         tensors, self._null_slot = arguments.tensors, arguments.integer("null_slot")
-        # A checkpoint in a tensor of its own has no journal to drop.
-        roles = (*_PREFILL[:2], "", "") if "checkpoint_states" in tensors else _PREFILL
+        roles = "cu_seqlens", "has_state", *checkpoint_roles(tensors)
         prefill = Prefill(*(numeric_of(tensors.get(role)) for role in roles))
         self._launch = arguments.card("state").launcher(
             FlushKernel, pool_form(arguments), NUMERIC[tensors["indices"].dtype], prefill

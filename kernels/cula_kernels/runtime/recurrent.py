@@ -19,6 +19,7 @@ from cula_kernels.runtime.prepared import InOrder
 
 TOKENS: Final = ("q", "k", "v", "g", "beta")
 PARAMETERS: Final = ("rates", "dt_bias")
+CHECKPOINTS: Final = ("checkpoint_offsets", "checkpoint_indices")
 
 
 def variant_of(arguments: Arguments, rule: TokenRule, aligned: bool) -> Variant:
@@ -82,6 +83,11 @@ def misaligned(tensors: Tensors) -> list[str]:
     roles = ("q", "k", "g", "dt_bias") if _has_channels(tensors.get("g")) else ("q", "k")
     flat = {role: x.flatten() if role in PARAMETERS else x for role, x in tensors.items() if role in roles}
     return [role for role, tensor in flat.items() if not is_aligned(tensor)]
+
+
+def checkpoint_roles(tensors: Tensors) -> tuple[str, str]:
+    """Of the checkpoints that go to the pool's slots. Any others concern neither a journal nor `conv_state`."""
+    return ("", "") if "checkpoint_states" in tensors else CHECKPOINTS
 
 
 def picker(

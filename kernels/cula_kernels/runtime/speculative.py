@@ -13,6 +13,7 @@ from cula_kernels.runtime.launch import Tensors, new_output
 from cula_kernels.runtime.operators import OUTPUT, Given, Interface, Result
 from cula_kernels.runtime.prepared import InOrder, Run
 from cula_kernels.runtime.recurrent import (
+    CHECKPOINTS,
     PARAMETERS,
     TOKENS,
     is_aligned,
@@ -25,7 +26,6 @@ from cula_kernels.runtime.recurrent import (
 from cula_kernels.speculative.commit import Choice, CommitKernel
 from cula_kernels.speculative.verify import VerifyKernel
 
-_CHECKPOINTS: Final = ("checkpoint_offsets", "checkpoint_indices")
 _DRAFT_COUNTS: Final = range(1, MAX_DRAFTS + 1)
 
 
@@ -163,9 +163,9 @@ class CommitCall:
         choice = Choice(tree, NUMERIC[tensors[tree].dtype]) if tree in tensors else None
         integers = NUMERIC[tensors["indices"].dtype], NUMERIC[tensors["counts"].dtype]
         shape = tuple(tensors["state"].shape[1:])
-        kept = tuple(numeric_of(tensors.get(role)) for role in _CHECKPOINTS)
+        kept = tuple(numeric_of(tensors.get(role)) for role in CHECKPOINTS)
         self._launch = card.launcher(CommitKernel, shape, pool_form(arguments), integers, choice, kept)
-        self._pick = picker(tensors, ("drafts", "state", "indices", "counts", tree, "journal", *_CHECKPOINTS))
+        self._pick = picker(tensors, ("drafts", "state", "indices", "counts", tree, "journal", *CHECKPOINTS))
 
     def fill(self, tensors: Tensors) -> Run:
         return self._run if tensors["drafts"].shape[0] else lambda _: None
