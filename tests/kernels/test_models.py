@@ -16,6 +16,8 @@ from tests.kernels.prefill_cases import relative_rms
 # fla, Triton and transformers warn on import.
 pytestmark = [pytest.mark.gpu, pytest.mark.filterwarnings("default")]
 
+AROUND_FLAS_TWO = {"causal_conv1d": (6, 0), "rms_norm_gated": (2, 0)}
+"""Each of the two layers of fla's model has three convolutions and a norm."""
 LOGIT_ERROR, GRADIENT_ERROR = 0.02, 0.04
 """The models compute in bf16, so two right kernels differ by this much."""
 
@@ -69,7 +71,8 @@ def test_a_training_step(name, autocast):
     with without_us():
         expected_logits, expected_gradients = step()
     logits, gradients = step()
-    assert cula_kernels.fla.calls() == {MODELS[name][1][0]: (2 if name == "fla-kda" else 1, 0)}
+    served = {"chunk_kda": (2, 0)} | AROUND_FLAS_TWO if name == "fla-kda" else {MODELS[name][1][0]: (1, 0)}
+    assert cula_kernels.fla.calls() == served
     assert relative_rms(logits, expected_logits.double()) < LOGIT_ERROR
     assert relative_rms(gradients, expected_gradients.double()) < GRADIENT_ERROR
 
@@ -85,6 +88,8 @@ def test_generation(name, prompt):
     )
     calls = cula_kernels.fla.calls(reset=True)
     assert sum(each.fla for each in calls.values()) == 0
+    if name == "fla-kda":  # after the prompt, its convolution is a step of fla's own
+        assert (calls.pop("causal_conv1d").ours, calls.pop("rms_norm_gated").ours) == (6, 2 * new)
     assert sum(each.ours for each in calls.values()) == new * (2 if name == "fla-kda" else 1)
     assert MODELS[name][1][1] in calls
     with without_us(), torch.no_grad():

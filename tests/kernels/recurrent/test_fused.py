@@ -117,7 +117,7 @@ def test_mistakes_are_named_and_nothing_is_written(device):
         ("output_gate", lambda x: x[:, 0], "pass [N, 1, HV, V] = [5, 1, 4, 128]"),
         ("norm_weight", lambda x: x[1:], "pass [V] = [128] or [HV * V] = [512]"),
         ("norm_eps", lambda x: None, "norm_eps is None"),
-        ("gate_activation", lambda x: "relu", "gate_activation is 'relu'; pass 'sigmoid', 'silu' or"),
+        ("gate_activation", lambda x: "relu", "gate_activation is 'relu'; pass 'sigmoid', 'silu' or 'swish'"),
     ):
         with pytest.raises(ArgumentError, match=re.escape(message)):
             decode(**call | {name: spoil(call[name])})
