@@ -16,8 +16,8 @@ from bench.serving import GATE, HEADS, SIZE, gdn_tokens, layer, pools, shuffled,
 
 pytestmark = [pytest.mark.gpu, pytest.mark.benchmark(timer=CLOCK), pytest.mark.filterwarnings("default")]
 
-CYCLE = 9
-"""Steps after which a journal is as it began, with one token a step or with four."""
+CYCLE = 36
+"""Decode folds a journal at every ninth step, and verify of four tokens at every fourth."""
 TARGETS_US = {
     ("gdn", "decode", 256, "float32"): 435,
     ("gdn", "decode", 256, "bfloat16"): 230,

@@ -12,7 +12,9 @@ _BY_CHANNEL: Final = {"kda": True, "gdn": False, "lightning": False}
 """Whether each recurrence's decay differs between channels."""
 
 
-def new_journal(kind: str, state: torch.Tensor, *, key_heads: int | None = None) -> torch.Tensor:
+def new_journal(
+    kind: str, state: torch.Tensor, *, key_heads: int | None = None, drafts: bool = True
+) -> torch.Tensor:
     """An empty journal for a pool: fp32 zeros, `[slots, n]`, on its device.
 
     Given as `journal`, it keeps each slot's latest updates, so that most steps only read the state. A slot's state is
@@ -22,6 +24,7 @@ def new_journal(kind: str, state: torch.Tensor, *, key_heads: int | None = None)
         kind: The recurrence: "kda", "gdn" or "lightning".
         state: The pool, `[slots, HV, V, K]`.
         key_heads: H, the heads of `q` and `k`. Value heads that share a key then keep it once. By default it is HV.
+        drafts: Whether verify will use it. One that serves only decode and prefill takes half the memory, or less.
 
     Raises:
         ArgumentError: For an unknown kind, or a shape that has no kernel.
@@ -36,5 +39,7 @@ def new_journal(kind: str, state: torch.Tensor, *, key_heads: int | None = None)
     key_heads = heads if key_heads is None else key_heads
     if not isinstance(key_heads, int) or key_heads < 1 or heads % key_heads:
         raise ArgumentError(f"new_journal: key_heads is {key_heads!r}; pass an int that divides HV = {heads}")
-    form = JournalForm(heads, value_size, key_size, heads // key_heads, by_channel)
+    form = JournalForm(
+        heads, value_size, key_size, heads // key_heads, by_channel, state.element_size() == 2, bool(drafts)
+    )
     return state.new_zeros((slots, form.size), dtype=torch.float32)

@@ -21,7 +21,8 @@ from cula_kernels.runtime.launch import OutputAndState, Tensors
 from cula_kernels.runtime.parallel import backflow_of
 from cula_kernels.runtime.prefill import PREFILL
 from cula_kernels.runtime.sequences import SEQUENCES, SequenceCall
-from cula_kernels.runtime.speculative import VERIFY
+from cula_kernels.runtime.speculative import VerifyEntry
+from cula_kernels.runtime.terms import Summing
 from cula_kernels.runtime.verify_states import VERIFY_STATES
 
 
@@ -292,7 +293,7 @@ def _prepare_sequences(arguments: Arguments) -> SequenceCall:
 
 @dataclass(frozen=True)
 class _Gradients:
-    """`gdn.backward` has the mathematics. torch adds up the tokens' terms for the gate's parameters."""
+    """`gdn.backward` has the mathematics. The gate's parameters get a term from each token."""
 
     call: ChunkedCall[GdnChunkRule]
 
@@ -314,11 +315,15 @@ class _Gradients:
         blocks = min(spans_of(Batch.of(tensors), SPAN_CHUNKS) * q.shape[2], max(self.call.card.processors, 1))
         kernels, spans = (GdnSweepKernel, GdnGradientKernel), Spans(SPAN_CHUNKS, SPAN_CHUNKS, blocks)
         launches = BothWaysLaunches(self.call, kernels, tensors, results, spans)
+        summing, heads = "gate_sums" in results and Summing(self.call.card, torch.float32), v.shape[2]
 
         def differentiate(tensors: Tensors) -> Tensors:
             found = launches.launch(tensors)
-            if "gate_sums" in found:
-                found |= {"dt_bias": found["g"].sum((0, 1)), "rates": found.pop("gate_sums").sum((0, 1))}
+            if summing:
+                found |= {
+                    "dt_bias": summing.of(found["g"], heads),
+                    "rates": summing.of(found.pop("gate_sums"), heads),
+                }
             return found
 
         return differentiate
@@ -336,5 +341,5 @@ _CHUNKS: Final = ChunkedEntry(
 _SEQUENCES: Final = Entry(fused_recurrent_gated_delta_rule, SEQUENCES, _prepare_sequences)
 _PREFILL: Final = Entry(gdn_prefill, PREFILL, _GDN.prefill)
 _DECODE: Final = Entry(gdn_decode, DECODE, _GDN.decode)
-_VERIFY: Final = Entry(gdn_verify, VERIFY, _GDN.verify)
+_VERIFY: Final = VerifyEntry(gdn_verify, _GDN.verify)
 _VERIFY_STATES: Final = Entry(gdn_verify_states, VERIFY_STATES, _GDN.verify_states)

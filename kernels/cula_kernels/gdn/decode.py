@@ -45,7 +45,7 @@ def fused() -> tuple[object, ...]:
 
 def journalled() -> tuple[object, ...]:
     """Decode on a bf16 pool that has a journal."""
-    journal = JournalForm(*EXAMPLE.state_shape, group=2, by_channel=False)
+    journal = JournalForm(*EXAMPLE.state_shape, group=2, by_channel=False, is_narrow=True, takes_drafts=True)
     return FusedDecodeKernel(
         replace(EXAMPLE, pool=PoolForm(BFloat16, journal=journal)), None, None
     ).as_target()

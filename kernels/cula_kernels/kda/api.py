@@ -23,7 +23,7 @@ from cula_kernels.runtime.launch import OutputAndState, Tensors
 from cula_kernels.runtime.parallel import backflow_of
 from cula_kernels.runtime.prefill import PREFILL, PrefillCall, check_prefill
 from cula_kernels.runtime.sequences import SEQUENCES, SequenceCall
-from cula_kernels.runtime.speculative import VERIFY, VerifyCall
+from cula_kernels.runtime.speculative import VerifyCall, VerifyEntry
 from cula_kernels.runtime.verify_states import VERIFY_STATES, VerifyStatesCall
 
 DELTA_DIFFERENTIATED: Final = ("q", "k", "v", "g", "beta", "initial_state", "A_log", "dt_bias")
@@ -328,9 +328,11 @@ def kda_verify(
         cu_seqlens: `[N + 1]`. With it the tokens are packed as `[1, tokens, ...]`, and a sequence has up to T.
         max_drafts: T for packed tokens. By default it is that of `drafts` or of `parents`, or else 16.
         parents: `[N, T]`: for each token the earlier one that it follows. Any other number makes it follow the state.
+        journal: The pool's. The drafts then wait in it, so no slot may come twice, and `drafts` is not written.
 
     Returns:
         The output, and the fp32 `drafts`, `[N, T, HV, V + 2 K]`, from which `commit_drafts` advances the states.
+        With a journal a new `drafts` is hollow: its last axis is 0.
     """
     if not use_gate_in_kernel:
         A_log = dt_bias = lower_bound = None
@@ -525,5 +527,5 @@ _CHUNKS: Final = ChunkedEntry(
 _SEQUENCES: Final = Entry(fused_recurrent_kda, SEQUENCES, KDA.sequences)
 _PREFILL: Final = Entry(kda_prefill, PREFILL, KDA.prefill)
 _DECODE: Final = Entry(kda_decode, DECODE, KDA.decode)
-_VERIFY: Final = Entry(kda_verify, VERIFY, KDA.verify)
+_VERIFY: Final = VerifyEntry(kda_verify, KDA.verify)
 _VERIFY_STATES: Final = Entry(kda_verify_states, VERIFY_STATES, KDA.verify_states)

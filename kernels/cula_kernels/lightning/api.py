@@ -19,7 +19,7 @@ from cula_kernels.runtime.entry import Entry
 from cula_kernels.runtime.launch import OutputAndState, Tensors
 from cula_kernels.runtime.prefill import PREFILL, PrefillCall, check_prefill
 from cula_kernels.runtime.sequences import SEQUENCES, SequenceCall
-from cula_kernels.runtime.speculative import VERIFY, VerifyCall
+from cula_kernels.runtime.speculative import VerifyCall, VerifyEntry
 from cula_kernels.runtime.verify_states import VERIFY_STATES, VerifyStatesCall
 
 _TENSORS: Final = {"g_gamma": Expected("HV", SINGLE, any_shape=True, role="rates")}
@@ -314,5 +314,5 @@ _SEQUENCES: Final = Entry(
 )
 _PREFILL: Final = Entry(lightning_prefill, PREFILL, _prepare_prefill)
 _DECODE: Final = Entry(lightning_decode, DECODE, _prepare_decode)
-_VERIFY: Final = Entry(lightning_verify, VERIFY, _prepare_verify)
+_VERIFY: Final = VerifyEntry(lightning_verify, _prepare_verify)
 _VERIFY_STATES: Final = Entry(lightning_verify_states, VERIFY_STATES, _prepare_verify_states)

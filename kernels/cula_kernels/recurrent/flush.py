@@ -10,10 +10,9 @@ from cula_kernels.device.bounds import is_live, packed_span
 from cula_kernels.device.fakes import strided
 from cula_kernels.device.flow import repeat, when
 from cula_kernels.device.jit import Bundle, JitFunction
-from cula_kernels.recurrent.entries import shared_bytes, slot_state
-from cula_kernels.recurrent.journal import Journal, move_cursor
-from cula_kernels.recurrent.share import Share, Sharing
-from cula_kernels.recurrent.transit import Transit
+from cula_kernels.recurrent.entries import shared_bytes, store_slot_state
+from cula_kernels.recurrent.journal import Journal, drop_journal
+from cula_kernels.recurrent.share import Share
 from cula_kernels.recurrent.variant import PoolForm
 
 
@@ -33,8 +32,7 @@ class FlushKernel(JitFunction):
     def __init__(self, form: PoolForm, index_dtype: type[Numeric], prefill: Prefill) -> None:
         assert form.journal is not None
         self.form, self.journal, self.index_dtype, self.prefill = form, form.journal, index_dtype, prefill
-        self.sharing = Sharing.dense(self.journal.key_size, self.journal.value_size)
-        self.transit = Transit(form, self.sharing, self.journal.key_size)
+        self.sharing = form.journal_sharing()
 
     def fake_arguments(self) -> tuple[object, ...]:
         batch, columns, prefill = cute.sym_int(), cute.sym_int(), self.prefill
@@ -68,7 +66,7 @@ class FlushKernel(JitFunction):
             (pool, journal, indices, tokens, null_slot), (bounds, has_state, offsets, kept_indices)
         ).launch(
             **self.sharing.launch_shape(indices.shape[0] * self.journal.value_heads),
-            smem=self.transit.shared_bytes() + shared_bytes(self.journal),
+            smem=shared_bytes(self.journal, self.sharing),
             stream=stream,
         )
 
@@ -92,18 +90,23 @@ class FlushKernel(JitFunction):
 
         def fold_in(journal: Journal) -> None:
             stored = pool[slot, head, None, None]
-            self.transit.store(share, stored, slot_state(journal, self.transit, share, stored))
+            store_slot_state(journal, share, journal.cursor.entries, stored, stored)
 
         def drop_for_checkpoint(column: Int32) -> None:
             offset, kept = (Int64(each[n, column]) for each in (prefill.offsets, prefill.kept_indices))
             is_kept = (offset >= 0) & (offset <= stop - start) & is_live(kept, pool, null_slot)
-            when(is_kept, lambda: move_cursor(rows[kept, None].iterator, head, Int32(0)))
+            when(is_kept, lambda: drop_journal(rows, kept, head))
 
         def empty() -> None:
             journal = Journal(self.journal, rows, slot, head)
-            when(goes_on & (journal.count > 0), lambda: fold_in(journal))
+            when(goes_on & (journal.cursor.entries > 0), lambda: fold_in(journal))
             ops.barrier_sync(0)
-            journal.move_to(Int32(0))
+            # A flush of its own keeps the drafts that await their commit.
+            emptied = journal.cursor._replace(entries=Int32(0))
+            if prefill.bounds is None:
+                when(cute.arch.thread_idx()[0] == 0, lambda: journal.move_to(emptied))
+            else:
+                drop_journal(rows, slot, head)
             if prefill.offsets is not None:
                 repeat(0, prefill.offsets.shape[1], 1, drop_for_checkpoint)
 

@@ -9,11 +9,9 @@ whose barrier parts the reads from the write. Where there can be no such cluster
 A step with a journal needs a block a head too, so it runs here even with neither convolution nor norm.
 """
 
-from collections.abc import Callable
 from functools import partial
 from typing import Any, Final
 
-import cutlass
 from cuda.bindings.driver import CUstream
 from cutlass import Float32, Int32, Int64, cute
 
@@ -21,26 +19,24 @@ import cula_core
 from cula_core import ops
 from cula_kernels.device.bounds import is_live
 from cula_kernels.device.fakes import Dtype, strided
-from cula_kernels.device.flow import branch, pick, repeat
+from cula_kernels.device.flow import branch, repeat
 from cula_kernels.device.jit import Bundle, JitFunction
 from cula_kernels.device.ptxas import issue_loads
 from cula_kernels.layer.definition import ConvolutionForm, NormForm
+from cula_kernels.recurrent.answers import LANES
 from cula_kernels.recurrent.decode import down_first_axis, fake_decode_arguments
-from cula_kernels.recurrent.entries import Entries, shared_bytes
+from cula_kernels.recurrent.entries import shared_bytes
 from cula_kernels.recurrent.journal import Journal
+from cula_kernels.recurrent.journalled import JournalledStep
 from cula_kernels.recurrent.layer import Block, Convolution, Norm, StepTensors
-from cula_kernels.recurrent.pool import Overlap, can_prefetch, prefetch_rows
-from cula_kernels.recurrent.share import Rows, Share, Sharing
+from cula_kernels.recurrent.lookahead import Lookahead
+from cula_kernels.recurrent.pool import Overlap
+from cula_kernels.recurrent.share import Share, Sharing, most_lanes
 from cula_kernels.recurrent.step import Prepared, Token, TokenTensors, read_out, take_token
 from cula_kernels.recurrent.transit import Transit
-from cula_kernels.recurrent.variant import Variant
+from cula_kernels.recurrent.variant import JournalForm, Variant
 
 _LARGEST_CLUSTER: Final = 8
-_AHEAD: Final = 132
-"""On a 16-bit pool a block waits longer than it reads, so it prefetches for the block that comes so many later.
-
-In fp32 those states would crowd L2.
-"""
 
 
 class FusedDecodeKernel(JitFunction):
@@ -55,11 +51,13 @@ class FusedDecodeKernel(JitFunction):
     ) -> None:
         """`flags` are the dtypes of `has_journal` and `flush`."""
         self.variant, self.convolution, self.norm, self.flags = variant, convolution, norm, flags
-        self.sharing = Sharing.dense(variant.key_size, variant.value_size)
+        pool = variant.pool
+        self.sharing = (
+            pool.journal_sharing() if pool.journal else Sharing.dense(variant.key_size, variant.value_size)
+        )
         self.transit = Transit(variant.pool, self.sharing, variant.key_size)
         self.group = variant.value_heads // variant.heads if convolution else 1
         """How many heads read one history."""
-        self.overlap = Overlap(variant.pool, self.sharing)
 
     def fake_arguments(self) -> tuple[object, ...]:
         variant, convolution, norm = self.variant, self.convolution, self.norm
@@ -126,7 +124,8 @@ class FusedDecodeKernel(JitFunction):
     def _launch_options(self, batch: Int32) -> dict[str, object]:
         options = self.sharing.launch_shape(batch * (self.variant.value_heads // self.turns()))
         cluster = {"cluster": (self.cluster(), 1, 1)} if self.cluster() > 1 else {}
-        size = self.transit.shared_bytes() + shared_bytes(self.variant.pool.journal)
+        journal = self.variant.pool.journal
+        size = shared_bytes(journal, self.sharing, LANES) if journal else self.transit.shared_bytes()
         return options | cluster | {"use_pdl": self._overlaps(), "smem": size}
 
     @cute.kernel
@@ -138,13 +137,9 @@ class FusedDecodeKernel(JitFunction):
         n, head, _ = self.sharing.locate(cute.arch.block_idx()[0] * turns, variant.state_shape)
         sizes = (2 * variant.key_size + variant.value_size, variant.value_size)
         convolved, outputs = (cute.arch.alloc_smem(Float32, size, alignment=16) for size in sizes)
-        if self._overlaps():
-            self.overlap.await_previous_kernel(tensors.pool, tensors.indices)
-        slot, ahead = Int64(tensors.indices[n]), None
-        if self._overlaps() and variant.pool.dtype is not Float32 and can_prefetch(variant.pool):
-            block = cutlass.min(cute.arch.block_idx()[0] + _AHEAD, cute.arch.grid_dim()[0] - 1)
-            later, later_head, _ = self.sharing.locate(block, variant.state_shape)
-            ahead = Int64(tensors.indices[later]), later_head
+        fraction = 0 if turns > 1 else 0.5 if variant.pool.journal else 0.25
+        ahead = Lookahead(variant.pool, self.sharing, tensors.pool, tensors.indices, fraction)
+        slot = Int64(tensors.indices[n])
 
         def take_turn(turn: Int32) -> None:
             self._step(inputs, tensors, (n, head + turn, slot), ahead, convolved, outputs)
@@ -156,20 +151,12 @@ class FusedDecodeKernel(JitFunction):
         else:
             take_turn(Int32(0))
 
-    def _prefetch(self, tensors: StepTensors, slot: Int64, head: Int32) -> Callable[[], None]:
-        """Ask L2 for a later block's state. The function that it gives asks for its journal's entries."""
-        prefetch_rows(tensors.pool, slot, head, 0, self.variant.value_size)
-        if (form := self.variant.pool.journal) is None:
-            return lambda: None
-        inside = pick(is_live(slot, tensors.pool, None), slot, 0)
-        return Journal(form, tensors.journal, inside, head, is_guess=True).prefetch
-
     def _step(
         self,
         inputs: TokenTensors,
         tensors: StepTensors,
         at: tuple[Int64, Int32, Int64],
-        ahead: tuple[Int64, Int32] | None,
+        ahead: Lookahead,
         convolved: cute.Pointer,
         outputs: cute.Pointer,
     ) -> None:
@@ -177,67 +164,58 @@ class FusedDecodeKernel(JitFunction):
         share = Share(self.sharing, Int32(0), aligned=variant.aligned)
         block = Block(variant, self.sharing.threads, self.group, self.cluster())
         convolution = self.convolution and Convolution(block, inputs, tensors, n, head)
+        channels, form = share, variant.pool.journal
+        if form:
+            channels = Share(Sharing(most_lanes(variant.key_size), 1, 1), Int32(0), aligned=variant.aligned)
+        loaded: Any = (
+            inputs.gates(channels, n, 0, head) if convolution else inputs.token(channels, n, 0, head, share)
+        )
+        if tensors.gate is not None:  # There are no registers to load it into yet.
+            gate = tensors.gate[n, 0, head, None]
+            ops.prefetch(gate.iterator + share.own_row * gate.stride[0])
+        transform = variant.rule.transform(channels, inputs, head)
+        issue_loads()
 
-        def load_token() -> Callable[[], tuple[Prepared, Float32]]:
-            """Start the loads. The function that it gives returns the token and its v, once it is convolved."""
-            loaded: Any = inputs.gates(share, n, 0, head) if convolution else inputs.token(share, n, 0, head)
-            if tensors.gate is not None:  # There are no registers to load it into yet.
-                gate = tensors.gate[n, 0, head, None]
-                ops.prefetch(gate.iterator + share.own_row * gate.stride[0])
-            transform = variant.rule.transform(share, inputs, head)
-            issue_loads()
+        def prepare() -> tuple[Prepared, Float32]:
+            """The token and its v, once it is convolved."""
+            token = Token(*convolution.read(channels, share, convolved), *loaded) if convolution else loaded
+            return transform(token), token.v
 
-            def prepare() -> tuple[Prepared, Float32]:
-                token = Token(*convolution.read(share, convolved), *loaded) if convolution else loaded
-                return transform(token), token.v
-
-            return prepare
-
-        # A state in fp32, a journal and a convolution leave no registers to load the token into yet.
-        is_crowded = convolution and variant.pool.journal and variant.pool.dtype is Float32
-        prepare: Callable[[], Any] = (lambda: load_token()()) if is_crowded else load_token()
-
-        def advance() -> None:
+        def rewrite() -> None:
             stored = tensors.pool[slot, head, None, None]
-            journal = variant.pool.journal and Journal(variant.pool.journal, tensors.journal, slot, head)
-            if journal and tensors.has_journal is not None:
-                journal.forget_unless(tensors.has_journal[n] != 0)
-            stays = True if tensors.flush is None else tensors.flush[n] == 0
             history = convolution.load_history(slot) if convolution else []
             fetched = self.transit.fetch(share, stored)
             issue_loads()
-            entries: Any = journal and Entries(journal, self.sharing.threads, self.transit.shared_bytes())
-            prefetch_entries: Any = self._prefetch(tensors, *ahead) if ahead else lambda: None
+            ahead.prefetch()
             if convolution:
                 convolution.run(slot, history, convolved)
+            token, v = prepare()
+            state = take_token(share, fetched(), token, v)
+            norm = load_norm()
+            self.transit.store(share, stored, state)
+            issue_loads()
+            finish(read_out(share, state, token.q, tensors.scale), norm)
 
-            def rewrite(token: tuple[Prepared, Float32], before: Rows) -> None:
-                state = take_token(share, before, *token)
-                norm = load_norm()
-                self.transit.store(share, stored, state)
-                issue_loads()
-                finish(read_out(share, state, token[0].q, tensors.scale), norm)
-
-            def append(journal: Journal) -> None:
-                token, v = prepare()
-                prefetch_entries()
-                norm = load_norm()
-                u, result = entries.take_token(share, fetched(), token, v)
-                journal.append(share, token, u)
-                finish(tensors.scale * result, norm)
-
-            def fold_in(journal: Journal) -> None:
-                """The token is loaded again, as there are no registers for it beside the entries."""
-                prefetch_entries()
-                state = entries.advance(share, fetched())
-                journal.move_to(Int32(0))
-                rewrite(load_token()(), state)
-
-            if journal:
-                has_room = journal.has_room(1) if stays is True else journal.has_room(1) & stays
-                branch(has_room, partial(append, journal), partial(fold_in, journal))
-            else:
-                rewrite(prepare(), fetched())
+        def append(form: JournalForm) -> None:
+            stored, journal = tensors.pool[slot, head, None, None], Journal(form, tensors.journal, slot, head)
+            if tensors.has_journal is not None:
+                journal.forget_unless(tensors.has_journal[n] != 0)
+            must_flush = False if tensors.flush is None else tensors.flush[n] != 0
+            history = convolution.load_history(slot) if convolution else []
+            fetched = share.fetch_state(stored)
+            ahead.guess_cursor(tensors.journal)
+            issue_loads()
+            step = JournalledStep(journal, share)
+            if convolution:
+                convolution.run(slot, history, convolved)
+            (token, v), norm = prepare(), load_norm()
+            step.settle(channels, token)
+            ahead.prefetch()
+            result = step.answer(token, v, fetched)
+            finish(tensors.scale * result, norm)
+            if not norm:
+                ops.barrier_sync(0)
+            step.keep(stored, fetched, must_flush)
 
         def load_norm() -> Norm | None:
             return Norm(self.norm, tensors, n, head) if self.norm else None
@@ -252,4 +230,8 @@ class FusedDecodeKernel(JitFunction):
                 share.store_own(o, result)
 
         live = is_live(slot, tensors.pool, tensors.null_slot)
-        branch(live, advance, lambda: share.store_own(tensors.out[n, 0, head, None], Float32(0)))
+        branch(
+            live,
+            partial(append, form) if form else rewrite,
+            lambda: share.store_own(tensors.out[n, 0, head, None], Float32(0)),
+        )

@@ -1,44 +1,60 @@
 """A slot's journal: its latest updates, kept beside its state so that the state is written only now and then.
 
-When more entries come than fit, a kernel stores the slot's state and empties the journal.
 A block takes a whole head, so each cursor has one owner. The heads of a slot fill and empty together.
+
+A narrow entry is in fp16. Its u and its key are each divided by a power of two that brings them into range, and its
+note has the product of the two. A decay by channel is kept as its logarithm, so a slow one loses nothing.
 """
 
-from functools import partial
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from functools import partial, reduce
+from typing import Any, Final, NamedTuple
 
 import cutlass
-from cutlass import Boolean, Float32, Int32, Int64, cute
+from cutlass import Boolean, Float16, Float32, Int32, Int64, cute
 
 from cula_core import ops
-from cula_kernels.device.bounds import clamped
-from cula_kernels.device.flow import pick, when
-from cula_kernels.device.math import QUAD, WARP, mod
-from cula_kernels.recurrent.share import Share
-from cula_kernels.recurrent.step import Prepared
-from cula_kernels.recurrent.variant import JournalForm
+from cula_kernels.device.flow import either, pick, when
+from cula_kernels.device.math import QUAD, WARP, Floats, mod, narrow
+from cula_kernels.recurrent.variant import JournalForm, Parts
+
+_INFINITY: Final = 0x7F800000
+_TOP_EXPONENT: Final = 127 + 14
+"""That of the largest number of a narrow vector, with fp32's bias."""
+
+
+class Cursor(NamedTuple):
+    """The four bytes of a head's word. Whatever they hold, `read` gives places within the journal."""
+
+    entries: Int32
+    """How many belong to the slot's state."""
+    start: Int32
+    """Where the latest drafts begin."""
+    drafts: Int32
+    """How many await their commit."""
+    bank: Int32
+    """Which of the arrays of keys is in use."""
+
+    @classmethod
+    def read(cls, word: Int32, form: JournalForm) -> "Cursor":
+        entries, start = (cutlass.min(word >> shift & 255, Int32(form.capacity)) for shift in (0, 8))
+        drafts = cutlass.min(word >> 16 & 255, form.capacity - start)
+        return cls(entries, start, drafts, word >> 24 & form.banks - 1)
+
+    def word(self) -> Int32:
+        return Int32(self.entries | self.start << 8 | self.drafts << 16 | self.bank << 24)
 
 
 class Update(NamedTuple):
     """Where the fp32 vectors of one token and head lie."""
 
-    u: cute.Tensor
-    k: cute.Tensor
-    decay: cute.Tensor
-
-    @classmethod
-    def at(cls, start: cute.Pointer, *parts: tuple[Any, int]) -> "Update":
-        """Each part is an offset and a size."""
-        return cls(*(cute.make_tensor(start + offset, cute.make_layout(size)) for offset, size in parts))
-
-
-def move_cursor(row: cute.Pointer, head: Int32, count: Int32) -> None:
-    """A barrier must part this from the block's reads of that cursor. Other blocks may guess from it at any time."""
-    when(cute.arch.thread_idx()[0] == 0, lambda: ops.st_global(row + head, (count,), sem="relaxed"))
+    u: Any
+    k: Any
+    decay: Any
 
 
 class Journal:
-    """One head's, as the threads of its block see it. Making it starts the load of the cursor.
+    """One head's, as the threads that own it see it. Making it starts the load of the cursor.
 
     Another block's is a *guess*, which serves only to `prefetch`.
     """
@@ -47,64 +63,97 @@ class Journal:
         self, form: JournalForm, rows: cute.Tensor, slot: Int64, head: Int32, *, is_guess: bool = False
     ) -> None:
         self.form, self._row, self._head = form, rows[slot, None].iterator, head
-        self._thread = cute.arch.thread_idx()[0]
         order: Any = {"sem": "relaxed"} if is_guess else {}
-        self._cursor = ops.ld_global(self._row + head, dtype=Int32, **order)[0]
+        self._word = ops.ld_global(self._row + head, dtype=Int32, **order)[0]
 
     @property
-    def count(self) -> Int32:
-        return clamped(self._cursor, 0, self.form.capacity)
+    def cursor(self) -> Cursor:
+        return Cursor.read(self._word, self.form)
 
     def forget_unless(self, counts: Boolean) -> None:
-        self._cursor = pick(counts, self._cursor, 0)
+        self._word = pick(counts, self._word, 0)
 
-    def has_room(self, entries: Any) -> Boolean:
-        return self.count + entries <= self.form.capacity
+    def move_to(self, cursor: Cursor) -> None:
+        """One thread calls it, after all have read the cursor."""
+        ops.st_global(self._row + self._head, (cursor.word(),), sem="relaxed")
+
+    def entry(self, j: Any, bank: Int32) -> Parts[cute.Pointer]:
+        form, head = self.form, self._head
+        arrays = Parts(head, head, head // form.group * form.banks + bank, head)
+        parts = zip(form.starts, arrays, form.words, strict=False)
+        return Parts(*(self._row + (start + (i * form.capacity + j) * size) for start, i, size in parts))
 
     def prefetch(self) -> None:
-        """One thread asks L2 for the entries."""
+        """The block's first thread asks L2 for the entries."""
+        count, bank = self.cursor.entries, self.cursor.bank
 
         def ask() -> None:
-            for vector in self.entry(0):
-                ops.cp_async_bulk_prefetch(vector.iterator, (4 * cute.size(vector) * self.count + 15) & -16)
+            for start, size in zip(self.entry(0, bank), self.form.words, strict=True):
+                if size:
+                    ops.cp_async_bulk_prefetch(start, (4 * size * count + 15) & -16)
 
-        when((self._thread == 0) & (self.count > 0), ask)
+        when((cute.arch.thread_idx()[0] == 0) & (count > 0), ask)
 
-    def append(self, share: Share, token: Prepared, u: Float32) -> None:
-        """Add a token that is in registers. `u` is that of the thread's own row."""
-        entry, group = self.entry(self.count), self._thread // share.sharing.lanes
-        share.store_own(entry.u, u)
-        when((group == 0) & self._keeps_keys(), lambda: share.store_channels(entry.k, token.k))
-        if self.form.by_channel:
-            when(group == 1, lambda: share.store_channels(entry.decay, token.decay))
-        else:
-            when(self._thread == 0, lambda: ops.st_global(entry.decay.iterator, token.decay[:1]))
-        self.move_to(self.count + 1)
+    def write(self, j: Int32, bank: Int32, update: Update) -> None:
+        """One warp makes entry j of vectors in shared memory."""
+        form, entry = self.form, self.entry(j, bank)
+        u, k = _quads(update.u, form.value_size), _quads(update.k, form.key_size)
+        decay = _quads(update.decay, form.key_size) if form.by_channel else []
+        scale = Float32(1)
+        if form.is_narrow:
+            (u, of_u), (k, of_k) = _in_range(u), _in_range(k)
+            decay, scale = [tuple(ops.lg2(x, ftz=True) for x in quad) for quad in decay], of_u * of_k
+        note = scale, *ops.ld_shared(update.decay, dtype=Float32)
+        when(_lane() == 0, partial(ops.st_global, entry.note, note))
+        for start, size, quads, wanted in zip(
+            entry[1:], form.words[1:], (u, k, decay), self._owns()[1:], strict=True
+        ):
+            for i, quad in enumerate(quads):
+                words = narrow(quad, Float16) if form.is_narrow else quad
+                place = len(words) * (WARP * i + _lane())
+                when((place < size) & wanted, partial(ops.st_global, start + place, words))
 
-    def copy_in(self, index: Int32, update: Update) -> None:
-        """One warp writes the entry that lies `index` past the cursor."""
-        entry, lane, copies = self.entry(self.count + index), mod(self._thread, WARP), []
-        for source, target, wanted in zip(update, entry, (True, self._keeps_keys(), True), strict=True):
-            size = cute.size(target)
-            width: Any = min(size, QUAD)
-            for first in range(0, size, QUAD * WARP):
-                place = first + width * lane
-                piece = ops.ld_global(source.iterator + cutlass.min(place, size - width), num=width)
-                copies.append(((place < size) & wanted, target.iterator + place, piece))
-        for wanted, address, piece in copies:
-            when(wanted, partial(ops.st_global, address, piece))
-
-    def move_to(self, count: Int32) -> None:
-        move_cursor(self._row, self._head, count)
-
-    def _keeps_keys(self) -> Boolean:
-        """The first of the heads that share a key writes it."""
-        return mod(self._head, self.form.group) == 0
-
-    def entry(self, j: Any) -> Update:
-        form = self.form
-        heads = self._head, self._head // form.group, self._head
-        parts = zip(form.starts, heads, form.widths, strict=False)
-        return Update.at(
-            self._row, *((start + (head * form.capacity + j) * size, size) for start, head, size in parts)
+    def move(self, source: Int32, target: Int32) -> None:
+        """One warp copies an entry. A lane takes the same words of every entry."""
+        bank, copies = self.cursor.bank, []
+        parts = zip(
+            self.entry(source, bank), self.entry(target, bank), self.form.words, self._owns(), strict=True
         )
+        zeros = (Int32(0),) * 2
+        for old, new, size, is_own in parts:
+            for place in (first + 2 * _lane() for first in range(0, size, 2 * WARP)):
+                wanted, load = (place < size) & is_own, partial(ops.ld_global, old + place, num=2)
+                copies.append((wanted, new + place, either(wanted, load, lambda: zeros, zeros)))
+        for wanted, address, words in copies:
+            when(wanted, partial(ops.st_global, address, words))
+
+    def _owns(self) -> Parts[Any]:
+        """The first of the heads that share a key writes it."""
+        return Parts(True, True, mod(self._head, self.form.group) == 0, True)
+
+
+def drop_journal(rows: cute.Tensor, slot: Int64, head: Int32) -> None:
+    """The block's first thread empties it, after all have read its cursor."""
+    cursor = rows[slot, None].iterator + head
+    when(cute.arch.thread_idx()[0] == 0, lambda: ops.st_global(cursor, (Int32(0),), sem="relaxed"))
+
+
+def _lane() -> Int32:
+    return mod(cute.arch.thread_idx()[0], WARP)
+
+
+def _quads(vector: cute.Pointer, size: int) -> list[Floats]:
+    """A lane that has no quad left reads the last one again."""
+    places = (
+        cutlass.min(first + QUAD * _lane(), Int32(size - QUAD)) for first in range(0, size, QUAD * WARP)
+    )
+    return [tuple(ops.ld_shared(vector + place, num=QUAD, dtype=Float32)) for place in places]
+
+
+def _in_range(quads: Sequence[Floats]) -> tuple[list[Floats], Float32]:
+    """A warp's vector over a power of two that suits its finite numbers, and that power."""
+    exponents = (ops.bitcast(x, Int32) & _INFINITY for quad in quads for x in quad)
+    largest = reduce(cutlass.max, (pick(each == _INFINITY, Int32(0), each) for each in exponents))
+    excess = cutlass.max(ops.redux(largest, op="max"), Int32(15 << 23)) - (_TOP_EXPONENT << 23)
+    factor, power = (ops.bitcast((127 << 23) + each, Float32) for each in (-excess, excess))
+    return [tuple(x * factor for x in quad) for quad in quads], power

@@ -118,11 +118,11 @@ class Convolution:
             is_written = (each.place < self._size) & (each.in_v | self._is_last)
             when(is_written, partial(_store_latest, self._tensors.conv_state[slot, each.index, None], window))
 
-    def read(self, share: Share, convolved: cute.Pointer) -> tuple[Any, ...]:
-        """Those, as `share` deals them out."""
+    def read(self, channels: Share, rows: Share, convolved: cute.Pointer) -> tuple[Any, ...]:
+        """Those, as the two deal them out."""
         key_size = self._block.variant.key_size
-        q, k = (share.read_channels(convolved + start, key_size) for start in (0, key_size))
-        return q, k, *ops.ld_shared(convolved + 2 * key_size + share.own_row, dtype=Float32)
+        q, k = (channels.read_channels(convolved + start, key_size) for start in (0, key_size))
+        return q, k, *ops.ld_shared(convolved + 2 * key_size + rows.own_row, dtype=Float32)
 
 
 def _load_input(vectors: tuple[cute.Tensor, ...], channel: _Channel) -> Float32:

@@ -42,21 +42,27 @@ class Overlap:
     """About how many blocks an H100 holds at once."""
     leaders: int = 0
     """How many of the first blocks also prefetch for the block one wave later."""
+    early: int = 0
+    """If not 0, only so many of the first blocks prefetch for themselves. The others never have to wait."""
 
     @staticmethod
     def is_possible() -> bool:
         return cula_core.supports("griddepcontrol")
 
-    def await_previous_kernel(self, pool: cute.Tensor, indices: cute.Tensor) -> None:
+    @staticmethod
+    def take_turn() -> None:
         """Wait until the previous kernel's writes are visible, then let the next kernel's blocks start.
 
         In that order no kernel overlaps any but its neighbour.
         """
-        block, thread = cute.arch.block_idx()[0], cute.arch.thread_idx()[0]
-        if can_prefetch(self.form):
-            self._prefetch(pool, indices, block)
         ops.griddepcontrol("wait")
         ops.griddepcontrol("launch_dependents")
+
+    def await_previous_kernel(self, pool: cute.Tensor, indices: cute.Tensor) -> None:
+        block, thread = cute.arch.block_idx()[0], cute.arch.thread_idx()[0]
+        if can_prefetch(self.form):
+            when(not self.early or block < self.early, lambda: self._prefetch(pool, indices, block))
+        self.take_turn()
         if can_prefetch(self.form) and self.leaders:
             # The first wave finds its rows in L2 already, so DRAM would idle until the second wave starts.
             leads = (thread == 0) & (block < self.leaders) & (block + self.wave < cute.arch.grid_dim()[0])

@@ -9,11 +9,12 @@ barrier. Along K the group's lanes interleave in quads of four channels, and one
 A sum over K adds the quads in one order however they are dealt out, so every layout gives the same bits.
 """
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from copy import copy
+from dataclasses import dataclass, replace
 from functools import reduce
 from operator import add
-from typing import Any
+from typing import Any, NamedTuple
 
 from cutlass import Boolean, Float32, Int32, Int64, Numeric, cute
 
@@ -48,6 +49,8 @@ class Sharing:
     rows: int
     """State rows that a group holds: a power of two, at most `lanes`."""
     block_rows: int
+    run: int = QUAD
+    """Neighbouring channels of a lane. Two quads make a wider access, and sums whose last bits differ."""
 
     @classmethod
     def light(cls, key_size: int, block_rows: int) -> "Sharing":
@@ -78,6 +81,43 @@ class Sharing:
         return Int64(block // per_state), row // size, mod(row, size)
 
 
+class Fetched(NamedTuple):
+    """The registers into which a thread's rows are loading. Its methods wait for them, and widen them."""
+
+    words: Sequence[Any]
+    dtype: type[Numeric]
+    shape: tuple[int, int]
+    strides: tuple[int, int]
+    first_row: int = 0
+
+    @classmethod
+    def of(cls, rows: Rows) -> "Fetched":
+        return cls([x for row in rows for x in row], Float32, (len(rows), len(rows[0])), (len(rows[0]), 1))
+
+    def rows(self) -> Rows:
+        return self._channels(range(self.shape[1]))
+
+    def quads(self) -> Iterator[Rows]:
+        """Each is widened as it is wanted, since the registers may not hold them all."""
+        return (self._channels(range(first, first + QUAD)) for first in range(0, self.shape[1], QUAD))
+
+    def in_pairs(self) -> Iterator["Fetched"]:
+        """The same rows, two at a time. They are widened anew, so no wider copy stays in registers until then."""
+        words = ops.reg_fence(tuple(self.words))
+        for first in range(0, self.shape[0], 2):
+            yield self._replace(words=words, shape=(2, self.shape[1]), first_row=first)
+
+    def _channels(self, channels: range) -> Rows:
+        down, across = self.strides
+        places = [
+            (self.first_row + row) * down + c * across for row in range(self.shape[0]) for c in channels
+        ]
+        if self.dtype is Float32:
+            return pieces_of([self.words[i] for i in places], len(channels))
+        pairs = {i: widen([self.words[i]], self.dtype) for i in sorted({i // 2 for i in places})}
+        return pieces_of([pairs[i // 2][i % 2] for i in places], len(channels))
+
+
 class Share:
     """The calling thread's part of one head's state. The block's rows begin at `first_row`.
 
@@ -91,35 +131,44 @@ class Share:
         self.lane, self.block_row = mod(thread, sharing.lanes), first_row
         self.first_row = first_row + thread // sharing.lanes * sharing.rows
         """Of the group."""
+        self.first_channel = sharing.run * self.lane
         self._lanes_per_row = sharing.lanes // sharing.rows
         self.own_row = self.first_row + self.lane // self._lanes_per_row
 
     def rows(self) -> list[Int32]:
         return [self.first_row + i for i in range(self.sharing.rows)]
 
+    def in_pairs(self) -> Iterator["Share"]:
+        """The same rows, two at a time. These have no `own_row`."""
+        for first in range(0, self.sharing.rows, 2):
+            pair = copy(self)
+            pair.sharing, pair.first_row = replace(self.sharing, rows=2), self.first_row + first
+            yield pair
+
     def load_channels(self, vector: cute.Tensor) -> Channels:
         """This lane's channels of a vector of length K."""
-        starts = self._quad_offsets(cute.size(vector))
+        starts = self.quad_offsets(cute.size(vector))
         if not self._aligned:
             return tuple(
-                vector[QUAD * self.lane + start + i].to(Float32) for start in starts for i in range(QUAD)
+                vector[self.first_channel + start + i].to(Float32) for start in starts for i in range(QUAD)
             )
-        return _widened(_fetch(vector.iterator + QUAD * self.lane, starts, QUAD), vector)
+        return _widened(_fetch(vector.iterator + self.first_channel, starts, QUAD), vector)
 
     def store_channels(self, vector: cute.Tensor, channels: Channels) -> None:
         """The vector is aligned, as is that of `load_per_row`."""
-        _store(vector.iterator + QUAD * self.lane, self._quad_offsets(cute.size(vector)), channels)
+        _store(vector.iterator + self.first_channel, self.quad_offsets(cute.size(vector)), channels)
 
     def read_channels(self, vector: cute.Pointer, size: int) -> Channels:
         """This lane's channels of an fp32 vector in shared memory."""
-        first = vector + QUAD * self.lane
-        quads = [ops.ld_shared(first + start, num=QUAD, dtype=Float32) for start in self._quad_offsets(size)]
+        first = vector + self.first_channel
+        quads = [ops.ld_shared(first + start, num=QUAD, dtype=Float32) for start in self.quad_offsets(size)]
         return tuple(x for quad in quads for x in quad)
 
     def write_channels(self, vector: cute.Pointer, channels: Channels) -> None:
-        first = vector + QUAD * self.lane
-        for i, quad in enumerate(pieces_of(channels, QUAD)):
-            ops.st_shared(first + QUAD * self.sharing.lanes * i, quad)
+        first = vector + self.first_channel
+        starts = self.quad_offsets(len(channels) * self.sharing.lanes)
+        for start, quad in zip(starts, pieces_of(channels, QUAD), strict=True):
+            ops.st_shared(first + start, quad)
 
     def load_per_row(self, vector: cute.Tensor) -> PerRow:
         """The entries of an fp32 vector of length V that belong to this group's rows."""
@@ -133,18 +182,15 @@ class Share:
         first = vector + self.first_row
         return tuple(x for start in starts for x in ops.ld_shared(first + start, num=num, dtype=Float32))
 
-    def fetch_state(self, state: cute.Tensor) -> Callable[[], Rows]:
-        """Start loading this thread's part of a state. The function that it gives waits for it, and widens it."""
-        key_size = state.shape[1]
+    def fetch_state(self, state: cute.Tensor) -> "Fetched":
+        """Start loading this thread's part of a state."""
+        key_size, rows = state.shape[1], self.sharing.rows
+        shape = rows, key_size // self.sharing.lanes
         if (accesses := self._accesses(state)) is None:
-            rows = tuple(
-                tuple(state[row, c].to(Float32) for c in self._channels(key_size)) for row in self.rows()
-            )
-            return lambda: rows
-        words = _fetch(*accesses)
-        if _is_unit(state.stride[1]):
-            return lambda: pieces_of(_widened(words, state), key_size // self.sharing.lanes)
-        return lambda: tuple(zip(*pieces_of(_widened(words, state), self.sharing.rows), strict=True))
+            values = [state[row, c].to(Float32) for row in self.rows() for c in self._channels(key_size)]
+            return Fetched(values, Float32, shape, (shape[1], 1))
+        strides = (shape[1], 1) if _is_unit(state.stride[1]) else (1, rows)
+        return Fetched(_fetch(*accesses), state.element_type, shape, strides)
 
     def store_state(self, state: cute.Tensor, rows: Rows) -> None:
         if (accesses := self._accesses(state)) is None:
@@ -178,32 +224,38 @@ class Share:
         width = min(self.sharing.rows, 128 // dtype.width)
         return range(0, self.sharing.rows, width), width
 
+    def quad_offsets(self, size: int) -> list[int]:
+        """This lane's quads, counted from its first channel."""
+        run = self.sharing.run
+        return [start + i for start in range(0, size, run * self.sharing.lanes) for i in range(0, run, QUAD)]
+
     def channel_offsets(self, size: int) -> list[int]:
         """This lane's channels, counted from its first."""
-        return [start + i for start in self._quad_offsets(size) for i in range(QUAD)]
+        return [start + i for start in self.quad_offsets(size) for i in range(QUAD)]
 
     def _sum_over(self, lanes: int, total: Float32) -> Float32:
         while lanes := lanes // 2:
             total += ops.shfl(total, lanes, mode="bfly")
         return total
 
-    def _quad_offsets(self, size: int) -> range:
-        return range(0, size, QUAD * self.sharing.lanes)
-
     def _channels(self, size: int) -> list[Int32]:
-        return [QUAD * self.lane + offset for offset in self.channel_offsets(size)]
+        return [self.first_channel + offset for offset in self.channel_offsets(size)]
 
     def _accesses(self, state: cute.Tensor) -> tuple[cute.Pointer, list[int], int] | None:
         """This thread's first element, and the offset and width of each access. None if the state is not packed."""
         value_size, key_size = state.shape
         if _is_unit(state.stride[1]):
-            quads = self._quad_offsets(key_size)
-            offsets = [row * key_size + start for row in range(self.sharing.rows) for start in quads]
-            return state.iterator + (self.first_row * key_size + QUAD * self.lane), offsets, QUAD
+            runs = range(0, key_size, self.sharing.run * self.sharing.lanes)
+            offsets = [row * key_size + start for row in range(self.sharing.rows) for start in runs]
+            return (
+                state.iterator + (self.first_row * key_size + self.first_channel),
+                offsets,
+                self.sharing.run,
+            )
         if _is_unit(state.stride[0]):
             starts, width = self.row_runs(state.element_type)
             offsets = [c * value_size + row for c in self.channel_offsets(key_size) for row in starts]
-            return state.iterator + (QUAD * self.lane * value_size + self.first_row), offsets, width
+            return state.iterator + (self.first_channel * value_size + self.first_row), offsets, width
         return None
 
 

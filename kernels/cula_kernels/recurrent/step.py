@@ -56,12 +56,13 @@ class TokenTensors(NamedTuple):
     constant: Float32
     """A number that the call passes to its rule."""
 
-    def token(self, share: Share, batch: Any, t: Any, head: Int32) -> Token:
+    def token(self, share: Share, batch: Any, t: Any, head: Int32, rows: Share | None = None) -> Token:
+        """`rows` says which row is the thread's own, if `share` does not."""
         key_head = head // (self.v.shape[2] // self.q.shape[2])
         return Token(
             share.load_channels(self.q[batch, t, key_head, None]),
             share.load_channels(self.k[batch, t, key_head, None]),
-            self.v[batch, t, head, share.own_row].to(Float32),
+            self.v[batch, t, head, (rows or share).own_row].to(Float32),
             *self.gates(share, batch, t, head),
         )
 

@@ -38,7 +38,7 @@ class Transit:
     def fetch(self, share: Share, state: cute.Tensor) -> Callable[[], Rows]:
         """As `Share.fetch_state`."""
         if not self.shared_bytes():
-            return share.fetch_state(state)
+            return share.fetch_state(state).rows
         for in_tile, in_memory in self._lines(share, state):
             ops.cp_async(in_tile, in_memory, cop="cg")
         ops.cp_async_commit_group()

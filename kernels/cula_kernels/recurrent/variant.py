@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 from itertools import accumulate
-from typing import ClassVar, Final, Literal
+from typing import Final, Generic, Literal, NamedTuple, TypeVar
 
 from cutlass import Float32, Int64, Numeric, cute
 
@@ -12,14 +12,25 @@ from cula_kernels.recurrent.step import TokenRule
 
 MAX_DRAFTS: Final = 16
 """The most tokens that a sequence brings to one call on a pool, but for prefill."""
+DECODE_ENTRIES: Final = 8
+"""The most that decode lets a journal hold. With fewer it writes the state more often, and with more it reads more."""
+
+
+Part = TypeVar("Part")
+
+
+class Parts(NamedTuple, Generic[Part]):
+    """Something of each part of a journal's entry. Its note is two fp32: its scale, and its first channel's decay."""
+
+    note: Part
+    u: Part
+    k: Part
+    decay: Part
 
 
 @dataclass(frozen=True)
 class JournalForm:
-    """A slot's row of a journal, in 4-byte words: each value head's count of entries, and then three fp32 arrays.
-
-    They hold u, k and the decay, each as `[heads, capacity, width]`.
-    """
+    """A slot's row of a journal, in 4-byte words: a cursor for each value head, and `[heads, capacity, n]` a part."""
 
     value_heads: int
     value_size: int
@@ -28,31 +39,47 @@ class JournalForm:
     """How many value heads share a key."""
     by_channel: bool
     """Whether a decay has K numbers, and not one."""
-    capacity: ClassVar = 8
-    """With fewer entries the state is written more often, and with more each step has more to read."""
+    is_narrow: bool
+    """Whether the vectors are in 16 bits."""
+    takes_drafts: bool
+
+    @property
+    def capacity(self) -> int:
+        return MAX_DRAFTS if self.takes_drafts else DECODE_ENTRIES
+
+    @property
+    def banks(self) -> int:
+        """Verify may empty a journal and write drafts into it while other heads still read their shared keys."""
+        return 2 if self.takes_drafts and self.group > 1 else 1
 
     @property
     def state_shape(self) -> tuple[int, int, int]:
         return self.value_heads, self.value_size, self.key_size
 
     @property
-    def widths(self) -> tuple[int, int, int]:
-        return self.value_size, self.key_size, self.key_size if self.by_channel else 1
+    def words(self) -> Parts[int]:
+        sizes = self.value_size, self.key_size, self.key_size * self.by_channel
+        return Parts(2, *(size // (2 if self.is_narrow else 1) for size in sizes))
 
     @property
     def starts(self) -> list[int]:
-        """Of the three arrays, and the end of the last."""
-        heads = self.value_heads, self.value_heads // self.group, self.value_heads
-        sizes = (count * self.capacity * width for count, width in zip(heads, self.widths, strict=True))
-        return list(accumulate(sizes, initial=_whole_lines(self.value_heads)))
+        """Of the arrays, and the end of the last."""
+        own = self.value_heads
+        heads = Parts(own, own, own // self.group * self.banks, own)
+        sizes = (
+            _rounded(count * self.capacity * size) for count, size in zip(heads, self.words, strict=True)
+        )
+        return list(accumulate(sizes, initial=_rounded(own)))
 
     @property
     def size(self) -> int:
-        return _whole_lines(self.starts[-1])
+        """The last few words are spare, so that no two forms of one pool have the same size."""
+        flags = self.banks == self.group == 2, self.by_channel, self.is_narrow, self.takes_drafts
+        return _rounded(self.starts[-1], 256) + sum(16 * flag << i for i, flag in enumerate(flags))
 
 
-def _whole_lines(words: int) -> int:
-    return -(-words // 32) * 32
+def _rounded(words: int, multiple: int = 32) -> int:
+    return -(-words // multiple) * multiple
 
 
 @dataclass(frozen=True)
@@ -69,6 +96,12 @@ class PoolForm:
     def sharing(self, key_size: int) -> Sharing:
         """For a state that passes through once, in blocks of 64 rows."""
         return (Sharing.light if self.dtype is Float32 else Sharing.dense)(key_size, 64)
+
+    def journal_sharing(self) -> Sharing:
+        """For the tensor cores, with a block a head. In 16 bits a thread has twice the rows, and more blocks fit."""
+        assert self.journal is not None
+        size, is_narrow = self.journal.value_size, self.dtype is not Float32
+        return Sharing(4, 4 if is_narrow and size > 64 else 2, size, run=8 if is_narrow else 4)
 
     def fake(self, state_shape: tuple[int, int, int], *axes: Size) -> cute.Tensor:
         """`axes` lie between the slots and the heads."""

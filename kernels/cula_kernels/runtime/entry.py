@@ -54,8 +54,9 @@ class Entry(Generic[Returned]):
         function: Callable[..., Returned] | tuple[str, Parameters],
         interface: Interface,
         prepare: Callable[[Arguments], KernelCall],
+        suffix: str = "",
     ) -> None:
-        """`function` may be only a name and parameters."""
+        """`function` may be only a name and parameters. A `suffix` names a second operator of one function."""
         if callable(function):
             function = function.__name__, parameters_of(function)
         (self.name, self.parameters), self.interface, self._prepare = function, interface, prepare
@@ -63,7 +64,7 @@ class Entry(Generic[Returned]):
         self.tensor_places = [i for i, each in enumerate(self.parameters.values()) if _takes_tensor(each)]
         others = [i for i in range(len(self.names)) if i not in self.tensor_places]
         self._settings = itemgetter(*others) if others else lambda _: ()
-        self.operator = Operator(self.name, self.parameters, interface, self.run)
+        self.operator = Operator(self.name + suffix, self.parameters, interface, self.run)
 
     def call(self, *values: Any) -> Returned:
         if self.interface.autocasts and torch.is_autocast_enabled("cuda"):

@@ -60,7 +60,8 @@ def _journal_form(arguments: Arguments) -> JournalForm:
     tensors, sizes = arguments.tensors, arguments.sizes
     journal, heads = tensors["journal"], sizes["HV"]
     groups = [group for group in range(1, heads + 1) if heads % group == 0]
-    forms = (JournalForm(heads, sizes["V"], sizes["K"], *each) for each in product(groups, (False, True)))
+    kinds = product(groups, (False, True), (False, True), (False, True))
+    forms = (JournalForm(heads, sizes["V"], sizes["K"], *each) for each in kinds)
     if (form := next((each for each in forms if each.size == sizes["n"]), None)) is None:
         arguments.refuse(
             f"journal has rows of {sizes['n']}, which fit no journal of this pool; use new_journal"
@@ -73,6 +74,8 @@ def _journal_form(arguments: Arguments) -> JournalForm:
         arguments.refuse(
             f"journal keeps {heads // form.group} heads of keys, but k has {sizes['H']}; make it with that key_heads"
         )
+    if "drafts" in arguments.given and not form.takes_drafts:
+        arguments.refuse("journal has no room for drafts; make it without drafts=False")
     if not is_aligned(journal):
         arguments.refuse("the rows of journal are not contiguous and 16-byte aligned; slice only its slots")
     return form

@@ -1,5 +1,6 @@
 """The calls of speculative decoding: each recurrence's verify function, and `commit_drafts`, which serves them all."""
 
+from collections.abc import Callable
 from functools import partial
 from typing import Any, Final
 
@@ -23,7 +24,9 @@ from cula_kernels.runtime.recurrent import (
     pool_form,
     variant_of,
 )
-from cula_kernels.speculative.commit import Choice, CommitKernel
+from cula_kernels.speculative.accepted import Choice
+from cula_kernels.speculative.commit import CommitKernel
+from cula_kernels.speculative.journal_commit import JournalCommitKernel
 from cula_kernels.speculative.verify import VerifyKernel
 
 _DRAFT_COUNTS: Final = range(1, MAX_DRAFTS + 1)
@@ -38,14 +41,27 @@ def _drafts_shape(given: Given, most: int | None) -> tuple[int, ...]:
         ]
         batch = given["cu_seqlens"].shape[0] - 1
         length = most if most is not None else lengths[0] if lengths else MAX_DRAFTS
-    return batch, length, heads, values + 2 * given["q"].shape[3]
+    return batch, length, heads, 0 if given.get("journal") is not None else values + 2 * given["q"].shape[3]
 
 
 def _new_drafts(given: Given) -> torch.Tensor:
     return given["v"].new_empty(_drafts_shape(given, given["max_drafts"]), dtype=torch.float32)
 
 
-VERIFY: Final = Interface((OUTPUT, Result(_new_drafts, buffer="drafts")), written=("out", "drafts"))
+class VerifyEntry:
+    """With a journal verify writes the pool too, so to torch it is another operator. `journal` is the last argument."""
+
+    def __init__(self, function: Callable[..., Any], prepare: Callable[[Arguments], "VerifyCall"]) -> None:
+        plain = Interface((OUTPUT, Result(_new_drafts, buffer="drafts")), written=("out", "drafts"))
+        journalled = plain._replace(written=(*plain.written, "state", "journal"))
+        self._plain = Entry(function, plain, prepare)
+        self._journalled = Entry(function, journalled, prepare, suffix="_into_journal")
+
+    def call(self, *values: Any) -> tuple[torch.Tensor, torch.Tensor]:
+        results: tuple[torch.Tensor, torch.Tensor] = (
+            self._plain if values[-1] is None else self._journalled
+        ).call(*values)
+        return results
 
 
 def measure_drafts(arguments: Arguments, room: int, source: str) -> None:
@@ -75,6 +91,7 @@ class VerifyCall:
         self._most = arguments.integer("max_drafts")
         arguments.measure_tokens("N, T")
         measure_drafts(arguments, _drafts_shape(tensors, self._most)[1], "max_drafts, drafts or parents")
+        _expect_drafts(arguments)
         arguments.check_shapes()
         self._numbers, self._null_slot = (arguments.scale(), constant), arguments.integer("null_slot")
         card, variant = arguments.card("state"), variant_of(arguments, rule, not misaligned(tensors))
@@ -101,7 +118,8 @@ class VerifyCall:
             o.detach().zero_()
             drafts.detach().zero_()[..., -self._keys :] = 1
         else:
-            self._launch(*inputs, o, drafts, *self._numbers, bounds, parents, self._null_slot, journal)
+            room = drafts if journal is None else shape[1]
+            self._launch(*inputs, o, room, *self._numbers, bounds, parents, self._null_slot, journal)
         return o, drafts
 
 
@@ -130,7 +148,7 @@ def commit_drafts(
         parents: `[N, T]`, for trees, in place of `path`: what verify was given. Token `counts - 1` is then accepted,
             with all that it follows.
         null_slot: One more index that means padding.
-        journal: The pool's, if verify was given it.
+        journal: The pool's, if verify was given it. The drafts are then those of each slot's latest verify.
         checkpoint_offsets: `[N, C]`. The state after that many of the accepted tokens is also kept. An offset that is
             negative, or above their number, keeps nothing.
         checkpoint_indices: `[N, C]`: the slots for those states. A padding index keeps nothing.
@@ -164,15 +182,20 @@ class CommitCall:
         integers = NUMERIC[tensors["indices"].dtype], NUMERIC[tensors["counts"].dtype]
         shape = tuple(tensors["state"].shape[1:])
         kept = tuple(numeric_of(tensors.get(role)) for role in CHECKPOINTS)
-        self._launch = card.launcher(CommitKernel, shape, pool_form(arguments), integers, choice, kept)
-        self._pick = picker(tensors, ("drafts", "state", "indices", "counts", tree, "journal", *CHECKPOINTS))
+        form, self._has_journal = pool_form(arguments), "journal" in tensors
+        kernel = (JournalCommitKernel,) if self._has_journal else (CommitKernel, shape)
+        self._launch = card.launcher(*kernel, form, integers, choice, kept)
+        others = ("journal", *CHECKPOINTS) if self._has_journal else CHECKPOINTS
+        self._pick = picker(tensors, ("drafts", "state", "indices", "counts", tree, *others))
 
     def fill(self, tensors: Tensors) -> Run:
         return self._run if tensors["drafts"].shape[0] else lambda _: None
 
     def _run(self, tensors: InOrder) -> None:
-        picked = self._pick((*tensors, None))
-        self._launch(*picked[:5], self._null_slot, *picked[5:])
+        drafts, *picked = self._pick((*tensors, None))
+        self._launch(
+            drafts.shape[1] if self._has_journal else drafts, *picked[:4], self._null_slot, *picked[4:]
+        )
 
 
 _COMMIT: Final = Entry(commit_drafts, Interface((), written=("state", "journal")), CommitCall)
@@ -203,7 +226,18 @@ def _check_commit(arguments: Arguments) -> None:
                 f"path has shape {list(path.shape)}; pass [N, P] with N = {len(drafts)} and P at least 1"
             )
         arguments.sizes["P"], arguments.free["P"] = path.shape[1], ANY_SIZE[1:]
+    _expect_drafts(arguments)
     arguments.check_shapes()
+
+
+def _expect_drafts(arguments: Arguments) -> None:
+    """With a journal they lie there, and the tensor may be hollow."""
+    drafts = arguments.tensors.get("drafts")
+    if drafts is not None and drafts.shape[3:] == (0,):
+        if "journal" not in arguments.tensors:
+            arguments.refuse("drafts is hollow, since verify left them in a journal; pass that journal")
+        arguments.sizes["0"] = 0
+        arguments.expect("drafts", "N, T, HV, 0")
 
 
 def _check_alignment(arguments: Arguments) -> None:

@@ -9,9 +9,8 @@ from typing import Any
 from cutlass import Float32, Int32, cute
 
 from cula_core import ops
-from cula_kernels.device.flow import fold, pick, repeat, when
-from cula_kernels.device.math import QUAD, times
-from cula_kernels.recurrent.entries import Entries, Probes
+from cula_kernels.device.flow import fold, pick, when
+from cula_kernels.device.math import times
 from cula_kernels.recurrent.share import Share
 from cula_kernels.recurrent.step import Prepared
 
@@ -23,9 +22,8 @@ class Board:
     tree it also has each token's parent and lineage.
     """
 
-    def __init__(self, capacity: int, key_size: int, *, is_tree: bool) -> None:
-        # With this pitch, the two probes that a quarter of a warp reads lie in different banks.
-        self._pitch = key_size + 4 * QUAD
+    def __init__(self, capacity: int, key_size: int, pitch: int, *, is_tree: bool) -> None:
+        self._pitch = pitch
         self.capacity, self._key_size, self._is_tree = capacity, key_size, is_tree
         self._vectors, self._pairs, self._betas = (
             cute.arch.alloc_smem(Float32, size, alignment=16)
@@ -50,14 +48,14 @@ class Board:
         return ops.ld_shared(self._lineages + t)[0] if self._is_tree else (Int32(2) << t) - 1
 
     def publish(self, share: Share, t: Int32, token: Prepared, parent: Int32 | None) -> None:
-        share.write_channels(self._key(t), token.k)
-        share.write_channels(self._decay(t), token.decay)
+        share.write_channels(self.key(t), token.k)
+        share.write_channels(self.decay(t), token.decay)
         if token.beta:
             when(share.lane == 0, lambda: ops.st_shared(self.beta(t), token.beta))
         if parent is not None:
             when(share.lane == 0, lambda: ops.st_shared(self._parents + t, (parent,)))
 
-    def relate(self, share: Share, t: Int32, token: Prepared, entries: Entries | None) -> None:
+    def relate(self, share: Share, t: Int32, token: Prepared) -> None:
         """Carry token t's key and query back to the start, past each token that it follows, and publish them as probes.
 
         They only ever shrink on the way, so any gate is safe. The pairs with other tokens are never used.
@@ -65,7 +63,7 @@ class Board:
 
         def step_back(j: Any, carried: Any) -> Any:
             k, q, cursor, lineage = carried
-            key = share.read_channels(self._key(j), self._key_size)
+            key = share.read_channels(self.key(j), self._key_size)
             pair = (share.dot(k, key) if token.beta else Float32(0), share.dot(q, key))
             when(share.lane == 0, partial(ops.st_shared, self.pair(t, j), pair))
             follows = j <= t
@@ -73,7 +71,7 @@ class Board:
                 follows = cursor == j
                 cursor = pick(follows, ops.ld_shared(self._parents + j)[0], cursor)
                 lineage = pick(follows, lineage | Int32(1) << j, lineage)
-            decay = tuple(pick(follows, x, 1.0) for x in share.read_channels(self._decay(j), self._key_size))
+            decay = tuple(pick(follows, x, 1.0) for x in share.read_channels(self.decay(j), self._key_size))
             return times(k, decay), times(q, decay), cursor, lineage
 
         carried = (token.k, token.q, t, Int32(0))
@@ -84,17 +82,13 @@ class Board:
             # A warp has at most four tokens, so all its lanes go round equally often.
             last = t | 3
             carried = fold(0, last + 1, 1, lambda i, carried: step_back(last - i, carried), carried)
-        probes = Probes(*carried[:2])
-        if entries:
-            repeat(0, entries.count, 1, partial(entries.relate, share, t, probes))
-            probes = entries.for_pool(share, probes)
-        share.write_channels(self.probe(2 * t), probes.k)
-        share.write_channels(self.probe(2 * t + 1), probes.q)
+        share.write_channels(self.probe(2 * t), carried[0])
+        share.write_channels(self.probe(2 * t + 1), carried[1])
         if self._is_tree:
             when(share.lane == 0, lambda: ops.st_shared(self._lineages + t, (carried[3],)))
 
-    def _key(self, t: Any) -> cute.Pointer:
+    def key(self, t: Any) -> cute.Pointer:
         return self.probe(2 * self.capacity + t)
 
-    def _decay(self, t: Any) -> cute.Pointer:
+    def decay(self, t: Any) -> cute.Pointer:
         return self.probe(3 * self.capacity + t)

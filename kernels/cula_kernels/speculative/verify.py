@@ -6,16 +6,11 @@ In the notation of `chunked`, with S the state before the first token, and j run
     o_t = scale * (S G(-1, t) q_t + sum_{j<=t} (q_t . G(j, t) k_j) u_j)
 
 A block takes one head. While its state is on the way, groups of lanes prepare a token each and put it on the `Board`.
-The products with S are then one matrix product, and the sums a small triangular system.
-
-For that product a warp holds 16 rows of the state as the A operand of `mma.sync`: four lanes share two rows, in
-quads. A product sums over channels in any order, so each quad serves as it was loaded. A result has four tokens, and
-lane c of the four gets both answers to the c-th.
+The products with S are then one matrix product (`answers`), and the sums a small triangular system.
 """
 
-from functools import partial, reduce
-from operator import add
-from typing import Any, Final, NamedTuple
+from functools import partial
+from typing import Any, NamedTuple
 
 import cutlass
 from cuda.bindings.driver import CUstream
@@ -27,21 +22,18 @@ from cula_kernels.device.fakes import Dtype, strided
 from cula_kernels.device.flow import branch, pick, repeat, when
 from cula_kernels.device.jit import Bundle, JitFunction
 from cula_kernels.device.math import QUAD, WARP, Floats, mod
-from cula_kernels.device.ptxas import finished, issue_loads
+from cula_kernels.device.ptxas import issue_loads
+from cula_kernels.recurrent.answers import LANES, Answers, answers, pitch_of
 from cula_kernels.recurrent.entries import Entries, shared_bytes
 from cula_kernels.recurrent.journal import Journal, Update
-from cula_kernels.recurrent.pool import can_prefetch, prefetch_rows
-from cula_kernels.recurrent.share import PerRow, Rows, Share, Sharing, fewest_lanes, most_lanes
+from cula_kernels.recurrent.lookahead import Lookahead
+from cula_kernels.recurrent.pool import Overlap, can_prefetch, prefetch_rows
+from cula_kernels.recurrent.share import Fetched, PerRow, Share, Sharing, fewest_lanes, most_lanes
 from cula_kernels.recurrent.step import Prepared, TokenTensors
 from cula_kernels.recurrent.variant import MAX_DRAFTS, Variant
 from cula_kernels.speculative.board import Board
 from cula_kernels.speculative.commit import draft_of, fake_drafts
-
-_LANES: Final = 4
-_ROWS: Final = 2
-
-Answers = list[list[Float32]]
-"""For each of this lane's tokens, one number a row."""
+from cula_kernels.speculative.journal_drafts import keep_drafts
 
 
 class _Tensors(NamedTuple):
@@ -50,12 +42,16 @@ class _Tensors(NamedTuple):
     pool: cute.Tensor
     indices: cute.Tensor
     out: cute.Tensor
-    drafts: cute.Tensor
+    drafts: Any
+    """With a journal, only their T."""
     bounds: cute.Tensor | None
     parents: cute.Tensor | None
     null_slot: Int64 | None
     journal: cute.Tensor | None
     scale: Float32
+
+    def room(self) -> Int32:
+        return self.drafts.shape[1] if self.journal is None else self.drafts
 
 
 class VerifyKernel(JitFunction):
@@ -66,7 +62,9 @@ class VerifyKernel(JitFunction):
 
     def __init__(self, variant: Variant, bounds_dtype: Dtype = None, parents_dtype: Dtype = None) -> None:
         self.variant, self.bounds_dtype, self.parents_dtype = variant, bounds_dtype, parents_dtype
-        self.sharing = Sharing(_LANES, _ROWS, variant.value_size)
+        self.sharing = (
+            variant.pool.journal_sharing() if variant.pool.journal else Sharing(LANES, 2, variant.value_size)
+        )
 
     def fake_arguments(self) -> tuple[object, ...]:
         variant, batch, length = self.variant, cute.sym_int(), cute.sym_int()
@@ -78,7 +76,7 @@ class VerifyKernel(JitFunction):
             pool,
             strided(variant.index_dtype, batch),
             variant.fake_output(*axes),
-            fake_drafts(batch, length, variant.state_shape),
+            Int32(1) if variant.pool.journal else fake_drafts(batch, length, variant.state_shape),
             Float32(1),
             Float32(0),
             strided(self.bounds_dtype, cute.sym_int()),
@@ -100,7 +98,7 @@ class VerifyKernel(JitFunction):
         pool: cute.Tensor,
         indices: cute.Tensor,
         out: cute.Tensor,
-        drafts: cute.Tensor,
+        drafts: Any,
         scale: Float32,
         constant: Float32,
         bounds: cute.Tensor | None,
@@ -113,18 +111,25 @@ class VerifyKernel(JitFunction):
         self._launch((q, k, v, g, beta, rates, dt_bias, constant), others, stream)
 
     def _launch(self, inputs: Bundle, others: Bundle, stream: CUstream) -> None:
-        batch, length, _, _ = _Tensors(*others).drafts.shape
+        tensors = _Tensors(*others)
 
-        def launch(kernel: Any) -> None:
-            shape = self.sharing.launch_shape(batch * self.variant.value_heads)
+        def launch(kernel: Any, capacity: int) -> None:
+            shape = self.sharing.launch_shape(tensors.indices.shape[0] * self.variant.value_heads)
             if (journal := self.variant.pool.journal) is not None:
-                shape["smem"] = shared_bytes(journal)
+                shape |= {
+                    "smem": shared_bytes(journal, self.sharing, capacity),
+                    "use_pdl": Overlap.is_possible(),
+                }
             kernel(inputs, others).launch(**shape, stream=stream)
 
         def launch_larger() -> None:
-            branch(length <= 8, partial(launch, self.verify_8), partial(launch, self.verify_16))
+            branch(
+                tensors.room() <= 8,
+                partial(launch, self.verify_8, 8),
+                partial(launch, self.verify_16, MAX_DRAFTS),
+            )
 
-        branch(length <= 4, partial(launch, self.verify_4), launch_larger)
+        branch(tensors.room() <= 4, partial(launch, self.verify_4, 4), launch_larger)
 
     @cute.kernel
     def verify_4(self, inputs: Bundle, others: Bundle) -> None:
@@ -151,15 +156,23 @@ class _Verifier:
     ) -> None:
         self.variant, self.inputs, self.tensors = variant, inputs, tensors
         self.n, self.head, _ = sharing.locate(cute.arch.block_idx()[0], variant.state_shape)
-        self.slot, self.room = Int64(tensors.indices[self.n]), tensors.drafts.shape[1]
+        self.ahead = Lookahead(
+            variant.pool, sharing, tensors.pool, tensors.indices, 0.4 if variant.pool.journal else 0
+        )
+        self.slot, self.room = Int64(tensors.indices[self.n]), tensors.room()
         self.batch, self.start, self.count = self.n, 0, self.room
         if tensors.bounds is not None:
             self.batch, (self.start, self.stop) = 0, packed_span(tensors.bounds, self.n, tensors.out.shape[1])
             self.count = cutlass.min(self.stop - self.start, self.room)
-        self.board = Board(capacity, variant.key_size, is_tree=tensors.parents is not None)
+        self.board = Board(
+            capacity,
+            variant.key_size,
+            pitch_of(variant.key_size, sharing),
+            is_tree=tensors.parents is not None,
+        )
         self.thread = cute.arch.thread_idx()[0]
         self.rows = Share(sharing, Int32(0), aligned=True)
-        self.answered = [first + self.rows.lane for first in range(0, capacity, _LANES)]
+        self.answered = [first + self.rows.lane for first in range(0, capacity, LANES)]
         lanes = most_lanes(variant.key_size)
         lanes = lanes if lanes * capacity <= sharing.threads else fewest_lanes(variant.key_size)
         groups = sharing.threads // lanes
@@ -179,31 +192,35 @@ class _Verifier:
         issue_loads()
 
         def verify() -> None:
-            stored = tensors.pool[self.slot, head, None, None]
-            form = self.variant.pool.journal
+            stored, form = tensors.pool[self.slot, head, None, None], self.variant.pool.journal
             journal = Journal(form, tensors.journal, self.slot, head) if form else None
             fetched = self.rows.fetch_state(stored) if self.loads_early else None
             if fetched is None and can_prefetch(self.variant.pool):
                 prefetch_rows(tensors.pool, self.slot, head, 0, self.variant.value_size)
+            self.ahead.guess_cursor(tensors.journal)
             issue_loads()
-            entries = Entries(journal, self.rows.sharing.threads) if journal else None
-            self._prepare([transform(token) for token in tokens], parents, entries)
+            entries = (
+                Entries(journal, self.rows, journal.cursor.entries, self.board.capacity) if journal else None
+            )
+            self._prepare([transform(token) for token in tokens], parents)
+            if entries:
+                entries.settle()
+            else:
+                ops.barrier_sync(0)
+            self.ahead.prefetch()
             fetched = fetched or self.rows.fetch_state(stored)
             issue_loads()
-            is_exact = self.variant.pool.dtype is not Float32
-            recalled, outputs = _answers(self.board, fetched(), mod(self.thread, WARP), is_exact=is_exact)
-            if entries:
-                recalled, outputs = entries.add_answers(
-                    self.answered, self.rows.first_row, (recalled, outputs)
-                )
+            recalled, outputs = self._answers(fetched, entries)
             values, corrects = early_values or self._values(), inputs.beta is not None
             u, o = _substitute(self.board, self.rows.lane, values, recalled if corrects else None, outputs)
             self._store_rows(u, [[tensors.scale * x for x in each] for each in o])
+            if journal and entries:
+                keep_drafts(journal, entries, self.rows, self.board, u, self.count, stored)
 
         branch(is_live(self.slot, tensors.pool, tensors.null_slot), verify, self._pad)
         if tensors.bounds is not None:
-            zeros = partial(self._store_output, values=[Float32(0)] * _ROWS)
-            repeat(self.start + self.count + self.rows.lane, self.stop, _LANES, zeros)
+            zeros = partial(self._store_output, values=[Float32(0)] * self.rows.sharing.rows)
+            repeat(self.start + self.count + self.rows.lane, self.stop, LANES, zeros)
             for_unclaimed(tensors.bounds, self.n, (self.start, self.stop), tensors.out.shape[1], zeros)
 
     def _values(self) -> list[PerRow]:
@@ -223,22 +240,37 @@ class _Verifier:
             return None
         return clamped(Int64(parents[self.n, cutlass.min(t, self.room - 1)]), -1, MAX_DRAFTS)
 
-    def _prepare(self, tokens: list[Prepared], parents: list[Int32 | None], entries: Entries | None) -> None:
+    def _prepare(self, tokens: list[Prepared], parents: list[Int32 | None]) -> None:
         board = self.board
         self._store_channels(tokens)
         for t, token, parent in zip(self.prepared, tokens, parents, strict=True):
             when(t < board.capacity, partial(board.publish, self.channels, t, token, parent))
-        if entries:
-            entries.settle()
         ops.barrier_sync(0)
         for t, token in zip(self.prepared, tokens, strict=True):
-            when(t < board.capacity, partial(board.relate, self.channels, t, token, entries))
-        ops.barrier_sync(0)
+            when(t < board.capacity, partial(board.relate, self.channels, t, token))
+
+    def _answers(self, state: Fetched, entries: Entries | None) -> tuple[Answers, Answers]:
+        is_exact, offsets = (
+            self.variant.pool.dtype is not Float32,
+            self.rows.quad_offsets(self.variant.key_size),
+        )
+
+        def probe(result: int) -> cute.Pointer:
+            return self.board.probe(8 * result + mod(self.thread, WARP) // LANES)
+
+        def quad(result: int, i: int) -> Floats:
+            return tuple(
+                ops.ld_shared(probe(result) + (self.rows.first_channel + offsets[i]), num=QUAD, dtype=Float32)
+            )
+
+        if entries:
+            return entries.answers(state, probe)
+        return answers(state, quad, len(self.answered), is_exact=is_exact)
 
     def _pad(self) -> None:
         zeros = (Float32(0),) * (self.variant.key_size // self.channels.sharing.lanes)
         self._store_channels([Prepared(zeros, zeros, zeros, ())] * len(self.prepared))
-        rows = [list(zeros[:_ROWS])] * len(self.answered)
+        rows = [list(zeros[: self.rows.sharing.rows])] * len(self.answered)
         self._store_rows(rows, rows)
 
     def _store_channels(self, tokens: list[Prepared]) -> None:
@@ -248,11 +280,12 @@ class _Verifier:
             self.channels.store_channels(draft.decay, self._if_token(t, token.decay, 1.0))
 
         for t, token in zip(self.prepared, tokens, strict=True):
-            when(t < self.room, partial(store, t, token))
+            when(self.tensors.journal is None and t < self.room, partial(store, t, token))
 
     def _store_rows(self, writes: Answers, outputs: Answers) -> None:
         def store(t: Int32, u: Floats, o: list[Float32]) -> None:
-            ops.st_global(self._draft(t).u.iterator + self.rows.rows()[0], self._if_token(t, u, 0.0))
+            if self.tensors.journal is None:
+                ops.st_global(self._draft(t).u.iterator + self.rows.rows()[0], self._if_token(t, u, 0.0))
             when(t < self.count, partial(self._store_output, self.start + t, o))
 
         for t, u, o in zip(self.answered, writes, outputs, strict=True):
@@ -277,41 +310,6 @@ class _Verifier:
         return token if self.tensors.bounds is None else cutlass.max(token, Int32(0))
 
 
-def _answers(board: Board, state: Rows, thread_lane: Int32, *, is_exact: bool) -> tuple[Answers, Answers]:
-    """The state times the key probes and times the query probes. An exact state is one that tf32 holds.
-
-    Each factor is the sum of two tf32, and three of their four products count. With many tokens they share an
-    accumulator, to spare registers.
-    """
-    groups, zero = board.capacity // _LANES, (Float32(0),) * 4
-    sums: list[dict[int, Any]] = [{} for _ in range(groups)]
-    for start in range(0, len(state[0]), QUAD):
-        quad = _LANES * start + QUAD * (thread_lane & 3)
-        halves = [[row[start + i + half] for half in (0, 1) for row in state] for i in (0, 2)]
-        of_state = [(ops.bitcast(each, Int32), None) if is_exact else _split(each) for each in halves]
-        for group, terms in enumerate(sums):
-            channels = ops.ld_shared(
-                board.probe(8 * group + (thread_lane >> 2)) + quad, num=QUAD, dtype=Float32
-            )
-            for i, (a_high, a_low) in zip((0, 2), of_state, strict=True):
-                b_high, b_low = _split(channels[i : i + 2])
-                for product, (a, b) in enumerate(((a_low, b_high), (a_high, b_low), (a_high, b_high))):
-                    term = product if groups < 4 else 0
-                    if a is not None:
-                        terms[term] = ops.mma_sync(a, b, terms.get(term, zero), shape="m16n8k8", atype="tf32")
-    totals = [[reduce(add, each) for each in zip(*terms.values(), strict=True)] for terms in sums]
-    if groups == 4:
-        totals = list(map(list, finished(totals)))
-    return [each[0::2] for each in totals], [each[1::2] for each in totals]
-
-
-def _split(values: Any) -> tuple[list[Int32], list[Int32]]:
-    """Each value as the sum of two tf32, which keeps a committed state as accurate as decode's."""
-    high = [ops.bitcast(x, Int32) & -(1 << 13) for x in values]
-    low = [ops.bitcast(x - ops.bitcast(top, Float32), Int32) for x, top in zip(values, high, strict=True)]
-    return high, low
-
-
 def _substitute(
     board: Board, lane: Int32, values: list[PerRow], recalled: Answers | None, outputs: Answers
 ) -> tuple[Answers, Answers]:
@@ -319,7 +317,7 @@ def _substitute(
 
     With nothing `recalled`, a token writes its value. A token's numbers, finite or not, reach only its followers.
     """
-    tokens = [_LANES * group + lane for group in range(len(values))]
+    tokens = [LANES * group + lane for group in range(len(values))]
     lineages = list(map(board.lineage, tokens))
     errors, outputs = [list(each) for each in values], [list(each) for each in outputs]
     betas = []
@@ -330,13 +328,13 @@ def _substitute(
     def writes(group: int) -> list[Float32]:
         return [betas[group] * x for x in errors[group]] if betas else errors[group]
 
-    for j in range(_LANES * len(values)):
-        u = [ops.shfl(x, j % _LANES, width=_LANES) for x in writes(j // _LANES)]
-        for group in range(j // _LANES, len(values)):
+    for j in range(LANES * len(values)):
+        u = [ops.shfl(x, j % LANES, width=LANES) for x in writes(j // LANES)]
+        for group in range(j // LANES, len(values)):
             t = tokens[group]
             of_key, of_query = ops.ld_shared(board.pair(t, j), num=2, dtype=Float32)
             sees = (lineages[group] & 1 << j) != 0
-            follows = sees & (t != j) if group == j // _LANES else sees
+            follows = sees & (t != j) if group == j // LANES else sees
             for row, x in enumerate(u):
                 output, error = outputs[group][row], errors[group][row]
                 outputs[group][row] = pick(sees, output + of_query * x, output)

@@ -99,7 +99,7 @@ def test_the_other_kernels_neither_spill_nor_warn(target, capfd):
     artifact = cula_core.compile(*target(), arch="sm_90a")
     # Some builds spill one address in the kernel for 16 drafts, which holds all the registers that two blocks allow.
     assert all(kernel.stack <= (16 if "verify_16" in kernel.name else 0) for kernel in artifact.kernels)
-    assert ("f32.tf32.tf32" in artifact.ptx) == (target.__name__ == "verify")
+    assert ("f32.tf32.tf32" in artifact.ptx) == (target.__name__ in ("verify", "journalled"))
     assert "warning" not in capfd.readouterr().err
 
 

@@ -2,13 +2,17 @@
 
 # ruff: noqa: E402
 
+from itertools import product
+
 import pytest
 
 torch = pytest.importorskip("torch", exc_type=ImportError)
 
 import cula_kernels
 from cula_core.errors import ArgumentError
-from cula_kernels import flush_journal, new_journal
+from cula_kernels import commit_drafts, flush_journal, new_journal
+from cula_kernels.recurrent.variant import JournalForm
+from cula_kernels.runtime.arguments import KEY_SIZES, VALUE_SIZES
 from tests.kernels import pool_cases
 from tests.kernels.chunked.test_pool import batch, prefill, tensor
 from tests.kernels.pool_cases import FAMILIES, OUTPUT_ERROR, STATE_ERROR, cloned, decode, make_call, speculate
@@ -46,8 +50,8 @@ class Life:
         expected, self.exact = pool_cases.reference(call | {"state": self.exact})
         return relative_rms(decode(**call), expected)
 
-    def speculate(self, slots, counts):
-        call = self.call(slots, 4) | {"counts": tensor(counts)}
+    def speculate(self, slots, counts, length=4):
+        call = self.call(slots, length) | {"counts": tensor(counts)}
         expected, self.exact = pool_cases.reference(call | {"state": self.exact})
         return relative_rms(speculate(**call), expected)
 
@@ -76,7 +80,7 @@ def test_slots_fill_and_fold_at_different_steps(family, form):
     life = Life(family, **form)
     untouched = life.state[4].clone()
     errors = [life.decode([0, 1 + step % 2, -1 if step % 3 else 3]) for step in range(20)]
-    for counts in ([4, 0, 2], [3, 4, 4], [1, 4, 9], [4, 2, 0]):
+    for counts in ([4, 0, 2], [3, 4, 4], [1, 4, 9], [4, 4, 0], [4, 4, 1], [2, 3, 3]):
         errors += [life.speculate([2, 0, 3], counts), life.decode([3, SLOTS, 1])]
     assert max(errors) < OUTPUT_ERROR
     limit = STATE_ERROR if life.state.dtype == torch.float32 else OUTPUT_ERROR
@@ -96,32 +100,97 @@ def test_the_state_is_written_at_every_ninth_step(family):
     assert written == [9, 18]
 
 
+POOLS = [torch.float32, torch.bfloat16]
+
+
 @pytest.mark.simulated("sm_90a", family="kda")
+@pytest.mark.parametrize("dtype", POOLS)
 @pytest.mark.parametrize("family", FAMILIES)
-def test_a_rejected_draft_leaves_no_trace(family):
-    life = Life(family)
-    for _ in range(4):
+def test_a_rejected_draft_leaves_no_trace(family, dtype):
+    life = Life(family, pool_dtype=dtype)
+    pools = cloned({"state": life.state, "journal": life.journal})
+    untouched = life.state[0].clone()
+    for _ in range(6):
         call = life.call([0, 1, 2], 4) | {"counts": tensor([0, 1, 3])}
-        spoilt = cloned(call)
-        spoilt["v"][torch.arange(4, device="cuda") >= call["counts"][:, None]] = torch.nan
-        speculate(**call)
-        speculate(**spoilt)
-        assert all(torch.equal(call[name], spoilt[name]) for name in ("state", "journal"))
-    assert not life.journal[0].any()
+        spoilt, is_rejected = cloned(call) | pools, torch.arange(4, device="cuda") >= call["counts"][:, None]
+        for name in spoilt.keys() & TOKENS:
+            spoilt[name][is_rejected] = torch.nan
+        assert torch.equal(speculate(**call)[~is_rejected], speculate(**spoilt)[~is_rejected])
+    flush_journal(*pools.values(), tensor([0, 1, 2]))
+    assert torch.equal(life.flushed(), pools["state"])
+    assert torch.equal(pools["state"][0], untouched)
 
 
+@pytest.mark.simulated("sm_90a", family="gdn", length=5)
+@pytest.mark.simulated("sm_90a", family="kda", length=16)
+@pytest.mark.parametrize("length", [5, 16])
 @pytest.mark.parametrize("family", FAMILIES)
-def test_trees(family):
+def test_trees(family, length):
     life = Life(family)
-    plain = life.state.clone()
-    for _ in range(5):
-        call = life.call([0, 1, 2], 5) | {
-            "parents": tensor([[-1, 0, 0, 1, 2]] * 3),
-            "counts": tensor([5, 4, 3]),
-        }
+    plain, parents = life.state.clone(), tensor([[(t - 1) // 2 for t in range(length)]] * 3)
+    for _ in range(6):
+        call = life.call([0, 1, 2], length) | {"parents": parents, "counts": tensor([length, 4, 3])}
         expected = speculate(**call | {"state": plain, "journal": None})
         assert relative_rms(speculate(**call), expected) < 1e-3
     assert relative_rms(life.flushed(), plain) < STATE_ERROR
+
+
+@pytest.mark.simulated("sm_80", "sm_120a", dtype=torch.float32)
+@pytest.mark.parametrize("dtype", POOLS)
+def test_the_most_drafts_on_the_largest_heads(dtype):
+    """They need the most shared memory. The second round has to store the states."""
+    life = Life("kda", sizes=(128, 256), heads=(1, 1), pool_dtype=dtype)
+    assert max(life.speculate([0, 1, -1], [16, 9, 3], 16) for _ in range(2)) < OUTPUT_ERROR
+    assert relative_rms(life.flushed(), life.exact) < (
+        STATE_ERROR if dtype == torch.float32 else OUTPUT_ERROR
+    )
+
+
+@pytest.mark.simulated("sm_90a")
+def test_drafts_wait_through_a_flush_and_are_committed_once():
+    life = Life("gdn")
+    life.decode([0, 1, 2])
+    call, counts = life.call([0, 1, 2], 4), tensor([2, 4, 0])
+    _, life.exact = pool_cases.reference(call | {"state": life.exact, "counts": counts})
+    _, drafts = pool_cases.verify(**call)
+    assert drafts.shape == (3, 4, 2, 0)
+    flush_journal(life.state, life.journal, call["indices"])
+    for _ in range(2):
+        commit_drafts(drafts, life.state, call["indices"], counts, journal=life.journal)
+    assert relative_rms(life.flushed(), life.exact) < STATE_ERROR
+    with pytest.raises(ArgumentError, match="verify left them in a journal"):
+        commit_drafts(drafts, life.state, call["indices"], counts)
+
+
+@pytest.mark.simulated("sm_90a")
+def test_a_journal_for_decode_alone_is_smaller():
+    life = Life("gdn", pool_dtype=torch.bfloat16)
+    full, life.journal = life.journal, new_journal("gdn", life.state, key_heads=1, drafts=False)
+    assert life.journal.nbytes <= full.nbytes / 2
+    assert max(life.decode([0, 1, 2]) for _ in range(11)) < OUTPUT_ERROR
+    with pytest.raises(ArgumentError, match="no room for drafts"):
+        life.speculate([0, 1, 2], [1, 1, 1])
+
+
+@pytest.mark.simulated("sm_90a")
+@pytest.mark.parametrize(("of_keys", "of_values"), [(1e-12, 1e20), (1e9, 1e-25)])
+def test_entries_in_16_bits_keep_the_range_of_bf16(of_keys, of_values):
+    life = Life("lightning", pool_dtype=torch.bfloat16)
+    life.state.zero_(), life.exact.zero_()
+    for _ in range(3):
+        call = life.call([0, 1, 2])
+        call |= {"k": call["k"] * of_keys, "v": call["v"] * of_values}
+        expected, life.exact = pool_cases.reference(call | {"state": life.exact})
+        assert relative_rms(decode(**call), expected) < OUTPUT_ERROR
+    assert relative_rms(life.flushed(), life.exact) < OUTPUT_ERROR
+
+
+@pytest.mark.simulated("sm_90a")
+def test_no_two_journals_of_a_pool_have_one_size():
+    for heads, value_size, key_size in product((1, 2, 6, 64), VALUE_SIZES, KEY_SIZES):
+        groups = [group for group in range(1, heads + 1) if heads % group == 0]
+        forms = [JournalForm(heads, value_size, key_size, *each) for each in product(groups, *[(0, 1)] * 3)]
+        assert len({each.size for each in forms}) == len(forms)
 
 
 @pytest.mark.simulated("sm_90a", family="gdn")

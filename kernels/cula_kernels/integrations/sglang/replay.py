@@ -15,7 +15,7 @@ class Replay:
 
     def __init__(self, kind: str, states: Any) -> None:
         ring, key_heads = states.replayssm_d, states.replayssm_k.shape[1]
-        self._size = new_journal(kind, states.temporal[:0], key_heads=key_heads).shape[1]
+        self._size = new_journal(kind, states.temporal[:0], key_heads=key_heads, drafts=False).shape[1]
         if 4 * self._size > ring[0].nbytes:
             needed = -(-4 * self._size // ring[0, :, 0].nbytes)
             raise UnsupportedError(

@@ -44,7 +44,7 @@ class QwenLayer(DeltaLayer):
         if not self.use_replayssm:
             return {}
         _, pool, first_ring, key_ring, last_ring, trackers = cache
-        size = new_journal("gdn", pool[:0], key_heads=key_ring.shape[1]).shape[1]
+        size = new_journal("gdn", pool[:0], key_heads=key_ring.shape[1], drafts=False).shape[1]
         if 4 * size > (room := trackers.data_ptr() - first_ring.data_ptr()):
             raise UnsupportedError(
                 f"a journal takes {4 * size} bytes a slot, but the rings have {room}; raise --replayssm-buffer-len."
