@@ -28,15 +28,15 @@ either_gate = pytest.mark.parametrize("strength", ["strong", "weak"])
 each_shape = pytest.mark.parametrize("heads", TARGETS_US, ids=lambda heads: "h{}-{}".format(*heads))
 
 
-def inputs(heads, strength, lengths=(TOKENS,)):
+def inputs(heads, strength, lengths=(TOKENS,), sizes=(SIZE, SIZE)):
     """q and k are normalised, and the log-decay and beta made in fp32, beforehand."""
     generator = torch.Generator("cuda").manual_seed(0)
     randn = partial(torch.randn, device="cuda", generator=generator)
     (key_heads, value_heads), tokens = heads, sum(lengths)
-    q, k = F.normalize(randn(2, 1, tokens, key_heads, SIZE), dim=-1).bfloat16()
+    q, k = F.normalize(randn(2, 1, tokens, key_heads, sizes[0]), dim=-1).bfloat16()
     bias = randn(value_heads) - 10 * (strength == "weak")
     g = -(0.1 * randn(value_heads)).exp() * F.softplus(randn(1, tokens, value_heads) + bias)
-    tensors = [q, k, randn(1, tokens, value_heads, SIZE).bfloat16(), g, randn(g.shape).sigmoid()]
+    tensors = [q, k, randn(1, tokens, value_heads, sizes[1]).bfloat16(), g, randn(g.shape).sigmoid()]
     return tensors, torch.tensor([0, *lengths], device="cuda").cumsum(0).int()
 
 
@@ -68,6 +68,12 @@ def cudnn(tensors, bounds, final):
     return repeated, lambda *each: function(*each, bounds, **options)[0]
 
 
+def training_step(kernel, heads, strength, **shape):
+    tensors, function = kernel(*inputs(heads, strength, **shape), False)
+    leaves, do = [each.detach().requires_grad_() for each in tensors], torch.randn_like(tensors[2])
+    return lambda: torch.autograd.grad(function(*leaves), leaves, do)
+
+
 def forward(kernel, heads, strength):
     tensors, function = kernel(*inputs(heads, strength), True)
     return partial(function, *tensors)
@@ -91,12 +97,7 @@ def test_gdn_forward(benchmark, kernel, heads, strength):
 @each_shape
 @pytest.mark.parametrize("kernel", [cula, cudnn, fla])
 def test_gdn_training(benchmark, kernel, heads, strength):
-    tensors, function = kernel(*inputs(heads, strength), False)
-    leaves, do = [each.detach().requires_grad_() for each in tensors], torch.randn_like(tensors[2])
-
-    def step():
-        return torch.autograd.grad(function(*leaves), leaves, do)
-
+    step = training_step(kernel, heads, strength)
     benchmark.group = f"gdn_training_{heads}_{strength}"
     benchmark.extra_info |= {"kernel": kernel.__name__, "peak_mib": peak_mib(step)}
     benchmark.pedantic(CLOCK.replayer([step]), rounds=5, warmup_rounds=1)

@@ -56,6 +56,7 @@ def card(monkeypatch, unprepared):
     launched, complete, room = [], Integers.complete, ChunkedCall.room
 
     def recording(integers, filled, tensors):
+        tensors["scratch"][: 16 + 8 * THREADS] = 0  # a direct call leaves them so
         launched.append((filled[PLACES["blocks"]], tensors["scratch"]))
         return complete(integers, filled, tensors)
 
@@ -74,6 +75,7 @@ def card(monkeypatch, unprepared):
             launched.clear()
             return [
                 SimpleNamespace(
+                    is_direct=not any(words),
                     summarised=words[0],
                     is_paired=bool(words[2]),
                     handovers=sum(map(bool, words[5::2][:blocks])),

@@ -30,6 +30,7 @@ from cula_kernels.chunked.problem import (
 from cula_kernels.chunked.ring import Stage
 from cula_kernels.chunked.rule import ChunkRule
 from cula_kernels.chunked.state import PerToken, Place, State
+from cula_kernels.chunked.stints import Planned
 from cula_kernels.chunked.sweep import Step
 from cula_kernels.device.flow import either, pick, when
 from cula_kernels.device.jit import Bundle
@@ -177,7 +178,7 @@ class BothWaysKernel(PrefillKernel):
         forward = backward.problem._replace(q=backward.problem.k, reverse=0)
         pairs = zip(flatten(forward), flatten(backward.reversed()), strict=True)
         own = [a if a is b else pick(block < each, Int64(a), b) for a, b in pairs]
-        return without_pool(unflatten(NO_PROBLEM, own))
+        return Planned._make(without_pool(unflatten(NO_PROBLEM, own)))
 
 
 def count_spans(sequences: int, tokens: int, length: int, chunks: int, *, packed: bool) -> int:

@@ -10,7 +10,7 @@ import cutlass
 from cutlass import Float32, Int32, Numeric, cute
 
 from cula_core import ops
-from cula_kernels.chunked.plan import Plan
+from cula_kernels.chunked.plan import LASTING, Plan
 from cula_kernels.chunked.pool import has_initial_state, slot_of
 from cula_kernels.chunked.problem import Problem, Shape, load_number
 from cula_kernels.chunked.rule import Retracer
@@ -50,7 +50,9 @@ def _chain_part(rule: Retracer, problem: Problem, number: Int32) -> None:
     sequence, first, count = plan.chain(index)
     initial, last = problem.initial, first + count - 1
     finished = plan.finished(index, head)
-    spin(lambda: ops.ld_global(finished, sem="acquire")[0] == count * (shape.key_size // 16))
+    spin(lambda: mod(ops.ld_global(finished, sem="acquire")[0], LASTING) == count * (shape.key_size // 16))
+    # Where every M has vanished, each E is already the state after its segment.
+    stop = pick(ops.ld_global(finished, sem="relaxed")[0] < LASTING, first, last + 1)
 
     def record(segment: Int32) -> Record:
         return Record(rule, entry_address(rule, problem, cutlass.min(segment, last), head), warp, lane)
@@ -106,11 +108,11 @@ def _chain_part(rule: Retracer, problem: Problem, number: Int32) -> None:
         state = either(initial.address != 0, load_initial, lambda: record(first).state(part), zeros())
         fold(
             begin,
-            last + 1,
+            stop,
             1,
             link,
             (state, record(begin).state(part), tuple(map(record(begin).transition, blocks))),
         )
 
-    when(begin <= last, links)
+    when((begin < stop) | (initial.address != 0), links)
     meet()

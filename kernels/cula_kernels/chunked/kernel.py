@@ -1,4 +1,7 @@
-"""The launches of a chunked pass: `plan`, one for `summary` and `chain` if a sequence may be cut, and `sweep`."""
+"""The launches of a chunked pass: `plan`, one for `summary` and `chain` if a sequence may be cut, and `sweep`.
+
+A short forward pass is only the last: see `stints`.
+"""
 
 from abc import abstractmethod
 from typing import Any
@@ -11,6 +14,7 @@ from cula_kernels.chunked import plan
 from cula_kernels.chunked.chain import chain
 from cula_kernels.chunked.problem import NO_POOL, NO_PROBLEM, Problem, flatten, unflatten
 from cula_kernels.chunked.rule import ChunkRule, Retracer
+from cula_kernels.chunked.stints import direct_blocks
 from cula_kernels.chunked.summary import summarise, summary_ring
 from cula_kernels.chunked.sweep import Forward, Task, sweep, sweep_rings
 from cula_kernels.device.flow import branch, pick, when
@@ -81,11 +85,24 @@ class PrefillKernel(ChunkedFunction):
             )
             launch_blocks(self.summarise(*arguments), stream, blocks, ring.threads, ring.layout.size)
 
-        launch_blocks(self.plan(integers), stream, Int32(1), plan.THREADS, plan.SHARED.size)
-        when(problem.summaries > 0, find_entry_states)
+        def make_plan() -> None:
+            launch_blocks(self.plan(integers), stream, Int32(1), plan.THREADS, plan.SHARED.size)
+            when(problem.summaries > 0, find_entry_states)
+
         rings, blocks = sweep_rings(self.rule), self.directions * Int32(problem.blocks)
+        if self.directions == 1:
+            direct = direct_blocks(problem, self.rule.costs, may_pair=len(rings) > 1)
+            when(direct == 0, make_plan)
+            blocks = pick(direct == 0, blocks, direct)
+            own = unflatten(NO_PROBLEM, (*integers, *flatten(NO_POOL)))
+            own = own._replace(plan=pick(direct == 0, own.plan, 0), blocks=Int64(blocks))
+            integers = flatten(own)[: self.width]
+        else:
+            make_plan()
         size, cluster = max(each.layout.size for each in rings), 1 + rings[-1].is_clustered
-        launch_blocks(self.sweep(*arguments), stream, blocks, rings[0].threads, size, cluster=cluster)
+        launch_blocks(
+            self.sweep(integers, scale, constant), stream, blocks, rings[0].threads, size, cluster=cluster
+        )
 
     @cute.kernel
     def plan(self, integers: Bundle) -> None:

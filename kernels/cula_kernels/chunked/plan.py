@@ -12,22 +12,23 @@ fp32, so a handover changes no bit.
 A card may start blocks in any order, and need not have room for all at once. So a block's work follows from the
 *ticket* that it draws when it starts, and it waits only for blocks with earlier tickets, which are running or done.
 
-Where that ends sooner, no sequence is cut, and there are half as many shares, each taken by a `pair` of blocks.
+Where that ends sooner, no sequence is cut, and there are half as many shares, each taken by a `pair` of blocks. A short
+call has no plan at all: see `stints`.
 
 Costs are counted in the time that a sweep takes for one chunk.
 """
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from operator import add
 from typing import Any, Final, NamedTuple
 
 import cutlass
-from cutlass import Boolean, Float32, Int32, Int64, Uint32, cute
+from cutlass import Boolean, Float32, Int32, Int64, cute
 
 from cula_core import ops
 from cula_kernels.chunked.pool import NO_SLOT, is_pooled, slot_of
 from cula_kernels.chunked.problem import CHUNK, Integer, Problem, Work
+from cula_kernels.device.bounds import clamped
 from cula_kernels.device.flow import either, fold, pick, when
 from cula_kernels.device.math import ceil_div, mod
 from cula_kernels.device.scan import Scanner
@@ -39,19 +40,22 @@ THREADS: Final = 256
 UNCUT_CHUNKS: Final = 32
 """A sequence of no more chunks than this is never cut."""
 
+LASTING: Final = 1 << 16
+"""Each warp that has stored its part of a summary adds 1 to `Plan.finished`, and this too unless its M has vanished."""
+
 _CUT_COST: Final = 6
 """Of starting a wave of summaries, and again of starting to chain them."""
+
+_MOST_HOLDERS: Final = 12
 
 _TABLES: Final = Struct(
     counts=Struct(summarised=4, chains=4, is_paired=8),
     shares=Array(THREADS, 8),  # where each begins on the line: see `each_stint`
     chains=Array(THREADS, 16),  # for each sequence that is cut, a `Chain`
     handed=Array(
-        2, Array(THREADS, Array(8, 4))
+        2, Array(THREADS, Array(_MOST_HOLDERS, 4))
     ),  # by direction, block and warp: 1 once it has handed its state over
-    finished=Array(
-        2, Array(THREADS, 4)
-    ),  # by direction, and head of a chain: how many warps have stored a summary
+    finished=Array(2, Array(THREADS, 4)),  # by direction, and head of a chain: see `LASTING`
     tickets=Array(2, Struct(summary=4, sweep=4)),  # by direction: the counters that `draw` takes
     segments=0,  # a `Segment` for the end of each sequence, and then those that are summarised
 )
@@ -157,51 +161,25 @@ def draw(counter: Int64, amount: Int32 | int = 1) -> Int32:
     return ticket
 
 
-def announce(counter: Int64, lane: Int32) -> None:
-    """Add 1 to a counter of the tables, for other blocks to see after all that this warp has stored."""
+def announce(counter: Int64, lane: Int32, amount: Int32 | int = 1) -> None:
+    """Add to a counter of the tables, for other blocks to see after all that this warp has stored."""
     ops.fence()
     cute.arch.sync_warp()
-    when(lane == 0, lambda: ops.red(counter, Int32(1), sem="release"))
+    when(lane == 0, lambda: ops.red(counter, Int32(amount), sem="release"))
 
 
-class Stint(NamedTuple):
-    """A block's work on one head of one segment."""
-
-    work: Work
-    previous: Int32
-    """See `Segment`."""
-    takes_over: Boolean
-    hands_over: Boolean
-    is_last: Boolean
-    """Whether the segment ends its sequence."""
+def bound(problem: Problem, index: Int32) -> Int32:
+    """An entry of `cu_seqlens`, or its last, within the tokens."""
+    return clamped(problem.bounds.load(cutlass.min(index, Int32(problem.sequences))), 0, problem.length)
 
 
-def each_stint(
-    problem: Problem, block: Int32, take: Callable[[Callable[[], Stint], Any], Any], carried: Any
-) -> Any:
-    """`carried = take(find, carried)` for each stint of a block's stretch of the line, from its far end.
-
-    `find()` reads the stint from the tables. To call it again takes fewer registers than to keep its result.
-    A point on the line is `segment * heads + head`, and the chunks done of that.
-    """
-    plan, heads = Plan(problem), Int32(problem.heads)
-    start, stop = (ops.ld_global(plan.tables.shares[block + i], num=2) for i in (0, 1))
-    last = pick(stop[1] > 0, stop[0], stop[0] - 1)
-
-    def one(index: Int32, both: Any) -> Any:
-        """It counts the heads down, since a division would delay every stint."""
-        (row, head), point = both[0], last - index
-
-        def find() -> Stint:
-            segment, hands_over = plan.segment(row), point == stop[0]
-            begin, end = pick(point == start[0], start[1], 0), pick(hands_over, stop[1], segment.chunks)
-            work = segment.work(problem, head).turns(segment.first + begin, end - begin)
-            return Stint(work, segment.previous, begin > 0, hands_over, row < Int32(problem.sequences))
-
-        return (pick(head > 0, row, row - 1), pick(head > 0, head, heads) - 1), take(find, both[1])
-
-    place = Int32(Uint32(last) // Uint32(heads)), mod(last, heads)
-    return fold(0, last + 1 - start[0], 1, one, (place, carried))[1]
+def live_tokens(problem: Problem, sequence: Int32, tokens: Int32) -> Int32:
+    """None for a padded row."""
+    if problem.pool is None:
+        return tokens
+    return pick(
+        slot_of(problem, cutlass.min(sequence, Int32(problem.sequences) - 1)) == NO_SLOT, Int32(0), tokens
+    )
 
 
 class Planner:
@@ -218,7 +196,7 @@ class Planner:
 
     def run(self) -> None:
         for direction in (0, 1):
-            for warp in (0, 4):
+            for warp in range(0, _MOST_HOLDERS, 4):
                 ops.st_global(self.plan.tables.handed[direction][self.thread][warp], (0,) * 4)
             ops.st_global(self.plan.tables.finished[direction][self.thread], Int32(0))
         when(self.thread == 0, lambda: ops.st_global(self.plan.tables.tickets[0].summary, (0,) * 4))
@@ -229,9 +207,9 @@ class Planner:
             Float32(longest) * ops.rsqrt(Float32(longest + 1) * ((1 + self.costs.summary) / self.costs.link))
         )
         fair = ceil_div(total * self.heads, self.blocks)
-        limit = cutlass.max(cutlass.max(fair, root), 8)
         alone = cutlass.max(fair, longest)
         paired = Int32(Float32(cutlass.max(2 * fair, longest)) * self.costs.pair) if self.may_pair else alone
+        limit = cutlass.max(cutlass.max(fair, root), 8)
         may_cut = (self.problem.summaries > 0) & (longest > cutlass.max(limit + 2 * _CUT_COST, UNCUT_CHUNKS))
         uncut = (Int32(0), Int32(0), Int32(0), Int32(0))
         chains, summarised, position, dearest = either(
@@ -247,25 +225,18 @@ class Planner:
         """Write each sequence's start and length. Returns the cost of one head of all, and the most chunks of any."""
         problem, length = self.problem, Int32(self.problem.length)
 
-        def bound(index: Int32) -> Int32:
-            return cutlass.min(
-                cutlass.max(problem.bounds.load(cutlass.min(index, self.sequences)), 0), length
-            )
-
         def tile(first: Int32, carried: tuple[Int32, ...]) -> tuple[Int32, ...]:
             (reached, total, longest), sequence = carried, first + self.thread
 
             def packed() -> tuple[Int32, ...]:
-                own, following = bound(sequence), bound(sequence + 1)
+                own, following = bound(problem, sequence), bound(problem, sequence + 1)
                 before, after = self.scanner.scan(own, cutlass.max, reached)
                 start = cutlass.max(before, own)
                 return after, start, cutlass.max(following - start, 0)
 
             whole = (reached, Int32(0), length)
             reached, start, tokens = either(problem.bounds.address != 0, packed, lambda: whole, whole)
-            if problem.pool is not None:
-                slot = slot_of(problem, cutlass.min(sequence, self.sequences - 1))
-                tokens = pick(slot == NO_SLOT, Int32(0), tokens)
+            tokens = live_tokens(problem, sequence, tokens)
             is_real, chunks = sequence < self.sequences, ceil_div(tokens, CHUNK)
             when(is_real, lambda: ops.st_global(self.plan.entry(sequence), (sequence, start, tokens, 0)))
             return reached, total + pick(is_real, self._cost(chunks), 0), cutlass.max(longest, chunks)

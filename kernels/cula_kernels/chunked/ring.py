@@ -12,6 +12,7 @@ from cula_core import ops
 from cula_kernels.chunked.plan import is_drawer
 from cula_kernels.chunked.problem import CHUNK, Shape
 from cula_kernels.chunked.solve import SYSTEM
+from cula_kernels.chunked.stints import DIRECT_SEGMENTS
 from cula_kernels.device.flow import await_phase, branch, when
 from cula_kernels.device.math import Floats, mod
 from cula_kernels.device.ptxas import fresh_lane, lane_index
@@ -164,6 +165,7 @@ class Ring:
     def layout(self) -> Struct:
         size = Stage.layout(self.shape).size
         return Struct(
+            segments=DIRECT_SEGMENTS,
             stages=Array(self.stages, size + -size % (1024 if self.by_warpgroups else 128)),
             systems=Array(self.preparers, SYSTEM.size),
             barriers=Array(self.stages, Struct(filled=8, empty=8)),

@@ -16,7 +16,7 @@ from typing import Any, Final
 from cutlass import BFloat16, Boolean, Float32, Int32, Int64
 
 from cula_core import ops
-from cula_kernels.chunked.plan import Plan, announce, last_where
+from cula_kernels.chunked.plan import LASTING, Plan, announce, last_where
 from cula_kernels.chunked.problem import Problem, Work
 from cula_kernels.chunked.ring import Kind, Ring, Stage, can_trade_registers
 from cula_kernels.chunked.rule import Job, Retracer, fill, uses_warpgroups
@@ -46,8 +46,9 @@ def summarise(
     plan, index, head = Plan(problem), block // Int32(problem.heads), mod(block, problem.heads)
     summarised, chains = ops.ld_global(plan.tables.counts.summarised, num=2)
 
-    def finish(lane: Int32) -> None:
-        announce(plan.finished(last_where(chains, lambda each: plan.chain(each).first <= index), head), lane)
+    def finish(lane: Int32, vanished: Int32) -> None:
+        own = last_where(chains, lambda each: plan.chain(each).first <= index)
+        announce(plan.finished(own, head), lane, pick(vanished == 0, Int32(1 + LASTING), 1))
 
     def run() -> None:
         segment = plan.summarised(index)
@@ -66,9 +67,9 @@ def summarise_work(
     constant: Float32,
     *,
     queries: bool,
-    then: Callable[[Int32], None] = lambda _: None,
+    then: Callable[[Int32, Int32], None] = lambda *_: None,
 ) -> None:
-    """`record(warp, lane)` stores a warp's part of the summary, as a `Record` does. Then comes `then(lane)`."""
+    """`record(warp, lane)` stores a warp's part of the summary, as a `Record` does. `then(lane, vanished)` follows."""
 
     def prepare(ring: Ring, warp: Int32, lane: Int32) -> None:
         job = Job(work, lane, ring.system(warp), scale, constant, queries)
@@ -79,13 +80,12 @@ def summarise_work(
 
         def retrace(reverse: Any) -> None:
             directed = replace(work, problem=work.problem._replace(reverse=reverse))
-            _retrace(rule, ring, directed, record(warp, lane))
+            then(lane, _retrace(rule, ring, directed, record(warp, lane)))
 
         if isinstance(reverse := work.problem.reverse, int) or not rule.mixes_channels:
             retrace(reverse)
         else:
             branch(reverse == 0, partial(retrace, 0), partial(retrace, 1))
-        then(lane)
 
     summary_ring(rule).divide(prepare, hold)
 
@@ -112,7 +112,8 @@ def _prepare(rule: Retracer, ring: Ring, job: Job, first: Int32) -> None:
     persist(one, first)
 
 
-def _retrace(rule: Retracer, ring: Ring, work: Work, record: Record) -> None:
+def _retrace(rule: Retracer, ring: Ring, work: Work, record: Record) -> Int32:
+    """Returns whether the warp's rows of M have vanished."""
     shape, warp, lane = rule.shape, record.warp, record.lane
     place = Place(shape, 1, lane, 16 * warp)
 
@@ -154,6 +155,7 @@ def _retrace(rule: Retracer, ring: Ring, work: Work, record: Record) -> None:
     for block, square in enumerate(added):
         record.store_state(block, square)
     record.store_transition([tuple(pick(vanished == 0, x, 0) for x in square) for square in transition[0]])
+    return Int32(vanished)
 
 
 def _has_vanished(transition: State, zero: Int32) -> Int32:

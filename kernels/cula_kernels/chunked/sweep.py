@@ -13,12 +13,13 @@ from cutlass import Boolean, Float32, Int32, Int64, Numeric, cute
 
 from cula_core import ops
 from cula_kernels.chunked.pair import EitherRing, SharedRing, SplitRing
-from cula_kernels.chunked.plan import Plan, Stint, announce, draw, each_stint
+from cula_kernels.chunked.plan import Plan, announce, draw
 from cula_kernels.chunked.pool import NO_SLOT, Leg, each_leg, has_initial_state, is_pooled, slot_of
 from cula_kernels.chunked.problem import Problem, Stored, Tokens, Work
 from cula_kernels.chunked.ring import Kind, Ring, Stage, can_trade_registers
 from cula_kernels.chunked.rule import ChunkRule, Job, Preparer, fill, uses_warpgroups
 from cula_kernels.chunked.state import PerToken, Place, State
+from cula_kernels.chunked.stints import Stint, each_stint, is_direct, list_sequences, segment_of
 from cula_kernels.chunked.turns import Finish, take_turns
 from cula_kernels.chunked.workspace import Workspace, entry_address
 from cula_kernels.device.flow import branch, either, pick, repeat, spin, when
@@ -76,6 +77,8 @@ def sweep_rings(rule: ChunkRule) -> list[Ring]:
 def _ring_alone(rule: ChunkRule) -> Ring:
     """Eight warps prepare where they can give registers to those that hold the state, and four elsewhere."""
     shape = rule.shape
+    if shape.value_size > 128:
+        return Ring(shape, shape.value_size // 16, 4, 7, by_warpgroups=has_warpgroups())
     if uses_warpgroups(rule) and rule.costs.prefers_warpgroups:
         holders = shape.value_size // 16
         if rule.costs.prepares_little:  # with more chunks in flight, an H100's memory delivered 7% less
@@ -90,8 +93,16 @@ def sweep(rule: ChunkRule, task: Task, problem: Problem, scale: Float32, constan
 
     A block draws two tickets at once, a byte each: one among all blocks, and one among those of its rank in a pair.
     """
-    plan, shift = Plan(problem), 8 + 8 * (cute.arch.block_idx()[0] & 1)
-    tickets = draw(plan.tickets.sweep, 1 + (Int32(1) << shift))
+    plan, block = Plan(problem), cute.arch.block_idx()[0]
+    shift = 8 + 8 * (block & 1)
+    direct = block | block >> 1 << shift, Boolean(True)
+    tickets, is_paired = either(
+        is_direct(problem),
+        lambda: direct,
+        lambda: (draw(plan.tickets.sweep, 1 + (Int32(1) << shift)), plan.is_paired()),
+        direct,
+    )
+    list_sequences(problem)
 
     def run(ring: Any) -> None:
         ring.post(pick(ring.blocks > 1, tickets >> shift, tickets) & 0xFF)
@@ -104,9 +115,9 @@ def sweep(rule: ChunkRule, task: Task, problem: Problem, scale: Float32, constan
     if not others:
         run(alone)
     elif isinstance(paired := others[0], SharedRing):
-        run(EitherRing(alone, paired, plan.is_paired()))
+        run(EitherRing(alone, paired, is_paired))
     else:
-        branch(plan.is_paired(), partial(run, paired), partial(run, alone))
+        branch(is_paired, partial(run, paired), partial(run, alone))
 
 
 @dataclass(frozen=True)
@@ -263,7 +274,7 @@ def _zero_row(work: Work, size: int, thread: Int32, threads: Int32 | int) -> Non
     """Write zeros for one head of a padded row, whose tokens reach to the next row's. `zero_padding` has the last."""
     problem, lanes = work.problem, size // 16
     count = (
-        Plan(problem).segment(cutlass.min(work.sequence + 1, Int32(problem.sequences) - 1)).start - work.first
+        segment_of(problem, cutlass.min(work.sequence + 1, Int32(problem.sequences) - 1)).start - work.first
     )
     o = replace(work, count=count).cursor(problem.o, 16 * mod(thread, lanes))
     repeat(thread // lanes, count, threads // lanes, lambda token: ops.st_global(o.at(token), (0,) * 4))
@@ -274,7 +285,7 @@ def zero_padding(problem: Problem, tokens: Tokens, size: int, thread: Int32, thr
 
     `tokens` has `size` bytes a head. `thread` is one of the `threads` that share the job.
     """
-    first, last = (Plan(problem).segment(index) for index in (0, problem.sequences - 1))
+    first, last = (segment_of(problem, index) for index in (0, problem.sequences - 1))
     pieces = Int32(problem.heads) * (size // 16)
 
     def clear(low: Int32, high: Int32) -> None:

@@ -22,7 +22,7 @@ _ALIGNMENT: Final = 256
 
 
 class Gradients(Protocol):
-    """What a recurrence gives its backward pass. It is made from a forward call with at most 128 values a head."""
+    """What a recurrence gives its backward pass. It is made from the forward call of one launch."""
 
     def fill(self, tensors: Tensors) -> Differentiate: ...
 
@@ -41,7 +41,7 @@ class BackwardCall:
     ) -> None:
         self._wanted, row = wanted, 2 if call.v_first else 3
         self._axes = {"v": 3, "do": 3, "initial_state": row, "d_final": row}
-        self._slices = [(rows, gradients(call.narrowed(rows))) for rows in call.rule.shape.slices()]
+        self._slices = [(rows, gradients(call.narrowed(rows))) for rows in call.rows]
 
     def fill(self, tensors: Tensors) -> Run:
         parts = [(rows, each.fill(self._sliced(tensors, rows))) for rows, each in self._slices]

@@ -74,11 +74,18 @@ class ChunkedCall(Generic[R]):
         shape = replace(self.rule.shape, value_size=rows.stop - rows.start, whole_size=whole_size)
         return replace(self, rule=replace(cast(Any, self.rule), shape=shape))
 
+    @property
+    def rows(self) -> list[slice]:
+        """Of the `[V, K]` state, for each launch."""
+        shape = self.rule.shape
+        is_whole = self.rule.takes_192 and shape.value_size == 192 and self.card.arch == "sm_90a"
+        return [slice(0, 192)] if is_whole else shape.slices()
+
     @cached_property
     def slices(self) -> "list[tuple[int, ChunkedCall[R]]]":
         """The calls that share out a state's rows in place, each with its first row."""
         shape = self.rule.shape
-        if len(slices := shape.slices()) == 1:
+        if len(slices := self.rows) == 1:
             return [(0, self)]
         return [(rows.start, self.narrowed(rows, shape.value_size)) for rows in slices]
 
@@ -117,7 +124,8 @@ class ChunkedCall(Generic[R]):
         summaries = chains = 0
         # Packed sequences may all be empty but one.
         if not self.batch_invariant and length > plan.UNCUT_CHUNKS * CHUNK and rows * heads < blocks:
-            summaries = min(2 * blocks, rows * heads * (length // (4 * CHUNK)))
+            waves = 1 if 8 * heads <= blocks else 2  # few heads fill one wave well
+            summaries = min(waves * blocks, rows * heads * (length // (4 * CHUNK)))
             chains = min(blocks, sequences * heads)
         blocks = min(blocks, 2 * (sequences * heads + summaries))
         fields = {"sequences": sequences, "length": length, "blocks": blocks, "summaries": summaries}

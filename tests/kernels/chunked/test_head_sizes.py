@@ -13,7 +13,7 @@ from tests.kernels.gradient_cases import assert_gradients_match, training_call
 from tests.kernels.prefill_cases import ERROR, assert_matches, form, make_call, reference, relative_rms
 
 pytestmark = pytest.mark.gpu
-SIMULATED = [("kda", 96, 128), ("lightning", 96, 192)]
+SIMULATED = [("kda", 96, 128), ("lightning", 96, 192), ("gdn", 96, 192)]
 """These take every path between them, so the other forms are left to a real card."""
 
 
@@ -31,7 +31,7 @@ def case(*form_):
     ("family", "keys", "values"),
     [case(*each) for each in product(("kda", "gdn", "lightning"), (64, 96, 128), (64, 128, 192, 256))],
 )
-@pytest.mark.simulated("sm_90a", family="lightning")
+@pytest.mark.simulated("sm_90a", family=["lightning", "gdn"])
 def test_both_passes_with_a_sequence_that_is_cut(family, keys, values, card):
     card.processors = 24
     call = make_call(family, lengths=[1400, 21], heads=1, sizes=(keys, values), shift=-6)

@@ -197,3 +197,17 @@ def test_intermediate_states_are_those_before_each_chunk(family, packed, card):
     assert max(relative_rms(state, state_after(call, *place)) for state, place in pairs) < ERROR
     expected = reference(call)
     assert max(relative_rms(o.flatten(0, 1), expected[0][0]), relative_rms(final, expected[1])) < ERROR
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.simulated("sm_90a", family="kda")
+def test_a_short_call_needs_no_plan_and_gives_the_same_bits(family, card):
+    """It has padded and empty rows, falling bounds, tokens outside every sequence, and a checkpoint."""
+    call = batch(family, [3, 40, 5, 0, 17, 4]) | {"cu_seqlens": tensor([2, 3, 43, 48, 9, 65, 67])}
+    pool, indices, results = torch.randn(7, 1, 128, 64, device="cuda"), tensor([4, 0, -1, 2, 1, 7]), []
+    kept = {"checkpoint_offsets": tensor([[21]] * 6), "checkpoint_indices": tensor([[5]] * 6)}
+    for card.processors in (12, 4):
+        results.append((prefill(call, own := pool.clone(), indices, **kept), own))
+    assert [each.is_direct for each in card.plans()] == [True, False]
+    assert same(*results)
+    assert (results[0][1] != pool).flatten(1).any(1).tolist() == [True, True, False, False, True, True, False]
