@@ -14,12 +14,12 @@ from cutlass import BFloat16, Boolean, Float32, Int32, Int64, Numeric, cute
 
 from cula_kernels.device.bounds import clamped, is_live
 from cula_kernels.device.fakes import Dtype, aligned, strided
-from cula_kernels.device.flow import branch, either, fold, pick, repeat, when
+from cula_kernels.device.flow import branch, either, pick, repeat, when
 from cula_kernels.device.jit import Bundle, JitFunction
 from cula_kernels.device.math import QUAD, Floats, mod, plus, widen
-from cula_kernels.device.ptxas import issue_loads, launch_bounds
+from cula_kernels.device.ptxas import launch_bounds
 from cula_kernels.layer.definition import Activation, ConvolutionForm, activated, filtered
-from cula_kernels.layer.runs import STEP, THREADS, TokenRun, Track, blocks_per_run
+from cula_kernels.layer.runs import THREADS, TokenRun, Track, blocks_per_run, each_step
 
 Window = tuple[Floats, ...]
 """The quads of some neighbouring tokens."""
@@ -135,6 +135,8 @@ class Walk:
 
 
 class ConvolutionKernel(JitFunction):
+    resident = 512
+
     def __init__(
         self, variant: ConvolutionVariant, slots: Slots, has_null: bool = False, has_residual: bool = False
     ) -> None:
@@ -182,7 +184,7 @@ class ConvolutionKernel(JitFunction):
             (indices, has_state, offsets, kept_indices),
             (outputs, residual, final, null_slot),
             span,
-        ).launch(**self.variant.launch_shape(runs, 512), stream=stream)
+        ).launch(**self.variant.launch_shape(runs, self.resident), stream=stream)
 
     @cute.kernel
     def convolve(self, inputs: Bundle, given: Bundle, slots: Bundle, others: Bundle, span: Int32) -> None:
@@ -226,20 +228,18 @@ class ConvolutionKernel(JitFunction):
         run, activation = walk.run, self.variant.activation
         stop = pick(walk.has_quad, run.stop, 0)
 
-        def step(first: Int32, window: Window) -> Window:
-            tokens = [cutlass.min(first + i, run.stop - 1) for i in range(STEP)]
-            loaded = [(walk.x.load(t), added and added.load(t)) for t in tokens]
-            issue_loads()
-            for i, (x, residual) in enumerate(loaded):
+        def step(first: Int32, loaded: Any, window: Window) -> Window:
+            for i, (own, x, *residual) in enumerate(zip(y.step_from(first), *loaded, strict=True)):
                 window = (*window, widen(x, y.dtype))
                 sums = walk.sums(window)
                 quad = tuple(activated(activation, z) for z in sums) if activation else sums
-                quad = plus(quad, widen(residual, y.dtype)) if residual else quad
-                when(first + i < stop, partial(y.store, first + i, quad))
+                quad = plus(quad, widen(residual[0], y.dtype)) if residual else quad
+                when(i < stop - first, partial(own.store, 0, quad))
                 window = window[1:]
             return window
 
-        fold(run.first, run.stop, STEP, step, walk.before(run.first, walk.form.width - 1))
+        tracks = (walk.x, added) if added else (walk.x,)
+        each_step(tracks, (run.first, run.stop, run.stop), step, walk.before(run.first, walk.form.width - 1))
 
 
 EXAMPLE = ConvolutionVariant(

@@ -5,9 +5,10 @@
     dweight_i = sum_t dz_t x_{t-W+1+i}            dbias = sum_t dz_t
 
 So dx lags W - 1 tokens behind, and a run reads that far into the next. Each run leaves its own terms of the last two
-sums, which the host adds up in a fixed order.
+sums, which `terms` adds up in a fixed order.
 """
 
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -16,18 +17,19 @@ from cuda.bindings.driver import CUstream
 from cutlass import Float32, Int32, cute
 
 from cula_kernels.device.fakes import aligned
-from cula_kernels.device.flow import either, fold, pick, when
+from cula_kernels.device.flow import either, pick, when
 from cula_kernels.device.jit import Bundle, JitFunction
 from cula_kernels.device.math import QUAD, Floats, plus, times, widen
-from cula_kernels.device.ptxas import issue_loads
 from cula_kernels.layer.convolution import EXAMPLE, ConvolutionVariant, Filter, Walk, Window
 from cula_kernels.layer.definition import activation_slope, filtered
 from cula_kernels.layer.pieces import address_in, store_piece
-from cula_kernels.layer.runs import STEP, Track
+from cula_kernels.layer.runs import Track, each_step
 
 
 class ConvolutionGradientKernel(JitFunction):
     """The variant's `final_dtype` is that of the final states' gradient."""
+
+    resident = 384
 
     def __init__(self, variant: ConvolutionVariant) -> None:
         self.variant = variant
@@ -62,7 +64,7 @@ class ConvolutionGradientKernel(JitFunction):
         """`terms` is `[runs, parameters, C]`: those of the weights, and then of any bias."""
         self.differentiate(
             inputs, (weight, bias, bounds, initial), (seeds, results, d_final, d_initial, terms), span
-        ).launch(**self.variant.launch_shape(terms.shape[0], 384), stream=stream)
+        ).launch(**self.variant.launch_shape(terms.shape[0], self.resident), stream=stream)
 
     @cute.kernel
     def differentiate(self, inputs: Bundle, given: Bundle, others: Bundle, span: Int32) -> None:
@@ -90,9 +92,9 @@ class ConvolutionGradientKernel(JitFunction):
             store = partial(walk.store_column, d_initial, run.sequence, token + history, quad)
             when((token < 0) & (token >= -history) & walk.has_quad, store)
 
-        def store(token: Int32, quad: Floats) -> None:
+        def store(token: Int32, write: Callable[[Floats], None], quad: Floats) -> None:
             quad = with_final(token, quad)
-            when((token >= run.first) & (token < run.stop) & walk.has_quad, partial(dx.store, token, quad))
+            when((token >= run.first) & (token < run.stop) & walk.has_quad, partial(write, quad))
             if d_initial is not None:
                 store_initial(token, quad)
 
@@ -107,36 +109,37 @@ class ConvolutionGradientKernel(JitFunction):
             for i, quad in enumerate(sums):
                 store_piece(address_in(terms, run.index, i, walk.channel), Float32, quad)
 
-        follow = partial(self._follow, walk, walk.track(seeds), store, nothing)
+        follow = partial(self._follow, walk, walk.track(seeds), dx, store, nothing)
         sums = either(run.is_sequence & (run.first < run.stop), follow, lambda: nothing, nothing)
         when(walk.has_quad, store_terms)
         when(~run.is_sequence, partial(walk.clear, dx))
         if d_initial is not None:
             when(run.is_sequence & (run.first == 0), store_unread)
 
-    def _follow(self, walk: Walk, dy: Track, store: Any, sums: Window) -> Window:
+    def _follow(self, walk: Walk, dy: Track, dx: Track, store: Any, sums: Window) -> Window:
         run, lag, activation = walk.run, walk.form.width - 1, self.variant.activation
-        last = cutlass.min(run.stop + lag, run.length) - 1
+        end = cutlass.min(run.stop + lag, run.length)
 
-        def step(first: Int32, carried: Any) -> Any:
+        def step(first: Int32, loaded: Any, carried: Any) -> Any:
             window, slopes, sums = carried
-            tokens = [cutlass.min(first + i, last) for i in range(STEP)]
-            loaded = [(walk.x.load(t), dy.load(t)) for t in tokens]
-            issue_loads()
-            for i, (x, seed) in enumerate(loaded):
+            for i, (behind, x, seed) in enumerate(zip(dx.step_from(first - lag), *loaded, strict=True)):
                 window, dz = (*window, widen(x, dy.dtype)), widen(seed, dy.dtype)
                 if activation:
                     dz = times(dz, tuple(activation_slope(activation, z) for z in walk.sums(window)))
-                slopes = (tuple(pick(first + i <= last, each, 0.0) for each in dz), *slopes)
-                own = tuple(pick(first + i < run.stop, each, 0.0) for each in dz)
+                slopes = (dz, *slopes)
+                own = tuple(pick(i < run.stop - first, each, 0.0) for each in dz)
                 sums = tuple(map(plus, sums, (*(times(own, each) for each in window), own)))
                 by_channel = zip(zip(*slopes, strict=True), walk.weights, strict=True)
-                store(first + i - lag, tuple(filtered(*each, 0.0) for each in by_channel))
+                store(
+                    first + i - lag,
+                    partial(behind.store, 0),
+                    tuple(filtered(*each, 0.0) for each in by_channel),
+                )
                 window, slopes = window[1:], slopes[:-1]
             return window, slopes, sums
 
         start = walk.before(run.first, lag), sums[:lag], sums
-        total: Window = fold(run.first, run.stop + lag, STEP, step, start)[2]
+        total: Window = each_step((walk.x, dy), (run.first, run.stop + lag, end), step, start)[2]
         return total
 
 

@@ -4,7 +4,7 @@
     dn = dy a weight                    dx = (dn - n mean(dn n)) / rms
     dweight = sum dy a n                dbias = sum dy a
 
-Each group of lanes leaves its own terms of the last two sums, which the host adds up in a fixed order.
+Each group of lanes leaves its own terms of the last two sums, which `terms` adds up in a fixed order.
 """
 
 from dataclasses import replace

@@ -53,12 +53,12 @@ class NormVariant:
     @property
     def step(self) -> int:
         """The tokens of a round."""
-        return max((2 if self.dtype is Float32 else 3 if self.is_backward else 4) // self.pieces, 1)
+        return max(2 // self.pieces, 1)
 
     @property
     def resident(self) -> int:
         """The threads for which a multiprocessor has registers."""
-        return 256 if self.pieces > 1 else 384 if self.is_backward else 512
+        return 256 if self.pieces > 1 else 512 if self.is_backward or self.dtype is Float32 else 1024
 
     def fake_rows(self, *dtypes: Dtype) -> tuple[Any, ...]:
         axes = [cute.sym_int() for _ in range(self.rank - 1)]

@@ -5,7 +5,8 @@ sequence has a first run, even if it is empty. The tokens before the first packe
 count as two more sequences.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from math import prod
 from typing import Any, Final, NamedTuple
 
@@ -14,8 +15,9 @@ from cutlass import Boolean, Int32, Int64, Numeric, cute
 
 from cula_core import ops
 from cula_kernels.device.bounds import LOOK_BACK, clamped, packed_span
-from cula_kernels.device.flow import fold, persist, pick
+from cula_kernels.device.flow import either, fold, persist, pick
 from cula_kernels.device.math import QUAD, WARP, Floats, Words, ceil_div, mod, widen
+from cula_kernels.device.ptxas import issue_loads
 from cula_kernels.layer.pieces import address_in, load_piece, store_piece
 
 THREADS: Final = 128
@@ -108,11 +110,49 @@ class Track(NamedTuple):
             before += prod(part.shape[2:])
         return cls(found[0], found[1], parts[0].element_type)
 
-    def load(self, token: Int32) -> Words:
+    def load(self, token: Int32 | int) -> Words:
         return load_piece(self.address + Int64(token) * self.stride, self.dtype, QUAD)
+
+    def step_from(self, first: Int32) -> Iterator["Track"]:
+        """Those that begin at each of `STEP` tokens. An addition apiece takes fewer registers than their offsets."""
+        address = self.address + Int64(first) * self.stride
+        for _ in range(STEP):
+            yield self._replace(address=address)
+            (address,) = ops.reg_fence((address + self.stride,))
+
+    def load_step(self, first: Int32, stop: Int32) -> tuple[Words, ...]:
+        """With zeros for the tokens from `stop` on."""
+        zeros, tracks = (Int32(0),) * (QUAD * self.dtype.width // 32), enumerate(self.step_from(first))
+        return tuple(
+            either(i < stop - first, partial(own.load, 0), lambda: zeros, zeros) for i, own in tracks
+        )
 
     def read(self, token: Int32) -> Floats:
         return widen(self.load(token), self.dtype)
 
-    def store(self, token: Int32, values: Floats) -> None:
+    def store(self, token: Int32 | int, values: Floats) -> None:
         store_piece(self.address + Int64(token) * self.stride, self.dtype, values)
+
+
+def each_step(
+    tracks: Sequence[Track],
+    tokens: tuple[Int32, Int32, Int32],
+    take: Callable[[Int32, Any, Any], Any],
+    carried: Any,
+) -> Any:
+    """`carried = take(first, loaded, carried)` for each step, while the loads of the next are in flight.
+
+    `tokens` are the first, the one before which the steps stop, and the first that reads as zeros.
+    """
+    start, stop, end = tokens
+
+    def load(first: Int32) -> Any:
+        loaded = tuple(each.load_step(first, end) for each in tracks)
+        issue_loads()
+        return loaded
+
+    def step(first: Int32, both: Any) -> Any:
+        following = load(first + STEP)
+        return following, take(first, both[0], both[1])
+
+    return fold(start, stop, STEP, step, (load(start), carried))[1]

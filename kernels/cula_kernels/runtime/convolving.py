@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 from functools import partial
+from math import ceil
 from typing import Any, Final
 
 import torch
@@ -10,15 +11,14 @@ from cula_kernels.device.math import QUAD
 from cula_kernels.layer.convolution import ConvolutionKernel, ConvolutionVariant, Slots
 from cula_kernels.layer.convolution_gradients import ConvolutionGradientKernel
 from cula_kernels.layer.definition import Activation, ConvolutionForm
-from cula_kernels.layer.runs import STEP, blocks_per_run, count_runs
+from cula_kernels.layer.runs import STEP, THREADS, blocks_per_run, count_runs
 from cula_kernels.runtime.arguments import NUMERIC, Arguments
 from cula_kernels.runtime.launch import Tensors, copied, new_output
 from cula_kernels.runtime.prepared import InOrder, Run
 from cula_kernels.runtime.recurrent import aligning, checkpoint_roles, numeric_of, picker
+from cula_kernels.runtime.terms import Summing
 
 _FILTER: Final = ("conv_weight", "conv_bias", "cu_seqlens", "conv_state")
-_BLOCKS: Final = 4
-"""About how many a multiprocessor holds at once."""
 
 
 class Convolving:
@@ -36,17 +36,18 @@ class Convolving:
             numeric_of(tensors.get("cu_seqlens")),
         )
 
-    def cut(self, tensors: Tensors, longest: int, waves: int, lag: int = 0) -> tuple[int, int, int]:
-        """The sequences, the runs and their span: the longest that makes so many waves of blocks.
+    def cut(self, tensors: Tensors, longest: int, resident: int, lag: int = 0) -> tuple[int, int, int]:
+        """The sequences, the runs and their span. It is about `longest` at most, and makes whole waves of blocks.
 
-        A run reads `lag` more tokens than its span, in whole steps.
+        A multiprocessor holds `resident` threads. A run reads `lag` more tokens than its span, in whole steps.
         """
         (rows, length), bounds = tensors[self.parts[0]].shape[:2], tensors.get("cu_seqlens")
         sequences = rows if bounds is None else bounds.shape[0] - 1
-        work, span = rows * length * blocks_per_run(self.variant.channels), longest
-        while span > 2 * STEP and work < span * waves * _BLOCKS * self.card.processors:
-            span //= 2
-        return sequences, count_runs(sequences, length, span - lag, is_packed=bounds is not None), span - lag
+        wave = max(self.card.processors * resident // THREADS, 1)
+        blocks = max(rows, 1) * blocks_per_run(self.variant.channels)
+        runs = max(ceil(length * blocks / (longest * wave)) * wave // blocks, 1)
+        span = STEP * min(max(ceil((length / runs + lag) / STEP), 2), longest // STEP + 1) - lag
+        return sequences, count_runs(sequences, length, span, is_packed=bounds is not None), span
 
 
 class ConvolutionCall:
@@ -69,7 +70,7 @@ class ConvolutionCall:
         self._pick = picker(tensors, (*slots, *_FILTER, *rows), aligning(arguments, rows, QUAD))
 
     def fill(self, tensors: Tensors) -> Run:
-        return partial(self._run, *self._convolving.cut(tensors, longest=64, waves=4))
+        return partial(self._run, *self._convolving.cut(tensors, 64, ConvolutionKernel.resident))
 
     def _run(self, sequences: int, runs: int, span: int, tensors: InOrder) -> tuple[Any, ...]:
         picked, variant = self._pick((*tensors, None)), self._convolving.variant
@@ -93,6 +94,11 @@ class ConvolutionBackwardCall:
         self._convolving, self._wanted = convolving, wanted
         variant = replace(convolving.variant, final_dtype=numeric_of(tensors.get("d_final")))
         self._launch = convolving.card.launcher(ConvolutionGradientKernel, variant)
+        self._sums = {
+            role: Summing(convolving.card, tensors[role].dtype)
+            for role in ("conv_weight", "conv_bias")
+            if role in tensors
+        }
         rows = *parts, *(f"d{role}" for role in parts)
         self._pick = picker(
             tensors, (*_FILTER, "d_final", "residual", *rows), aligning(arguments, rows, QUAD)
@@ -100,7 +106,9 @@ class ConvolutionBackwardCall:
 
     def fill(self, tensors: Tensors) -> Run:
         lag = self._convolving.variant.form.width - 1
-        return partial(self._run, *self._convolving.cut(tensors, longest=128, waves=1, lag=lag))
+        return partial(
+            self._run, *self._convolving.cut(tensors, 256, ConvolutionGradientKernel.resident, lag)
+        )
 
     def _run(self, sequences: int, runs: int, span: int, tensors: InOrder) -> tuple[Any, ...]:
         weight, bias, bounds, initial, d_final, residual, *rows = self._pick((*tensors, None))
@@ -114,10 +122,16 @@ class ConvolutionBackwardCall:
             )
         else:
             results = tuple(each.zero_() for each in results)
-        sums = terms.sum(0)
+        d_weight, d_bias = (
+            weight.new_empty(weight.shape),
+            None if bias is None else bias.new_empty(bias.shape),
+        )
+        self._sums["conv_weight"].into(d_weight.T, terms[:, : form.width])
+        if d_bias is not None:
+            self._sums["conv_bias"].into(d_bias[None], terms[:, form.width :])
         found = dict(zip(self._convolving.parts, results, strict=True)) | {
-            "conv_weight": weight.new_empty(weight.shape).copy_(sums[: form.width].T),
-            "conv_bias": None if bias is None else bias.new_empty(bias.shape).copy_(sums[-1]),
+            "conv_weight": d_weight,
+            "conv_bias": d_bias,
             "conv_state": d_initial,
             "residual": None if residual is None else copied(seeds[0]),
         }

@@ -21,13 +21,13 @@ from cula_kernels.runtime.arguments import (
     Parameters,
 )
 from cula_kernels.runtime.autograd import DifferentiableEntry
-from cula_kernels.runtime.backward import shaped_like
 from cula_kernels.runtime.entry import parameters_of
 from cula_kernels.runtime.launch import Tensors, new_output
 from cula_kernels.runtime.layer import activation_of, norm_form
 from cula_kernels.runtime.operators import Interface, Result
 from cula_kernels.runtime.prepared import InOrder, Run
 from cula_kernels.runtime.recurrent import aligning, numeric_of, picker
+from cula_kernels.runtime.terms import Summing
 
 _OTHERS: Final = ("output_gate", "norm_weight", "norm_bias")
 _AXES: Final = {2: "T, D", 3: "B, T, D", 4: "B, T, H, D"}
@@ -138,6 +138,10 @@ class _BackwardCall:
 
     def __init__(self, arguments: Arguments, norm: Norming) -> None:
         self._norm, roles = norm, ("dy", norm.leader, *_OTHERS)
+        self._sums = [
+            Summing(norm.card, arguments.tensors[role].dtype) if role in arguments.tensors else None
+            for role in _OTHERS[1:]
+        ]
         self._count = 4 if "bias" in arguments.given else 3
         self._launch = norm.card.launcher(NormGradientKernel, norm.variant)
         self._pick = picker(arguments.tensors, roles, aligning(arguments, roles))
@@ -156,8 +160,8 @@ class _BackwardCall:
         if slices:
             self._launch(x, gate, *results, dy, *parameters, *terms, self._norm.eps, slices)
         sums = (
-            None if each is None else shaped_like(each.view(-1, len(like)).sum(0), like)
-            for each, like in zip(terms, parameters, strict=True)
+            summing and summing.of(each, len(like))
+            for summing, each, like in zip(self._sums, terms, parameters, strict=True)
         )
         return (*results, *sums)[: self._count]
 

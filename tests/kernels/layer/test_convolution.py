@@ -74,14 +74,14 @@ def test_the_longest_runs_give_the_same_bits_as_the_shortest(monkeypatch, unprep
     seeds, spans = (torch.randn_like(call["x"]), None), []
     short = differentiated(causal_conv1d, call, seeds)
 
-    def longest(convolving, tensors, longest, waves, lag=0):
+    def longest(convolving, tensors, longest, resident, lag=0):
         spans.append(found := cut(convolving, tensors, longest, 0, lag))
         return found
 
     unprepared.clear()
     monkeypatch.setattr(Convolving, "cut", longest)
     long = assert_as_exact(causal_conv1d, convolution, call, seeds)
-    assert [span for *_, span in spans] == [64, 125]
+    assert [span for *_, span in spans] == [64, 157]
     assert all(torch.equal(short[name], long[name]) for name in (0, "x", "initial_state"))
 
 
