@@ -1,5 +1,6 @@
 """GPU time for pytest-benchmark, by CUDA-graph replay."""
 
+from collections import Counter
 from collections.abc import Callable, Sequence
 from statistics import median
 
@@ -53,6 +54,17 @@ class DeviceClock:
 
 
 CLOCK = DeviceClock()
+
+
+def time_step(call, *, in_graph):
+    """Microseconds, and the share of each kernel. A step that no graph can hold counts as the sum of its kernels."""
+    call()
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+        for _ in range(REPLAYED_CALLS):
+            call()
+        torch.cuda.synchronize()
+    kernels = {each.key: each.device_time_total / REPLAYED_CALLS for each in profile.key_averages()}
+    return CLOCK.median_us([call], rounds=7) if in_graph else sum(kernels.values()), Counter(kernels)
 
 
 def peak_mib(call):

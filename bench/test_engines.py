@@ -1,4 +1,4 @@
-"""A whole layer of vLLM, with our plugin and stock. The plugin is to be no slower on any row."""
+"""A whole layer of each engine, with our plugin and stock. The plugin is to be no slower on any row."""
 
 import pytest
 
@@ -15,15 +15,21 @@ STEPS = {"prefill": (1, 8192), "decode-1": (1, 1), "decode-64": (64, 1), "decode
 """The sequences, and the tokens of each."""
 
 
-@pytest.fixture(scope="module")
-def vllm():
-    with engine("vllm==0.36.0", "bench.vllm_layers", "card", CULA_VLLM="1", VLLM_HOST_IP="127.0.0.1") as call:
+@pytest.fixture(scope="module", params=["vllm==0.36.0", "sglang==1.0.1"])
+def call(request):
+    module = f"bench.{request.param.partition('==')[0]}_layers"
+    with engine(request.param, module, "card", CULA_VLLM="1", VLLM_HOST_IP="127.0.0.1") as call:
         yield call
 
 
 @pytest.mark.parametrize("step", STEPS)
 @pytest.mark.parametrize("model", ["qwen3.5", "kimi"])
-def test_a_layer(vllm, model, step):
-    ours, stock = (vllm("microseconds", model, *STEPS[step], is_stock) for is_stock in (False, True))
-    print(f"{model}, {step}: {ours:.1f} us with the plugin, and {stock:.1f} us stock")
+def test_a_layer(call, model, step):
+    (ours, our_kernels), (stock, kernels) = (
+        call("measure", model, *STEPS[step], each) for each in (False, True)
+    )
+    for who, total, parts in (("the plugin", ours, our_kernels), ("stock", stock, kernels)):
+        shares = ", ".join(f"{name[:48]} {us:.1f}" for name, us in parts.most_common() if us > total / 50)
+        print(f"\n{model}, {step}, {who}: {total:.1f} us. {shares}")
+    assert [any("cula_kernels" in name for name in each) for each in (our_kernels, kernels)] == [True, False]
     assert ours <= stock

@@ -2,7 +2,7 @@
 
 import torch
 
-from bench.device_clock import CLOCK
+from bench.device_clock import time_step
 from tests.engines.host import DEVICE, DTYPE
 from tests.engines.vllm_rig import Layer, Row, gdn, kimi
 
@@ -13,12 +13,13 @@ SIZES = {
 """The layer is one rank of two, so it has half of these heads."""
 
 
-def microseconds(model, sequences, tokens, is_stock):
-    layer = Layer(model, is_stock, slots=2 * sequences + 2, sizes=SIZES[model])
+def measure(model, sequences, tokens, is_stock):
+    """With all its custom ops, the stock norm is one kernel, as it is under `torch.compile`."""
+    layer = Layer(model, is_stock, slots=2 * sequences + 2, sizes=SIZES[model], ops=["all"])
     assert layer.is_ours != is_stock
     x = torch.randn(sequences * tokens, SIZES[model]["hidden_size"], device=DEVICE, dtype=DTYPE)
     layer.forward(x, None)
     layer.bind()
     assert is_stock or layer.layer.cula_is_served
     metadata = layer.metadata([Row(1 + i, 100 * (tokens == 1), tokens) for i in range(sequences)])
-    return CLOCK.median_us([lambda: layer.forward(x, metadata)], rounds=7)
+    return time_step(lambda: layer.forward(x, metadata), in_graph=tokens == 1)

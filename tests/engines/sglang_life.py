@@ -57,7 +57,8 @@ def take(backend, name, mode, rows, is_ours, bucket=0):
 
     if is_ours:
         with host.on_card():
-            o = run() if mode == "EXTEND" and not bucket else host.replayed(run, caches(backend))
+            rings = [each for each in [backend.states.replayssm_d] if each is not None]
+            o = run() if mode == "EXTEND" and not bucket else host.replayed(run, [*caches(backend), *rings])
     else:
         o = run()
     if mode == "TARGET_VERIFY":

@@ -86,9 +86,10 @@ class Backend:
         lower_bound=None,
         settings=None,
         layer=(),
+        slots=SLOTS,
         **pool,
     ):
-        self.kind, self.topk = kind, topk
+        self.kind, self.topk, self.slots = kind, topk, slots
         heads, value_heads = heads or ((1, 2) if kind == "gdn" else (2, 2))
         self.runner = runner = self._runner(heads, value_heads, size, pool | {"speculative_eagle_topk": topk})
         self.settings = {name: x for name, x in resolved(flags).items() if name.startswith("linear_attn_")}
@@ -105,8 +106,8 @@ class Backend:
         vars(self.layer).update(k_scale=None, scaling=size**-0.5, tp_q_head_num=heads, v_head_dim=size)
         vars(self.layer).update(layer)
         runner.model, self.widths = self.layer, (channels, gates, value_heads)
-        self.runner.req_to_token_pool.req_index_to_mamba_index_mapping[: SLOTS + 1] = integers(
-            [-1, *range(1, SLOTS + 1)]
+        self.runner.req_to_token_pool.req_index_to_mamba_index_mapping[: slots + 1] = integers(
+            [-1, *range(1, slots + 1)]
         )
 
     def _runner(self, heads, value_heads, size, pool):
@@ -118,7 +119,7 @@ class Backend:
             backend="triton",
             forward_mode=ForwardMode.TARGET_VERIFY,
             input_lens=[DRAFTS],
-            batch_size=SLOTS,
+            batch_size=self.slots,
             page_size=1,
             num_heads=heads,
             num_k_heads=heads,

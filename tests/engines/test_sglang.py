@@ -36,7 +36,7 @@ def test_a_life_with_drafts(sglang, life):
     assert line.endswith("; prefill, decode, verify.")
 
 
-@pytest.mark.parametrize(("kind", "settings"), [("gdn", {}), ("kda", {"linear_replayssm_cache_len": 25})])
+@pytest.mark.parametrize(("kind", "settings"), [("gdn", {}), ("kda", {"linear_replayssm_cache_len": 26})])
 def test_replayssm_means_our_journal(sglang, kind, settings):
     report, (line,), states_compared = sglang("with_replayssm", kind, settings)
     assert_alike(report)

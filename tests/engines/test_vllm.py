@@ -22,7 +22,10 @@ def vllm(request):
 
 @pytest.mark.parametrize("model", MODELS)
 def test_a_life_with_drafts(vllm, model):
-    report, log = vllm("live", model, {"drafts": 3})
+    """In bf16 the stock Gated DeltaNet is itself 0.007 or more from its fp16 form, so the latter is the reference."""
+    import torch
+
+    report, log = vllm("live", model, {"drafts": 3}, *[torch.float16] * (MODELS[model] == "gdn"))
     assert_alike(report)
     prefill, decode, verify = (f"{MODELS[model]}_{step}" for step in ("prefill", "decode", "verify_states"))
     decode = verify if model == "ling-2" else decode  # its builder gives each decode the slots of drafts

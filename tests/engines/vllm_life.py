@@ -63,11 +63,11 @@ def take(layer, name, rows):
     return o[:count].split([row.new for row in rows])
 
 
-def live(model, settings):
+def live(model, settings, stock_dtype=DTYPE):
     """For each step, the furthest that an output or a slot is from stock, and our functions that ran. And the log."""
     (ours, log), stock = (
         started(model, **settings),
-        Layer(model, is_stock=True, **settings | {"dtype": DTYPE}),
+        Layer(model, is_stock=True, **settings | {"dtype": stock_dtype}),
     )
     stock.bind()
     has_rings, report = len(stock.layer.kv_cache) > 2, {}

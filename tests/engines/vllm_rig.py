@@ -135,11 +135,14 @@ PADDING = Row(0, 0, 0)
 class Layer:
     """One layer with its cache. With `is_stock` it is made behind the back of vLLM's registry of plugins."""
 
-    def __init__(self, model, is_stock=False, drafts=0, slots=SLOTS, sizes=None, dtype=DTYPE, **cache):
+    def __init__(
+        self, model, is_stock=False, drafts=0, slots=SLOTS, sizes=None, dtype=DTYPE, ops=None, **cache
+    ):
         path, own = MODELS[model]
         self.model, self.drafts, self.config = model, drafts, VllmConfig()
         config, text = self.config, SimpleNamespace(**COMMON | own | (sizes or {}))
         config.model_config = Settings(dtype=dtype, hf_text_config=text, hf_config=text, max_model_len=16384)
+        config.compilation_config.custom_ops = ops or config.compilation_config.custom_ops
         if drafts:
             config.speculative_config = Settings(
                 num_speculative_tokens=drafts, max_num_new_slots_for_drafting=0

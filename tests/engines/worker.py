@@ -22,7 +22,8 @@ PLACES = ["simulated", pytest.param("card", marks=[pytest.mark.gpu, pytest.mark.
 
 
 def assert_alike(report, limit=DISTANCE):
-    assert {step: error for step, (error, _) in report.items() if not error < limit} == {}
+    too_far = {step: error for step, (error, _) in report.items() if not error < limit}
+    assert not too_far, too_far
 
 
 def _start(folder, variables):
