@@ -23,7 +23,7 @@ _TOP_EXPONENT: Final = 127 + 14
 """That of the largest number of a narrow vector, with fp32's bias."""
 
 
-class Cursor(NamedTuple):
+class JournalCursor(NamedTuple):
     """The four bytes of a head's word. Whatever they hold, `read` gives places within the journal."""
 
     entries: Int32
@@ -36,7 +36,7 @@ class Cursor(NamedTuple):
     """Which of the arrays of keys is in use."""
 
     @classmethod
-    def read(cls, word: Int32, form: JournalForm) -> "Cursor":
+    def read(cls, word: Int32, form: JournalForm) -> "JournalCursor":
         entries, start = (cutlass.min(word >> shift & 255, Int32(form.capacity)) for shift in (0, 8))
         drafts = cutlass.min(word >> 16 & 255, form.capacity - start)
         return cls(entries, start, drafts, word >> 24 & form.banks - 1)
@@ -67,13 +67,13 @@ class Journal:
         self._word = ops.ld_global(self._row + head, dtype=Int32, **order)[0]
 
     @property
-    def cursor(self) -> Cursor:
-        return Cursor.read(self._word, self.form)
+    def cursor(self) -> JournalCursor:
+        return JournalCursor.read(self._word, self.form)
 
     def forget_unless(self, counts: Boolean) -> None:
         self._word = pick(counts, self._word, 0)
 
-    def move_to(self, cursor: Cursor) -> None:
+    def move_to(self, cursor: JournalCursor) -> None:
         """One thread calls it, after all have read the cursor."""
         ops.st_global(self._row + self._head, (cursor.word(),), sem="relaxed")
 

@@ -6,7 +6,7 @@ from cula_kernels.device.flow import branch, pick, when
 from cula_kernels.device.math import WARP, Floats, mod, times
 from cula_kernels.recurrent.answers import LANES, pitch_of
 from cula_kernels.recurrent.entries import Entries
-from cula_kernels.recurrent.journal import Cursor, Journal, Update
+from cula_kernels.recurrent.journal import Journal, JournalCursor, Update
 from cula_kernels.recurrent.share import Fetched, Share
 from cula_kernels.recurrent.step import Prepared
 from cula_kernels.recurrent.variant import DECODE_ENTRIES
@@ -58,7 +58,7 @@ class JournalledStep:
 
         def fold_in() -> None:
             self._entries.advance(state, stored, update)
-            when(self._thread == 0, lambda: journal.move_to(Cursor(*[Int32(0)] * 4)))
+            when(self._thread == 0, lambda: journal.move_to(JournalCursor(*[Int32(0)] * 4)))
 
         is_full = (cursor.entries >= DECODE_ENTRIES) | must_flush
         branch(is_full, fold_in, lambda: when(self._thread < WARP, append))

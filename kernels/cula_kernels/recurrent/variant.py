@@ -16,16 +16,16 @@ DECODE_ENTRIES: Final = 8
 """The most that decode lets a journal hold. With fewer it writes the state more often, and with more it reads more."""
 
 
-Part = TypeVar("Part")
+_Part = TypeVar("_Part")
 
 
-class Parts(NamedTuple, Generic[Part]):
+class Parts(NamedTuple, Generic[_Part]):
     """Something of each part of a journal's entry. Its note is two fp32: its scale, and its first channel's decay."""
 
-    note: Part
-    u: Part
-    k: Part
-    decay: Part
+    note: _Part
+    u: _Part
+    k: _Part
+    decay: _Part
 
 
 @dataclass(frozen=True)

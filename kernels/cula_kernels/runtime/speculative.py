@@ -48,13 +48,15 @@ def _new_drafts(given: Given) -> torch.Tensor:
     return given["v"].new_empty(_drafts_shape(given, given["max_drafts"]), dtype=torch.float32)
 
 
+VERIFY: Final = Interface((OUTPUT, Result(_new_drafts, buffer="drafts")), written=("out", "drafts"))
+
+
 class VerifyEntry:
     """With a journal verify writes the pool too, so to torch it is another operator. `journal` is the last argument."""
 
     def __init__(self, function: Callable[..., Any], prepare: Callable[[Arguments], "VerifyCall"]) -> None:
-        plain = Interface((OUTPUT, Result(_new_drafts, buffer="drafts")), written=("out", "drafts"))
-        journalled = plain._replace(written=(*plain.written, "state", "journal"))
-        self._plain = Entry(function, plain, prepare)
+        journalled = VERIFY._replace(written=(*VERIFY.written, "state", "journal"))
+        self._plain = Entry(function, VERIFY, prepare)
         self._journalled = Entry(function, journalled, prepare, suffix="_into_journal")
 
     def call(self, *values: Any) -> tuple[torch.Tensor, torch.Tensor]:

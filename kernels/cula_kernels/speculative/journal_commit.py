@@ -16,7 +16,7 @@ from cula_kernels.device.flow import repeat, when
 from cula_kernels.device.jit import Bundle, JitFunction
 from cula_kernels.device.math import WARP, ceil_div, mod
 from cula_kernels.recurrent.entries import shared_bytes, store_slot_state
-from cula_kernels.recurrent.journal import Cursor, Journal, drop_journal
+from cula_kernels.recurrent.journal import Journal, JournalCursor, drop_journal
 from cula_kernels.recurrent.pool import Overlap
 from cula_kernels.recurrent.share import Share
 from cula_kernels.recurrent.variant import PoolForm
@@ -123,7 +123,7 @@ class JournalCommitKernel(JitFunction):
             cute.arch.sync_warp()
             when(
                 mod(thread, WARP) == 0,
-                lambda: journal.move_to(Cursor(entries + count, entries, Int32(0), bank)),
+                lambda: journal.move_to(JournalCursor(entries + count, entries, Int32(0), bank)),
             )
 
         when((n == warp // heads) & is_live(slot, tensors.pool, tensors.null_slot), commit)

@@ -8,7 +8,7 @@ from cula_kernels.device.math import WARP
 from cula_kernels.device.ptxas import issue_loads
 from cula_kernels.recurrent.answers import LANES, Answers
 from cula_kernels.recurrent.entries import Entries
-from cula_kernels.recurrent.journal import Cursor, Journal, Update
+from cula_kernels.recurrent.journal import Journal, JournalCursor, Update
 from cula_kernels.recurrent.share import Share
 from cula_kernels.speculative.board import Board
 
@@ -41,5 +41,5 @@ def keep_drafts(
         entries.advance(state, stored)
 
     repeat(thread // WARP, count, rows.sharing.threads // WARP, write)
-    when(thread == 0, lambda: journal.move_to(Cursor(start, start, count, bank)))
+    when(thread == 0, lambda: journal.move_to(JournalCursor(start, start, count, bank)))
     when(is_full, fold_in)
