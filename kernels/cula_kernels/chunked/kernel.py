@@ -91,7 +91,7 @@ class PrefillKernel(ChunkedFunction):
 
         rings, blocks = sweep_rings(self.rule), self.directions * Int32(problem.blocks)
         if self.directions == 1:
-            direct = direct_blocks(problem, self.rule.costs, may_pair=len(rings) > 1)
+            direct = direct_blocks(problem, may_pair=len(rings) > 1)
             when(direct == 0, make_plan)
             blocks = pick(direct == 0, blocks, direct)
             own = unflatten(NO_PROBLEM, (*integers, *flatten(NO_POOL)))

@@ -38,7 +38,7 @@ THREADS: Final = 256
 """The threads of the planning block. A sweep has fewer blocks than this, and a launch no more summarised segments."""
 
 UNCUT_CHUNKS: Final = 32
-"""A sequence of no more chunks than this is never cut."""
+"""A sequence of no more chunks than this is never cut. Nor is one of twice as many in a direct call of pairs."""
 
 LASTING: Final = 1 << 16
 """Each warp that has stored its part of a summary adds 1 to `Plan.finished`, and this too unless its M has vanished."""

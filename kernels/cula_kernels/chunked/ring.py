@@ -132,7 +132,7 @@ def lap(turn: Int32, stages: int) -> Int32:
 class Ring:
     """The chunk of turn `c` goes through stage `c % stages`. There are at least as many stages as preparing warps.
 
-    The block's first `holders` warps hold the state, and the `preparers` after them prepare. Any others idle.
+    The block's first `holders` warps hold the state, and the `preparers` after any `spare` ones prepare.
     """
 
     shape: Shape
@@ -143,13 +143,15 @@ class Ring:
     """Those of a holder and of a preparer, if the two trade."""
     by_warpgroups: bool = False
     """Whether the holders multiply as warpgroups."""
+    spare: int = 0
+    """Idle warps that fill the holders' last warpgroup, since only whole ones can trade registers."""
     blocks: ClassVar[int] = 1
     """How many take one state between them. See `pair`."""
     is_clustered: ClassVar[bool] = False
 
     @property
     def threads(self) -> int:
-        return 32 * (self.holders + self.preparers)
+        return 32 * (self.holders + self.spare + self.preparers)
 
     @property
     def rank(self) -> Int32 | int:
@@ -202,15 +204,13 @@ class Ring:
     def divide(self, prepare: Role, hold: Role) -> None:
         """Run the block."""
         self.start()
-        warp = warp_index()
+        warp, first = warp_index(), self.holders + self.spare
 
         def preparing() -> None:
             self.give_registers()
-            when(
-                warp < self.holders + self.preparers, lambda: prepare(self, warp - self.holders, lane_index())
-            )
+            when(warp < first + self.preparers, lambda: prepare(self, warp - first, lane_index()))
 
-        branch(warp >= self.holders, preparing, partial(self.hold, hold, warp))
+        branch(warp >= first, preparing, partial(self.hold, hold, warp))
         self.finish()
 
     def give_registers(self) -> None:
@@ -220,7 +220,7 @@ class Ring:
     def hold(self, role: Role, warp: Int32) -> None:
         if self.registers:
             ops.setmaxnreg("inc", self.registers[0])
-        role(self, warp, lane_index())
+        when(not self.spare or warp < self.holders, lambda: role(self, warp, lane_index()))
 
     def rotation(self, preparer: Int32) -> tuple[Int32, int]:
         """A preparing warp's first turn, and the turns from one of its own to the next."""

@@ -8,25 +8,23 @@ from collections.abc import Callable
 from typing import Any, Final, NamedTuple
 
 import cutlass
-from cutlass import Boolean, Float32, Int32, Uint32, cute
+from cutlass import Boolean, Int32, Uint32, cute
 
 from cula_core import ops
-from cula_kernels.chunked.plan import Costs, Plan, Segment, bound, live_tokens
+from cula_kernels.chunked.plan import UNCUT_CHUNKS, Plan, Segment, bound, live_tokens
 from cula_kernels.chunked.problem import CHUNK, Integer, Problem, Work
 from cula_kernels.device.flow import either, fold, pick, when
 from cula_kernels.device.math import WARP, ceil_div, mod
 from cula_kernels.device.shared import Array, dynamic_shared
 
 DIRECT_SEGMENTS: Final = Array(WARP, 32)
-_LONGEST_DIRECT: Final = 40
-"""The cost of a sequence up to which cutting it could not make up for two more launches."""
 
 
-def direct_blocks(problem: Problem, costs: Costs, *, may_pair: bool) -> Int32:
+def direct_blocks(problem: Problem, *, may_pair: bool) -> Int32:
     """On the host: the blocks of a direct call, or 0 if it needs a plan. They go in pairs if they may."""
-    blocks = problem.sequences * problem.heads * (1 + may_pair)
-    cost = Float32(ceil_div(problem.length, CHUNK)) * (costs.pair if may_pair else 1.0)
-    is_short = (cost <= _LONGEST_DIRECT) | (problem.summaries == 0)
+    width = 1 + may_pair
+    blocks = problem.sequences * problem.heads * width
+    is_short = (problem.length <= width * UNCUT_CHUNKS * CHUNK) | (problem.summaries == 0)
     return pick(is_short & (problem.sequences <= WARP) & (blocks <= problem.blocks), Int32(blocks), 0)
 
 

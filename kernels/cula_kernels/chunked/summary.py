@@ -37,6 +37,8 @@ def summary_ring(rule: Retracer) -> Ring:
     if uses_warpgroups(rule):
         return Ring(shape, holders, 4, 6, registers=(200, 104) if holders > 4 else None, by_warpgroups=True)
     ring = Ring.fitting(shape, holders, 4)
+    if holders == 6 and shape.value_size > 128 and rule.is_lean and can_trade_registers():
+        return replace(ring, registers=(200, 104), spare=2)
     return replace(ring, registers=(192, 120)) if holders == 8 and can_trade_registers() else ring
 
 

@@ -19,8 +19,8 @@ _RESIDENT: Final = 132 * 512
 class Lookahead:
     """For blocks that each take a head. Making it waits for the previous kernel, and starts the load of a later slot.
 
-    The later block is a `fraction` of a wave away. On an H100 a whole wave was slower than no prefetch at all. With a
-    fraction of 0, or on a card with no dependent launch, it does nothing.
+    The later block is a `fraction` of a wave away. On an H100 a whole wave was slower than no prefetch at all. The first
+    wave prefetches for itself. With a fraction of 0, or on a card with no dependent launch, it does nothing.
     """
 
     def __init__(
@@ -35,7 +35,7 @@ class Lookahead:
         if self._is_used:
             block, blocks = cute.arch.block_idx()[0] + int(fraction * wave), cute.arch.grid_dim()[0]
             n, self._head, _ = sharing.locate(cutlass.min(block, blocks - 1), pool.shape[1:])
-            self._slot = pick(block < blocks, Int64(indices[n]), -1)
+            self._slot = pick((block >= wave) & (block < blocks), Int64(indices[n]), -1)
 
     def guess_cursor(self, rows: Any) -> None:
         """Start its load, so that `prefetch` need not wait."""

@@ -49,20 +49,16 @@ class Overlap:
     def is_possible() -> bool:
         return cula_core.supports("griddepcontrol")
 
-    @staticmethod
-    def take_turn() -> None:
+    def await_previous_kernel(self, pool: cute.Tensor, indices: cute.Tensor) -> None:
         """Wait until the previous kernel's writes are visible, then let the next kernel's blocks start.
 
-        In that order no kernel overlaps any but its neighbour.
+        In that order the next kernel cannot overlap the previous one.
         """
-        ops.griddepcontrol("wait")
-        ops.griddepcontrol("launch_dependents")
-
-    def await_previous_kernel(self, pool: cute.Tensor, indices: cute.Tensor) -> None:
         block, thread = cute.arch.block_idx()[0], cute.arch.thread_idx()[0]
         if can_prefetch(self.form):
             when(not self.early or block < self.early, lambda: self._prefetch(pool, indices, block))
-        self.take_turn()
+        ops.griddepcontrol("wait")
+        ops.griddepcontrol("launch_dependents")
         if can_prefetch(self.form) and self.leaders:
             # The first wave finds its rows in L2 already, so DRAM would idle until the second wave starts.
             leads = (thread == 0) & (block < self.leaders) & (block + self.wave < cute.arch.grid_dim()[0])

@@ -106,7 +106,9 @@ class JournalCommitKernel(JitFunction):
         thread, heads = cute.arch.thread_idx()[0], self.journal.value_heads
         warp = cute.arch.block_idx()[0] * _WARPS + thread // WARP
         if Overlap.is_possible():
-            Overlap.take_turn()
+            # This kernel moves next to no bytes, so the next may start to prefetch while the previous one still runs.
+            ops.griddepcontrol("launch_dependents")
+            ops.griddepcontrol("wait")
         n = cutlass.min(warp // heads, tensors.indices.shape[0] - 1)
         slot, accepted = Int64(tensors.indices[n]), self._accepted(tensors, n)
 

@@ -252,8 +252,8 @@ def test_a_slot_is_its_state_and_its_row_in_an_engines_pages():
 
 @pytest.mark.simulated("sm_90a")
 def test_blocks_prefetch_for_later_ones_whose_rows_may_be_padding():
-    """There are more blocks than the distance to which they look ahead."""
-    call = make_call(150, 1, 2, family="gdn", pool_dtype=torch.bfloat16)
+    """There is more than one wave of blocks."""
+    call = make_call(280, 1, 2, family="gdn", pool_dtype=torch.bfloat16)
     call["indices"][::7], call["indices"][3::7] = -1, 2**31 - 1
     journal, exact = new_journal("gdn", call["state"], key_heads=1), call["state"]
     for _ in range(2):
