@@ -1,7 +1,7 @@
 """The fused decode kernel: a layer's causal convolution, its decode step and its gated RMSNorm in one launch.
 
 A block takes a whole head, since the norm needs all its rows. While the state is on its way to registers, each thread
-convolves a channel or two into shared memory.
+convolves a few channels into shared memory.
 
 Value heads that share q and k all read those channels' history, which one of them then overwrites. They form a cluster,
 whose barrier parts the reads from the write. Where there can be no such cluster, one block takes those heads in turn.

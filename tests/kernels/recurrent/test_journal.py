@@ -68,6 +68,7 @@ FORMS = [
     pytest.param(
         {"pool_dtype": torch.float16, "by_channel": True, "sizes": (64, 64), "heads": (3, 3)}, id="fp16"
     ),
+    pytest.param({"pool_dtype": torch.bfloat16, "by_channel": True, "sizes": (96, 192)}, id="bf16-KV-96-192"),
     pytest.param({"sizes": (128, 256), "heads": (2, 6)}, id="128-256"),
 ]
 
@@ -144,6 +145,26 @@ def test_the_most_drafts_on_the_largest_heads(dtype):
     assert relative_rms(life.flushed(), life.exact) < (
         STATE_ERROR if dtype == torch.float32 else OUTPUT_ERROR
     )
+
+
+@pytest.mark.simulated("sm_90a")
+def test_packed_drafts_on_a_strided_pool():
+    """A count above a sequence's length accepts all its tokens, and no more."""
+    life = Life("gdn")
+    plain, life.state = life.state, life.state.repeat_interleave(2, 3)[..., ::2]
+    packed = {
+        "cu_seqlens": tensor([0, 4, 4, 7]),
+        "max_drafts": 4,
+        "counts": tensor([3, 2, 4]),
+        "state": life.state,
+    }
+    for _ in range(7):
+        call = life.call([0, 1, 2], 4) | packed
+        call |= {name: call[name].flatten(0, 1)[None, :8] for name in TOKENS}
+        expected = speculate(**call | {"state": plain, "journal": None})
+        assert relative_rms(speculate(**call), expected) < 1e-3
+    flush_journal(life.state, life.journal, call["indices"])
+    assert relative_rms(life.state, plain) < STATE_ERROR
 
 
 @pytest.mark.simulated("sm_90a")
