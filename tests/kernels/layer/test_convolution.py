@@ -87,7 +87,7 @@ def test_the_longest_runs_give_the_same_bits_as_the_shortest(monkeypatch, unprep
 
 @pytest.mark.parametrize(("width", "dtype"), [(2, torch.float16), (3, torch.float32), (8, torch.bfloat16)])
 def test_other_widths_and_dtypes(width, dtype):
-    check(make_call(30, width=width, channels=12, bounds=[0, 2, 30], dtype=dtype))
+    check(make_call(30, width=width, channels=260, bounds=[0, 2, 30], dtype=dtype))
 
 
 def test_a_residual_and_no_activation_bias_or_state():
