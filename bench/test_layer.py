@@ -22,8 +22,10 @@ TARGETS_US = {
     ("kda", 32, 32, "forward"): 420,
     ("kda", 32, 32, "both"): 1750,
     ("kda", 8, 8, "forward"): 150,
+    ("kda", 8, 8, "both"): None,
     ("gdn", 16, 32, "forward"): 310,
     ("gdn", 16, 32, "both"): 1300,
+    ("gdn", 4, 8, "forward"): None,
     ("gdn", 4, 8, "both"): 470,
 }
 """By family, H, HV and passes."""
@@ -65,6 +67,10 @@ def between_flas(mixed, g, conv_weight, output_gate, norm_weight, **more):
     return normalise(o, output_gate, norm_weight, None, "sigmoid" if g.ndim == 4 else "swish")
 
 
+def recurrence_alone(conv_weight, output_gate, norm_weight, **more):
+    return one_call(**more)
+
+
 def step_of(function, tensors, passes):
     if passes == "forward":
         return partial(function, **tensors)
@@ -72,17 +78,17 @@ def step_of(function, tensors, passes):
 
     def step():
         leaves = {name: each.detach().requires_grad_() for name, each in tensors.items()}
-        return torch.autograd.grad(function(**leaves), [*leaves.values()], seed)
+        return torch.autograd.grad(function(**leaves), [*leaves.values()], seed, allow_unused=True)
 
     return step
 
 
 @pytest.mark.parametrize("case", TARGETS_US, ids=lambda case: "-".join(map(str, case)))
-@pytest.mark.parametrize("layer", [one_call, between_flas])
+@pytest.mark.parametrize("layer", [one_call, between_flas, recurrence_alone])
 def test_a_layer(benchmark, layer, case):
     benchmark.group, step = f"layer_{case}", step_of(layer, inputs(*case[:3]), case[3])
     benchmark.pedantic(CLOCK.replayer([step]), rounds=7, warmup_rounds=1)
-    if layer is one_call:
+    if layer is one_call and TARGETS_US[case]:
         hold_to_target(benchmark, TARGETS_US[case])
 
 

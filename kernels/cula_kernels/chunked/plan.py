@@ -77,6 +77,8 @@ class Costs(NamedTuple):
     """Whether preparing is so cheap that four warps keep up, and a pair had better repeat it than share it."""
     prefers_warpgroups: bool = False
     """Whether its sweep is faster with the state in two warpgroups than in four warps. See `Retracer.is_lean`."""
+    keys_for_192: int = 0
+    """The largest K at which one launch on Hopper has the registers for a V of 192, in both passes."""
 
 
 class Segment(NamedTuple):

@@ -79,10 +79,6 @@ class ChunkRule(Retracer, Hashable, Protocol):
         """Whether it heeds `Problem.reverse`."""
 
     @property
-    def takes_192(self) -> bool:
-        """Whether one launch on Hopper has the registers for 192 values a head, in both passes."""
-
-    @property
     def costs(self) -> Costs: ...
 
     def step(self, place: Place, stage: Stage, state: State) -> tuple[State, PerToken]:

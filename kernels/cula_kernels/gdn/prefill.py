@@ -80,11 +80,7 @@ class GdnChunkRule:
     is_lean = True
     mixes_channels = True
     exact = ExactSteps(decays_by_channel=False)
-    costs = Costs(summary=1.0, link=1.6, pair=0.63, prefers_warpgroups=True)
-
-    @property
-    def takes_192(self) -> bool:
-        return self.shape.key_size <= 96
+    costs = Costs(summary=1.0, link=1.6, pair=0.63, prefers_warpgroups=True, keys_for_192=96)
 
     def preparer(self, job: Job) -> "GdnPreparer":
         return GdnPreparer(self, job)

@@ -97,7 +97,6 @@ class KdaChunkRule:
     beta_dtype: type[Numeric]
     reverses = False
     is_lean = False
-    takes_192 = False
     mixes_channels = True
     exact = ExactSteps(decays_by_channel=True)
     costs = Costs(summary=0.85, link=0.8, pair=0.58)

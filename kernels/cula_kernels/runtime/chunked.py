@@ -78,8 +78,8 @@ class ChunkedCall(Generic[R]):
     def rows(self) -> list[slice]:
         """Of the `[V, K]` state, for each launch."""
         shape = self.rule.shape
-        is_whole = self.rule.takes_192 and shape.value_size == 192 and self.card.arch == "sm_90a"
-        return [slice(0, 192)] if is_whole else shape.slices()
+        is_whole = shape.value_size == 192 and shape.key_size <= self.rule.costs.keys_for_192
+        return [slice(0, 192)] if is_whole and self.card.arch == "sm_90a" else shape.slices()
 
     @cached_property
     def slices(self) -> "list[tuple[int, ChunkedCall[R]]]":

@@ -1,4 +1,4 @@
-"""The launch that adds up the terms of a parameter's gradient. It takes a third of the time of torch's sum and cast."""
+"""The launch that adds up the terms of a parameter's gradient."""
 
 import torch
 

@@ -44,6 +44,14 @@ def test_both_passes_with_a_sequence_that_is_cut(family, keys, values, card):
     assert_gradients_match(call)
 
 
+@form("gdn-96-192")
+@pytest.mark.simulated("sm_90a")
+def test_hopper_takes_192_values_of_gated_deltanet_in_one_launch(launches):
+    assert_matches(make_call("gdn", lengths=[20], heads=1, sizes=(96, 192)))
+    is_hopper = torch.cuda.get_device_capability() == (9, 0)
+    assert [rule.shape.value_size for _, rule in launches] == ([192] if is_hopper else [128, 64])
+
+
 @form("gdn-wide-pool")
 @pytest.mark.parametrize("transposed", [False, True], ids=["VK", "KV"])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=["fp32", "bf16"])
