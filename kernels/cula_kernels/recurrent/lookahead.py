@@ -19,8 +19,8 @@ _RESIDENT: Final = 132 * 512
 class Lookahead:
     """For blocks that each take a head. Making it waits for the previous kernel, and starts the load of a later slot.
 
-    The later block is a `fraction` of a wave away. On an H100 a whole wave was slower than no prefetch at all. The first
-    wave prefetches for itself. With a fraction of 0, or on a card with no dependent launch, it does nothing.
+    The later block is a `fraction` of a wave away. On an H100 a whole wave was slower than no prefetch at all.
+    The first wave prefetches for itself. With a fraction of 0, or with no dependent launch, it does nothing.
     """
 
     def __init__(
