@@ -54,6 +54,20 @@ def test_every_public_name_loads():
     assert all(getattr(cula_core, name) is not None for name in cula_core.__all__)
 
 
+@pytest.mark.parametrize("package", ["cula_core", "cula_backends", "cula_kernels"])
+def test_every_module_loads_unless_it_lacks_a_library(package):
+    done = python(
+        "import importlib, pkgutil\n"
+        f"for each in pkgutil.walk_packages(importlib.import_module('{package}').__path__, '{package}.'):\n"
+        "    try:\n"
+        "        print(each.name.endswith('__main__') or importlib.import_module(each.name))\n"
+        "    except ImportError as error:\n"
+        "        assert error.name in ('torch', 'vllm', 'sglang'), error\n"
+    )
+    assert done.returncode == 0, done.stderr
+    assert f"<module '{package}." in done.stdout
+
+
 def test_an_unknown_op_suggests_the_nearest():
     assert not hasattr(ops, "tcgen05_load")
     with pytest.raises(cula_core.CulaError, match="Did you mean 'tcgen05_ld'"):

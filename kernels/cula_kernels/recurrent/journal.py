@@ -77,7 +77,7 @@ class Journal:
         """One thread calls it, after all have read the cursor."""
         ops.st_global(self._row + self._head, (cursor.word(),), sem="relaxed")
 
-    def entry(self, j: Any, bank: Int32) -> Parts[cute.Pointer]:
+    def entry(self, j: Any, bank: Int32) -> Parts:
         form, head = self.form, self._head
         arrays = Parts(head, head, head // form.group * form.banks + bank, head)
         parts = zip(form.starts, arrays, form.words, strict=False)
@@ -127,7 +127,7 @@ class Journal:
         for wanted, address, words in copies:
             when(wanted, partial(ops.st_global, address, words))
 
-    def _owns(self) -> Parts[Any]:
+    def _owns(self) -> Parts:
         """The first of the heads that share a key writes it."""
         return Parts(True, True, mod(self._head, self.form.group) == 0, True)
 

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 from itertools import accumulate
-from typing import Final, Generic, Literal, NamedTuple, TypeVar
+from typing import Any, Final, Literal, NamedTuple
 
 from cutlass import Float32, Int64, Numeric, cute
 
@@ -16,16 +16,13 @@ DECODE_ENTRIES: Final = 8
 """The most that decode lets a journal hold. With fewer it writes the state more often, and with more it reads more."""
 
 
-_Part = TypeVar("_Part")
-
-
-class Parts(NamedTuple, Generic[_Part]):
+class Parts(NamedTuple):
     """Something of each part of a journal's entry. Its note is two fp32: its scale, and its first channel's decay."""
 
-    note: _Part
-    u: _Part
-    k: _Part
-    decay: _Part
+    note: Any
+    u: Any
+    k: Any
+    decay: Any
 
 
 @dataclass(frozen=True)
@@ -57,7 +54,7 @@ class JournalForm:
         return self.value_heads, self.value_size, self.key_size
 
     @property
-    def words(self) -> Parts[int]:
+    def words(self) -> Parts:
         sizes = self.value_size, self.key_size, self.key_size * self.by_channel
         return Parts(2, *(size // (2 if self.is_narrow else 1) for size in sizes))
 
