@@ -37,5 +37,10 @@ def is_live(slot: Int64, pool: cute.Tensor, null_slot: Int64 | None) -> Boolean:
     return inside if null_slot is None else inside & (slot != null_slot)
 
 
+def is_kept(offset: Int64, tokens: Any, slot: Int64, pool: cute.Tensor, null_slot: Int64 | None) -> Boolean:
+    """Whether a checkpoint is written: it lies within its sequence's `tokens`, and its slot is live."""
+    return (offset >= 0) & (offset <= tokens) & is_live(slot, pool, null_slot)
+
+
 def clamped(x: Any, least: Any, most: Any) -> Int32:
     return Int32(cutlass.min(cutlass.max(x, type(x)(least)), type(x)(most)))

@@ -12,7 +12,7 @@ import cutlass
 from cuda.bindings.driver import CUstream
 from cutlass import BFloat16, Boolean, Float32, Int32, Int64, Numeric, cute
 
-from cula_kernels.device.bounds import clamped, is_live
+from cula_kernels.device.bounds import clamped, is_kept, is_live
 from cula_kernels.device.fakes import Dtype, aligned, strided
 from cula_kernels.device.flow import branch, either, pick, repeat, when
 from cula_kernels.device.jit import Bundle, JitFunction
@@ -206,8 +206,8 @@ class ConvolutionKernel(JitFunction):
 
         def leave_checkpoint(column: Int32) -> None:
             offset, slot = (Int64(each[run.sequence, column]) for each in (slots.offsets, slots.kept_indices))
-            is_kept = (offset >= 0) & (offset <= run.length) & is_live(slot, final, null_slot)
-            when(is_kept, lambda: leave(slot, clamped(offset, 0, run.length)))
+            wanted = is_kept(offset, run.length, slot, final, null_slot)
+            when(wanted, lambda: leave(slot, clamped(offset, 0, run.length)))
 
         def leave_states() -> None:
             if slots.offsets is not None:

@@ -25,7 +25,7 @@ from cula_kernels.device.ptxas import forget_loads, issue_loads
 from cula_kernels.device.shared import Struct, dynamic_shared
 from cula_kernels.recurrent.answers import LANES, Answers, Factor, Product, answers, left_factors, pitch_of
 from cula_kernels.recurrent.journal import Journal, Update
-from cula_kernels.recurrent.share import Fetched, Rows, Share, Sharing
+from cula_kernels.recurrent.share import Fetched, Rows, Share, Sharing, read_quad
 from cula_kernels.recurrent.step import decayed, written
 from cula_kernels.recurrent.variant import MAX_DRAFTS, JournalForm, Parts
 
@@ -111,10 +111,10 @@ class Entries:
         def relate() -> None:
             places = [_PART * part + own + each for each in share.quad_offsets(_PART)]
             keys = [_pointer(self._key(self._group + j, 0)) for j in (0, 8)]
-            rows = tuple(tuple(x for place in places for x in _quad(key + place)) for key in keys)
+            rows = tuple(tuple(x for place in places for x in read_quad(key + place)) for key in keys)
             found = answers(
                 Fetched.of(rows),
-                lambda r, i: _quad(probe(r) + places[i]),
+                lambda r, i: read_quad(probe(r) + places[i]),
                 results,
                 is_exact=self._form.is_narrow,
             )
@@ -125,7 +125,7 @@ class Entries:
                         ops.st_shared(first + j, (x,))
 
         def for_pool(result: int, i: int) -> Floats:
-            return times(_quad(probe(result) + own + offsets[i]), _quad(total + own + offsets[i]))
+            return times(read_quad(probe(result) + own + offsets[i]), read_quad(total + own + offsets[i]))
 
         when(part < self._form.key_size // _PART, relate)
         of_pool = answers(state, for_pool, results, is_exact=state.dtype is not Float32)
@@ -134,7 +134,7 @@ class Entries:
         def pairs(result: int, _: int) -> Floats:
             parts = range(self._form.key_size // _PART)
             return reduce(
-                plus, (_quad(self._pair(i, 8 * result + self._group, QUAD * share.lane)) for i in parts)
+                plus, (read_quad(self._pair(i, 8 * result + self._group, QUAD * share.lane)) for i in parts)
             )
 
         of_entries = answers(Fetched.of(self._values(share)), pairs, results, is_exact=self._form.is_narrow)
@@ -156,7 +156,7 @@ class Entries:
             u = share.read_per_row(then.u) if then else ()
             for offset, quads in zip(share.quad_offsets(size), pair.quads(), strict=True):
                 rights = [ops.ld_shared(key + offset, num=2, dtype=Float32) for key in keys]
-                decay = _quad(_pointer(self._at.total) + share.first_channel + offset)
+                decay = read_quad(_pointer(self._at.total) + share.first_channel + offset)
                 sums = []
                 for h in (0, 1):
                     product = Product(is_frugal=True)
@@ -169,7 +169,9 @@ class Entries:
                 added = ([sums[c % 2][2 * i + c // 2] for c in range(QUAD)] for i in (0, 1))
                 after = tuple(plus(a, tuple(b)) for a, b in zip(decayed(quads, decay), added, strict=True))
                 if then:
-                    decay, k = (_quad(each + share.first_channel + offset) for each in (then.decay, then.k))
+                    decay, k = (
+                        read_quad(each + share.first_channel + offset) for each in (then.decay, then.k)
+                    )
                     after = written(decayed(after, decay), k, u)
                 rows = tuple(row + quad for row, quad in zip(rows, after, strict=True))
             share.store_state(target, rows)
@@ -221,7 +223,3 @@ def store_slot_state(
 
 def _pointer(address: Int32) -> cute.Pointer:
     return raw.cute_pointer(address, "shared", Float32, 4)
-
-
-def _quad(pointer: cute.Pointer) -> Floats:
-    return tuple(ops.ld_shared(pointer, num=QUAD, dtype=Float32))

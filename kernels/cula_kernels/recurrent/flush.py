@@ -6,7 +6,7 @@ from cuda.bindings.driver import CUstream
 from cutlass import Boolean, Int32, Int64, Numeric, cute
 
 from cula_core import ops
-from cula_kernels.device.bounds import is_live, packed_span
+from cula_kernels.device.bounds import is_kept, is_live, packed_span
 from cula_kernels.device.fakes import strided
 from cula_kernels.device.flow import repeat, when
 from cula_kernels.device.jit import Bundle, JitFunction
@@ -94,8 +94,8 @@ class FlushKernel(JitFunction):
 
         def drop_for_checkpoint(column: Int32) -> None:
             offset, kept = (Int64(each[n, column]) for each in (prefill.offsets, prefill.kept_indices))
-            is_kept = (offset >= 0) & (offset <= stop - start) & is_live(kept, pool, null_slot)
-            when(is_kept, lambda: drop_journal(rows, kept, head))
+            wanted = is_kept(offset, stop - start, kept, pool, null_slot)
+            when(wanted, lambda: drop_journal(rows, kept, head))
 
         def empty() -> None:
             journal = Journal(self.journal, rows, slot, head)

@@ -16,6 +16,7 @@ from cutlass import Boolean, Float16, Float32, Int32, Int64, cute
 from cula_core import ops
 from cula_kernels.device.flow import either, pick, when
 from cula_kernels.device.math import QUAD, WARP, Floats, mod, narrow
+from cula_kernels.recurrent.share import read_quad
 from cula_kernels.recurrent.variant import JournalForm, Parts
 
 _INFINITY: Final = 0x7F800000
@@ -147,7 +148,7 @@ def _quads(vector: cute.Pointer, size: int) -> list[Floats]:
     places = (
         cutlass.min(first + QUAD * _lane(), Int32(size - QUAD)) for first in range(0, size, QUAD * WARP)
     )
-    return [tuple(ops.ld_shared(vector + place, num=QUAD, dtype=Float32)) for place in places]
+    return [read_quad(vector + place) for place in places]
 
 
 def _in_range(quads: Sequence[Floats]) -> tuple[list[Floats], Float32]:

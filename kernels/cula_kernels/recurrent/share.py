@@ -161,8 +161,7 @@ class Share:
     def read_channels(self, vector: cute.Pointer, size: int) -> Channels:
         """This lane's channels of an fp32 vector in shared memory."""
         first = vector + self.first_channel
-        quads = [ops.ld_shared(first + start, num=QUAD, dtype=Float32) for start in self.quad_offsets(size)]
-        return tuple(x for quad in quads for x in quad)
+        return tuple(x for start in self.quad_offsets(size) for x in read_quad(first + start))
 
     def write_channels(self, vector: cute.Pointer, channels: Channels) -> None:
         first = vector + self.first_channel
@@ -294,3 +293,8 @@ def _store(first: cute.Pointer, offsets: Sequence[int], values: Sequence[Float32
 def _store_if(wanted: Boolean, vector: cute.Tensor, index: Int32, value: Float32) -> None:
     if wanted:
         vector[index] = value.to(vector.element_type)
+
+
+def read_quad(pointer: cute.Pointer) -> Floats:
+    """Of an fp32 vector in shared memory."""
+    return tuple(ops.ld_shared(pointer, num=QUAD, dtype=Float32))

@@ -6,7 +6,7 @@ from cuda.bindings.driver import CUstream
 from cutlass import Float32, Int32, Int64, Numeric, cute
 
 from cula_core import ops
-from cula_kernels.device.bounds import is_live
+from cula_kernels.device.bounds import is_kept, is_live
 from cula_kernels.device.fakes import Dtype, Size, aligned, strided
 from cula_kernels.device.flow import fold, repeat, when
 from cula_kernels.device.jit import Bundle, JitFunction
@@ -133,8 +133,8 @@ class CommitKernel(JitFunction):
 
         def leave_checkpoint(column: Int32) -> None:
             offset, target = Int64(offsets[n, column]), Int64(kept_indices[n, column])
-            is_kept = (offset >= 0) & (offset <= count) & is_live(target, pool, null_slot)
-            when(is_kept, lambda: leave(target, Int32(offset)))
+            wanted = is_kept(offset, count, target, pool, null_slot)
+            when(wanted, lambda: leave(target, Int32(offset)))
             ops.barrier_sync(0)
 
         if offsets is not None:

@@ -10,7 +10,7 @@ from cuda.bindings.driver import CUstream
 from cutlass import Int32, Int64, Numeric, cute
 
 from cula_core import ops
-from cula_kernels.device.bounds import is_live
+from cula_kernels.device.bounds import is_kept, is_live
 from cula_kernels.device.fakes import Dtype, strided
 from cula_kernels.device.flow import repeat, when
 from cula_kernels.device.jit import Bundle, JitFunction
@@ -148,8 +148,8 @@ class JournalCommitKernel(JitFunction):
 
         def visit(column: Int32) -> None:
             offset, target = Int64(tensors.offsets[n, column]), Int64(tensors.kept_indices[n, column])
-            is_kept = (offset >= 0) & (offset <= count) & is_live(target, pool, tensors.null_slot)
-            when(is_kept, lambda: leave(Int32(offset), target))
+            wanted = is_kept(offset, count, target, pool, tensors.null_slot)
+            when(wanted, lambda: leave(Int32(offset), target))
 
         when(is_live(slot, pool, tensors.null_slot), lambda: repeat(0, tensors.offsets.shape[1], 1, visit))
 

@@ -28,7 +28,7 @@ from cula_kernels.recurrent.entries import Entries, shared_bytes
 from cula_kernels.recurrent.journal import Journal, Update
 from cula_kernels.recurrent.lookahead import Lookahead
 from cula_kernels.recurrent.pool import Overlap, can_prefetch, prefetch_rows
-from cula_kernels.recurrent.share import Fetched, PerRow, Share, Sharing, fewest_lanes, most_lanes
+from cula_kernels.recurrent.share import Fetched, PerRow, Share, Sharing, fewest_lanes, most_lanes, read_quad
 from cula_kernels.recurrent.step import Prepared, TokenTensors
 from cula_kernels.recurrent.variant import MAX_DRAFTS, Variant
 from cula_kernels.speculative.board import Board
@@ -259,9 +259,7 @@ class _Verifier:
             return self.board.probe(8 * result + mod(self.thread, WARP) // LANES)
 
         def quad(result: int, i: int) -> Floats:
-            return tuple(
-                ops.ld_shared(probe(result) + (self.rows.first_channel + offsets[i]), num=QUAD, dtype=Float32)
-            )
+            return read_quad(probe(result) + (self.rows.first_channel + offsets[i]))
 
         if entries:
             return entries.answers(state, probe)
