@@ -123,9 +123,13 @@ def test_a_pair_of_blocks_gives_the_bits_of_one(family, v_first, card):
     assert_matches(call, alone[0])
     card.processors = 16
     assert same(assert_gradients_match(call, seeds, head_sums=False).values(), alone[1].values())
-    assert all(
-        each.is_direct or each.is_paired for each in card.plans()
-    )  # a direct call pairs its blocks too
+    # A direct call has no plan. It is in pairs, or the 5 heads would have been direct on 8 processors as well.
+    expected = [(True, False)] * 4 if family == "lightning" else [(True, False), (False, True)]
+    assert [(each.is_direct, each.is_paired) for each in card.plans()] == expected
+    if family == "lightning":  # its gradients are forward calls, which need a plan only on a smaller card
+        card.processors = 8
+        assert same(gradients(call, seeds).values(), alone[1].values())
+        assert [each.is_paired for each in card.plans()] == [True] * 4
 
 
 @form("lightning")
