@@ -2,6 +2,8 @@
 
 The first takes S forward and dS in reverse, side by side. Each direction leaves one vector a token, and checkpoints.
 With those, no *span* of chunks depends on another, so the second, which is the recurrence's own, takes all at once.
+
+A forward pass may *save* what the direction of S leaves. The first kernel then only takes dS.
 """
 
 from abc import ABC, abstractmethod
@@ -9,7 +11,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple
 
-from cutlass import BFloat16, Float32, Int32, Int64, Numeric, Uint32, cute
+from cutlass import BFloat16, Boolean, Float32, Int32, Int64, Numeric, Uint32, cute
 
 from cula_core import ops
 from cula_kernels.chunked.checkpoints import Checkpoints, clear_edge
@@ -116,22 +118,10 @@ class BothWays(ABC):
         has_edge = work.problem.initial.address != 0
 
         def forward() -> State:
-            checkpoints = Checkpoints.of(
-                shape, work, backward.states, self.state_chunks, work.problem.initial
-            )
-
-            def step(chunk: Int32, stage: Stage, state: State, exact: bool) -> tuple[State, PerToken]:
-                chunk += skipped
-                due = (mod(chunk, self.state_chunks) == 0) & ((chunk > 0) | has_edge)
-                seldom(
-                    due,
-                    lambda: checkpoints.store(
-                        checkpoints.number(chunk // self.state_chunks, chunk == 0), place, state
-                    ),
-                )
+            def step(_: Int32, stage: Stage, state: State, exact: bool) -> tuple[State, PerToken]:
                 return self.step(place, stage, state, exact)
 
-            return each_chunk(step, BFloat16)
+            return each_chunk(self.with_checkpoints(work, place, step), BFloat16)
 
         def reverse() -> State:
             span, end = Int32(backward.span_chunks), ceil_div(work.length, CHUNK)
@@ -153,32 +143,48 @@ class BothWays(ABC):
         after: State = either(work.problem.reverse == 0, forward, reverse, state)
         return after
 
+    def with_checkpoints(self, work: Work, place: Place, step: Step) -> Step:
+        """A `step` of S that first stores one where it is due."""
+        given, every = work.problem.initial, self.state_chunks
+        checkpoints = Checkpoints.of(self.rule.shape, work, self.backward.states, every, given)
+
+        def both(chunk: Int32, stage: Stage, state: State, exact: bool) -> tuple[State, PerToken]:
+            own = work.skipped // CHUNK + chunk
+            due = (mod(own, every) == 0) & ((own > 0) | (given.address != 0))
+            seldom(due, lambda: checkpoints.store(checkpoints.number(own // every, own == 0), place, state))
+            return step(chunk, stage, state, exact)
+
+        return both
+
     def clear(self, problem: Problem, thread: Int32, threads: Int32) -> None:
         backward, is_forward = self.backward, problem.reverse == 0
-        when(is_forward, lambda: self.zero_gradients(problem, thread, threads))
+        when(~Boolean(is_forward), lambda: self.zero_gradients(problem, thread, threads))
         edge = pick(is_forward, backward.states, backward.d_states)
         clear_edge(self.rule.shape, problem, edge, thread, threads)
 
 
 class BothWaysKernel(PrefillKernel):
-    """Both directions follow one plan, each on half of the card."""
+    """Both directions follow one plan, each on half of the card. If there is only one, it is the reverse."""
 
     directions = 2
+    is_backward = True
 
     def __init__(self, rule: ChunkRule) -> None:
         super().__init__(rule, BackwardProblem())
 
     def problem(self, integers: Bundle) -> Problem:
-        return without_pool(unflatten(BackwardProblem(), integers).problem)
+        return without_pool(unflatten(BackwardProblem(), integers).problem)._replace(marks=0)
 
     def own_problem(self, integers: Bundle, block: Int32, each: Int32) -> Problem:
         """The second half of the blocks goes in reverse. Alternating them measured 15% slower on an H100."""
         backward = unflatten(BackwardProblem(), integers)
         # The state needs no queries, so reading the keys twice saves their traffic.
         forward = backward.problem._replace(q=backward.problem.k, reverse=0)
+        if self.directions == 1:
+            return Planned._make(without_pool(backward.reversed())._replace(marks=0))
         pairs = zip(flatten(forward), flatten(backward.reversed()), strict=True)
         own = [a if a is b else pick(block < each, Int64(a), b) for a, b in pairs]
-        return Planned._make(without_pool(unflatten(NO_PROBLEM, own)))
+        return Planned._make(without_pool(unflatten(NO_PROBLEM, own))._replace(marks=0))
 
 
 def count_spans(sequences: int, tokens: int, length: int, chunks: int, *, packed: bool) -> int:

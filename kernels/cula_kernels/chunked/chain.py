@@ -17,6 +17,7 @@ from cula_kernels.chunked.rule import Retracer
 from cula_kernels.chunked.workspace import Record, entry_address
 from cula_kernels.device.flow import either, fold, pick, repeat, spin, when
 from cula_kernels.device.math import mod, plus, remainder
+from cula_kernels.device.ptxas import issue_loads
 from cula_kernels.device.shared import Array, dynamic_shared
 from cula_kernels.device.tiles import Square, Tile, multiply, position, zeros
 
@@ -45,7 +46,7 @@ def _chain_part(rule: Retracer, problem: Problem, number: Int32) -> None:
         mod(number // parts, problem.heads),
         number // parts // Int32(problem.heads),
     )
-    blocks = range(shape.key_size // 16 if rule.mixes_channels else 1)
+    blocks = range(shape.key_size // 16 if rule.mixes_channels else 0)
     meet = partial(ops.barrier_sync, 1, 2 * shape.key_size)
     sequence, first, count = plan.chain(index)
     initial, last = problem.initial, first + count - 1
@@ -81,38 +82,36 @@ def _chain_part(rule: Retracer, problem: Problem, number: Int32) -> None:
         return state
 
     def link(segment: Int32, carried: Any) -> Any:
-        """Each part of the next summary is loaded as soon as this one's has been used."""
-        (state, added, transition), following = carried, record(segment + 1)
+        """Each part of the next summary is loaded as soon as this one's has been used, and its factor before that."""
+        (state, added, transition, factors), following = carried, record(segment + 1)
+        later, next_added, loaded = record(segment + 2).factor(), following.state(part), []
         if rule.mixes_channels:
             tiles = _layout(shape).at(dynamic_shared())[segment & 1]
             for term, values in enumerate((state, remainder(state))):
                 Tile(tiles[warp][term], 16, lane).store(0, values)
             meet()
-            sums, loaded = [added, zeros(), zeros()], []
+            sums = [added, zeros(), zeros()]
+            squares = [[Tile(tiles[b][term], 16, lane) for term in (0, 1)] for b in blocks]
+            terms = [each.right(0) for each in squares[0]]
             for b, (high, low) in enumerate(transition):
-                terms = [Tile(tiles[b][term], 16, lane).right(0) for term in (0, 1)]
                 sums = list(map(multiply, (high, high, low), (*terms, terms[0]), sums))
-                loaded.append(following.transition(b))
+                terms = [each.right(0) for square in squares[b + 1 : b + 2] for each in square]
+                loaded.append(following.transition(b, factors[1]))
+                issue_loads()
             state = plus(sums[0], plus(sums[1], sums[2]))
         else:
-            state = tuple(own + transition[0][0] * x for own, x in zip(added, state, strict=True))
-            loaded = [following.transition(0)]
-        added = following.state(part)
+            state = tuple(own + factors[0] * x for own, x in zip(added, state, strict=True))
         record(segment).store_state(part, state)
-        return state, added, tuple(loaded)
+        return state, next_added, tuple(loaded), (factors[1], later)
 
     # From zeros, the state after the first segment is its E.
     begin = pick(initial.address != 0, first, first + 1)
 
     def links() -> None:
         state = either(initial.address != 0, load_initial, lambda: record(first).state(part), zeros())
-        fold(
-            begin,
-            stop,
-            1,
-            link,
-            (state, record(begin).state(part), tuple(map(record(begin).transition, blocks))),
-        )
+        factors = record(begin).factor(), record(begin + 1).factor()
+        transition = tuple(record(begin).transition(b, factors[0]) for b in blocks)
+        fold(begin, stop, 1, link, (state, record(begin).state(part), transition, factors))
 
     when((begin < stop) | (initial.address != 0), links)
     meet()

@@ -4,8 +4,8 @@ Those within a sequence are numbered by where their token lies in the batch, so 
 at the *edge* of a sequence, where the recurrence enters it, repeats a state that the call was given. If it was given
 none, all sequences share one of zeros.
 
-A checkpoint lies in the order in which a warp reads a `Strip`: by 16 channels, by 8 values, and by lane. A lane's two
-words hold the values `2 * (lane % 4)` and the next, of the channels `lane // 4` and `lane // 4 + 8`.
+A checkpoint lies by 16 channels, and then by 8 values. Of such a piece, a lane that reads a `Strip` has two words: the
+values `2 * (lane % 4)` and the next, of the channels `lane // 4` and `lane // 4 + 8`. `_place` says where those lie.
 """
 
 from dataclasses import dataclass
@@ -56,15 +56,17 @@ class Checkpoints:
         return number
 
     def store(self, number: Int32, place: Place, state: State) -> None:
-        within = place.first // 8 * 256 + mod(place.lane, 4) * 64 + mod(place.first, 8) * 4
-        address = self._at(number, within)
+        starts = (place.first + 2 * band for band in range(len(state)))
+        addresses = [
+            self._at(number, x // 8 * 256 + _place(2 * mod(place.lane, 4), mod(x // 2, 4))) for x in starts
+        ]
         for block in range(len(state[0])):
-            for channel in (0, 1):
-                values = [each[block][channel + e] for each in state for e in (0, 2, 4, 6)]
-                ops.st_global(address + (block * self._strip + 32 * channel), narrow(values), cop="cs")
+            for address, squares in zip(addresses, state, strict=True):
+                values = [squares[block][channel + e] for channel in (0, 1) for e in (0, 2, 4, 6)]
+                ops.st_global(address + block * self._strip, narrow(values), cop="cs")
 
     def load(self, number: Int32, block: Int32, lane: Int32) -> Strip:
-        address = self._at(number, block * self._strip + 8 * lane)
+        address = self._at(number, block * self._strip + _place(lane // 4, mod(lane, 4)))
         halves = [ops.ld_global(address + offset, num=2) for offset in range(0, self._strip, 256)]
         return tuple((*low, *high) for low, high in zip(halves[::2], halves[1::2], strict=True))
 
@@ -75,6 +77,11 @@ class Checkpoints:
     @property
     def _strip(self) -> int:
         return 32 * self.shape.value_size
+
+
+def _place(channel: Int32, pair: Int32) -> Int32:
+    """In this order each store of a warp fills whole sectors, 16 bytes a lane, whether it holds one band or two."""
+    return channel // 2 * 64 + (pair & 1) * 32 + pair // 2 * 16 + (channel & 1) * 8
 
 
 def clear_edge(shape: Shape, problem: Problem, address: Int64, thread: Int32, threads: Int32) -> None:

@@ -26,7 +26,7 @@ from cutlass import BFloat16, Boolean, Float16, Float32, Int32, Numeric, cute
 
 from cula_core import ops
 from cula_kernels.chunked.problem import CHUNK, Cursor, Work, await_copies, copy_chunks
-from cula_kernels.chunked.ring import Kind, Stage
+from cula_kernels.chunked.ring import Stage
 from cula_kernels.chunked.state import PerToken, Place, State, scaled
 from cula_kernels.device.flow import fold, pick, when
 from cula_kernels.device.math import (
@@ -90,7 +90,7 @@ def when_fragile(
     def remake() -> None:
         cute.arch.sync_warp()
         make_exact(stage.afresh())
-        stage.mark(Kind.EXACT)
+        stage.mark(is_exact=True)
 
     def look_closer() -> None:
         own, least = stage.afresh(), pick(repeats, Float32(_REPEATS_LAST), _REFLECTIONS_LAST)
@@ -133,11 +133,16 @@ class ExactSteps:
 
     def step(self, place: Place, stage: Stage, state: State) -> tuple[State, PerToken]:
         """The state after the chunk, and its outputs."""
-        return self._advance(place, stage, state, has_values=True, answers=True)
+        return self._advance(place, stage, state, has_values=True, answers=True, errors=False)
 
     def errors(self, place: Place, stage: Stage, state: State) -> tuple[State, PerToken]:
         """The state after the chunk, and r."""
-        return self._advance(place, stage, state, has_values=True, answers=False)
+        return self._advance(place, stage, state, has_values=True, answers=False, errors=True)
+
+    def both(self, place: Place, stage: Stage, state: State) -> tuple[State, PerToken, PerToken]:
+        """The state after the chunk, its outputs, and r."""
+        after, found = self._advance(place, stage, state, has_values=True, answers=True, errors=True)
+        return after, found[: len(state)], found[len(state) :]
 
     def step_back(self, place: Place, stage: Stage, d_state: State) -> tuple[State, PerToken]:
         """dS before the chunk, and x. The stage's values are do."""
@@ -146,13 +151,15 @@ class ExactSteps:
     def retrace(self, work: Work, place: Place, stage: Stage, transition: State) -> tuple[State, Square]:
         """That of a `Retracer`. (1) and (2) each summarise the other."""
         if work.problem.reverse:
-            after, (weights,) = self._advance(place, stage, transition, has_values=False, answers=True)
+            after, (weights,) = self._advance(
+                place, stage, transition, has_values=False, answers=True, errors=False
+            )
             return after, weights
         after, x = self._retreat(place, stage, transition, has_values=False)
         return after, scaled(x, betas(place, stage))[0]
 
     def _advance(
-        self, place: Place, stage: Stage, state: State, *, has_values: bool, answers: bool
+        self, place: Place, stage: Stage, state: State, *, has_values: bool, answers: bool, errors: bool
     ) -> tuple[State, PerToken]:
         def take(token: _Token, state: State) -> tuple[State, Floats]:
             state = self._decayed(token, state)
@@ -160,9 +167,10 @@ class ExactSteps:
             if has_values:
                 r = [v + x for v, x in zip(token.values(), r, strict=True)]
             state = token.write(state, [token.beta * token.n * x for x in r], stage.keys)
-            return state, tuple((token.m * x for x in token.read(state, stage.queries)) if answers else r)
+            o = [token.m * x for x in token.read(state, stage.queries)] if answers else []
+            return state, tuple(o + r if errors else o)
 
-        return _each_token(place, stage, state, take, lambda turn: turn)
+        return _each_token(place, stage, state, take, lambda turn: turn, answers + errors)
 
     def _retreat(
         self, place: Place, stage: Stage, state: State, *, has_values: bool
@@ -248,8 +256,9 @@ def _each_token(
     state: State,
     take: Callable[[_Token, State], tuple[State, Floats]],
     order: Callable[[Int32], Int32],
+    count: int = 1,
 ) -> tuple[State, PerToken]:
-    """The state after `take` has had every token, and the numbers that it gave for each."""
+    """The state after `take` has had every token, and the numbers that it gave for each: `count` for each row."""
     stage = stage.afresh()
     place = replace(place, lane=stage.lane)
 
@@ -260,5 +269,5 @@ def _each_token(
         pairs = zip(_by_row(numbers), carried[1], strict=True)
         return after, tuple(tuple(map(pick, is_here, new, old)) for new, old in pairs)
 
-    after, results = fold(0, CHUNK, 1, one, (state, (zeros(),) * len(state)))
+    after, results = fold(0, CHUNK, 1, one, (state, (zeros(),) * (count * len(state))))
     return after, list(results)

@@ -13,13 +13,16 @@ from cutlass.cute.runtime import make_fake_compact_tensor
 from cula_kernels.chunked import plan
 from cula_kernels.chunked.chain import chain
 from cula_kernels.chunked.problem import NO_POOL, NO_PROBLEM, Problem, flatten, unflatten
+from cula_kernels.chunked.relay import is_relay
 from cula_kernels.chunked.rule import ChunkRule, Retracer
 from cula_kernels.chunked.stints import direct_blocks
 from cula_kernels.chunked.summary import summarise, summary_ring
 from cula_kernels.chunked.sweep import Forward, Task, sweep, sweep_rings
 from cula_kernels.device.flow import branch, pick, when
 from cula_kernels.device.jit import Bundle, JitFunction
+from cula_kernels.device.overlap import admit_next, await_previous, can_overlap, skip_wait, take_over
 from cula_kernels.device.ptxas import assembler_options, launch_bounds
+from cula_kernels.device.shared import shared_capacity
 
 
 class ChunkedFunction(JitFunction):
@@ -54,6 +57,9 @@ class PrefillKernel(ChunkedFunction):
     """The forward pass. A backward pass overrides the methods that say what runs, and may run both ways at once."""
 
     directions = 1
+    is_backward = False
+    saved_chunks = 0
+    """If not 0, it saves for the backward pass, with a checkpoint after every so many chunks."""
     width = len(flatten(NO_PROBLEM)) - len(flatten(NO_POOL))
     """How many of a problem's integers it takes. Each costs a launch host time, and those of the pool come last."""
 
@@ -62,7 +68,7 @@ class PrefillKernel(ChunkedFunction):
 
     def problem(self, integers: Bundle) -> Problem:
         """What is planned."""
-        problem = without_pool(unflatten(NO_PROBLEM, (*integers, *flatten(NO_POOL))))
+        problem = self._simplified(without_pool(unflatten(NO_PROBLEM, (*integers, *flatten(NO_POOL)))))
         return problem if self.rule.reverses else problem._replace(reverse=0)
 
     def own_problem(self, integers: Bundle, block: Int32, each: Int32) -> Problem:
@@ -86,11 +92,11 @@ class PrefillKernel(ChunkedFunction):
             launch_blocks(self.summarise(*arguments), stream, blocks, ring.threads, ring.layout.size)
 
         def make_plan() -> None:
-            launch_blocks(self.plan(integers), stream, Int32(1), plan.THREADS, plan.SHARED.size)
+            launch_blocks(self.plan(integers), stream, Int32(1), plan.THREADS, plan.SHARED.size, is_lone=True)
             when(problem.summaries > 0, find_entry_states)
 
         rings, blocks = sweep_rings(self.rule), self.directions * Int32(problem.blocks)
-        if self.directions == 1:
+        if not self.is_backward:
             direct = direct_blocks(problem, may_pair=len(rings) > 1)
             when(direct == 0, make_plan)
             blocks = pick(direct == 0, blocks, direct)
@@ -106,10 +112,16 @@ class PrefillKernel(ChunkedFunction):
 
     @cute.kernel
     def plan(self, integers: Bundle) -> None:
-        plan.Planner(self.problem(integers), self.rule.costs, may_pair=len(sweep_rings(self.rule)) > 1).run()
+        """It needs nothing of a convolution, so it runs beside that."""
+        problem = self.problem(integers)
+        branch(problem.convolvers == 0, await_previous, skip_wait)
+        admit_next()
+        plan.Planner(problem, self.rule.costs, may_pair=len(sweep_rings(self.rule)) > 1).run()
+        await_previous()
 
     @cute.kernel
     def summarise(self, integers: Bundle, scale: Float32, constant: Float32) -> None:
+        take_over()
         problem, block = self.problem(integers), cute.arch.block_idx()[0]
         summaries, ring = Int32(problem.summaries), summary_ring(self.retracer())
         later = block - self.directions * summaries
@@ -121,7 +133,7 @@ class PrefillKernel(ChunkedFunction):
         def run() -> None:
             ring.post(drawn)
             cute.arch.sync_threads()
-            ticket, queries = cute.arch.make_warp_uniform(ring.ticket()), self.directions > 1
+            ticket, queries = cute.arch.make_warp_uniform(ring.ticket()), self.is_backward
             branch(
                 ticket < summaries,
                 lambda: summarise(self.retracer(), own, ticket, scale, constant, queries=queries),
@@ -132,8 +144,16 @@ class PrefillKernel(ChunkedFunction):
 
     @cute.kernel
     def sweep(self, integers: Bundle, scale: Float32, constant: Float32) -> None:
+        """After `summarise`, only the warps that hold the state need to wait for it."""
         own = self.own_problem(integers, cute.arch.block_idx()[0], Int32(self.problem(integers).blocks))
+        branch((own.summaries > 0) & (own.plan != 0) | is_relay(own), skip_wait, await_previous)
+        admit_next()
         sweep(self.rule, self.task(integers), own, scale, constant)
+
+    def _simplified(self, problem: Problem) -> Problem:
+        """With a constant for `marks` where no call is a relay."""
+        relays = self.rule.costs.microseconds and len(sweep_rings(self.rule)) > 1
+        return problem if relays else problem._replace(marks=0)
 
 
 class PoolKernel(PrefillKernel):
@@ -142,7 +162,7 @@ class PoolKernel(PrefillKernel):
     width = len(flatten(NO_PROBLEM))
 
     def problem(self, integers: Bundle) -> Problem:
-        return unflatten(NO_PROBLEM, integers)._replace(reverse=0)
+        return self._simplified(unflatten(NO_PROBLEM, integers))._replace(reverse=0)
 
 
 def without_pool(problem: Problem) -> Problem:
@@ -152,8 +172,18 @@ def without_pool(problem: Problem) -> Problem:
 
 
 def launch_blocks(
-    kernel: Any, stream: CUstream, blocks: Int32, threads: int, shared: int, cluster: int = 1
+    kernel: Any,
+    stream: CUstream,
+    blocks: Int32,
+    threads: int,
+    shared: int,
+    cluster: int = 1,
+    is_lone: bool = False,
 ) -> None:
-    """Not a dependent launch: on an H100 that left blocks badly placed, and some sweeps took twice as long."""
+    """The launch is a dependent one if no two blocks can share a multiprocessor, or if its block `is_lone`.
+
+    Others would crowd onto the first multiprocessors that come free. On an H100 some sweeps then took twice as long.
+    """
     options = launch_bounds() | ({"cluster": (cluster, 1, 1)} if cluster > 1 else {})
+    options["use_pdl"] = can_overlap() and (is_lone or 2 * shared > shared_capacity())
     kernel.launch(grid=(blocks, 1, 1), block=(threads, 1, 1), smem=shared, stream=stream, **options)

@@ -4,21 +4,23 @@ The run is cut into pieces of equal length, and each head of each piece gets a b
 it, as `[K, V]`, to `transition @ state + added`.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple
 
 from cuda.bindings.driver import CUstream
-from cutlass import Float32, Int32, Int64, cute
+from cutlass import Boolean, Float32, Int32, Int64, cute
 
 from cula_core import ops
 from cula_kernels.chunked.kernel import ChunkedFunction, launch_blocks, without_pool
 from cula_kernels.chunked.problem import NO_PROBLEM, Integer, Problem, Work, unflatten
 from cula_kernels.chunked.rule import Retracer
 from cula_kernels.chunked.summary import summarise_work, summary_ring
-from cula_kernels.device.flow import when
+from cula_kernels.device.flow import pick, when
 from cula_kernels.device.jit import Bundle
 from cula_kernels.device.math import mod
+from cula_kernels.device.overlap import take_over
 from cula_kernels.device.tiles import Square, position
 
 
@@ -50,6 +52,7 @@ class PieceKernel(ChunkedFunction):
 
     @cute.kernel
     def summarise(self, integers: Bundle, scale: Float32, constant: Float32) -> None:
+        take_over()
         pieces, block = unflatten(Pieces(), integers), cute.arch.block_idx()[0]
         problem, chunks = (
             without_pool(pieces.problem)._replace(reverse=int(self.reverse)),
@@ -74,7 +77,8 @@ class _Matrices:
     def store_state(self, block: int, square: Square) -> None:
         self._store(self.pieces.added, self.rule.shape.value_size, block, square)
 
-    def store_transition(self, squares: list[Square]) -> None:
+    def store_transition(self, transition: Sequence[Square], lasts: Boolean) -> None:
+        squares = [tuple(pick(lasts, x, 0) for x in square) for square in transition]
         if not self.rule.mixes_channels:
             address = self.pieces.transitions + 4 * self.block
             when((self.warp == 0) & (self.lane == 0), lambda: ops.st_global(address, squares[0]))

@@ -41,7 +41,7 @@ UNCUT_CHUNKS: Final = 32
 """A sequence of no more chunks than this is never cut. Nor is one of twice as many in a direct call of pairs."""
 
 LASTING: Final = 1 << 16
-"""Each warp that has stored its part of a summary adds 1 to `Plan.finished`, and this too unless its M has vanished."""
+"""Each warp that has stored its part of a summary adds 1 to `Plan.finished`, and this too unless M has vanished."""
 
 _CUT_COST: Final = 6
 """Of starting a wave of summaries, and again of starting to chain them."""
@@ -76,7 +76,9 @@ class Costs(NamedTuple):
     prepares_little: bool = False
     """Whether preparing is so cheap that four warps keep up, and a pair had better repeat it than share it."""
     prefers_warpgroups: bool = False
-    """Whether its sweep is faster with the state in two warpgroups than in four warps. See `Retracer.is_lean`."""
+    """Whether its sweep is faster with the state in two warpgroups than in four warps."""
+    microseconds: float = 0
+    """Those of a cost of 1. With 0 no call is a `relay`."""
     keys_for_192: int = 0
     """The largest K at which one launch on Hopper has the registers for a V of 192, in both passes."""
 

@@ -49,6 +49,11 @@ class Shape:
     def state_bytes(self) -> int:
         return 4 * self.key_size * self.pitch
 
+    @property
+    def suits_pairs(self) -> bool:
+        """Whether two warpgroups can hold half of a state each."""
+        return self.value_size == 128 and self.key_size % 64 == 0
+
     def slices(self) -> list[slice]:
         """A state's rows never mix, so launches that hold 64 or 128 of them serve any V. Two overlap if V is 96."""
         whole = self.value_size
@@ -177,12 +182,19 @@ class Problem(NamedTuple):
     """If not 0, beta is this number times the sigmoid of its input."""
     reverse: Integer = 0
     """Whether the segments, and the chunks of each, are taken from the last back, as a gradient flows."""
+    convolvers: Integer = 0
+    """If not 0, the stream's previous kernel is a convolution. Of what this call reads, it writes only q, k and v."""
+    marks: Integer = 0
+    """If not 0, the call is a `relay`. It is then the marks' address, and `convolvers` counts blocks."""
+    saved_vectors: Integer = 0
+    saved_states: Integer = 0
+    """Where a forward pass leaves what the backward pass would recompute, if its kernel does so. See `backward`."""
     pool: Pool | None = NO_POOL
     """None in the kernels that are compiled without one."""
 
 
 NO_PROBLEM: Final = Problem._make(
-    [*[Tokens()] * 6, States(), States(), 0, 0, 0, 0, Table(), *[0] * 9, NO_POOL]
+    [*[Tokens()] * 6, States(), States(), 0, 0, 0, 0, Table(), *[0] * 13, NO_POOL]
 )
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property, partial, reduce
-from typing import Any, ClassVar, Final, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 from cutlass import Boolean, Float32, Int32, Uint32, cute
 
@@ -11,6 +11,7 @@ import cula_core
 from cula_core import ops
 from cula_kernels.chunked.plan import is_drawer
 from cula_kernels.chunked.problem import CHUNK, Shape
+from cula_kernels.chunked.quorum import QUORUM, Quorum
 from cula_kernels.chunked.solve import SYSTEM
 from cula_kernels.chunked.stints import DIRECT_SEGMENTS
 from cula_kernels.device.flow import await_phase, branch, when
@@ -19,16 +20,6 @@ from cula_kernels.device.ptxas import fresh_lane, lane_index
 from cula_kernels.device.shared import Array, Struct, dynamic_shared, shared_capacity
 from cula_kernels.device.tiles import Fragment, PanelTile, Tile
 from cula_kernels.device.warpgroup import GroupTile, awaited
-
-
-class Kind:
-    """What a stage may be marked as."""
-
-    ROUNDED: Final = 0
-    EXACT: Final = 1
-    """See `exact`."""
-    STOP: Final = 2
-    """It holds no chunk, and none follows. See `summary`."""
 
 
 class Stage:
@@ -43,8 +34,7 @@ class Stage:
             scores=Array(32, 16),  # a fragment: what each token's write adds to each output
             factors=Array(CHUNK, Array(2, 8)),  # four fp32 a token, of the rule's choice
             decay=Array(key_size // 16, Array(4, 16)),  # G(-1, 15): by square, and by lane % 4
-            votes=Array(8, 4),  # see `summary`
-            kind=16,
+            is_exact=16,  # see `exact`
         )
 
     def __init__(self, address: Int32, shape: Shape, lane: Int32, kind: type[PanelTile]) -> None:
@@ -62,18 +52,17 @@ class Stage:
         """G(t, 15) k_t, which write to it."""
         self.values = tile(3, max(shape.key_size, shape.value_size))
         """v_t, and until that is copied, scratch."""
-        self.votes = fields.votes
         self.inverse = Tile(fields.inverse, CHUNK, lane)
 
     def afresh(self) -> "Stage":
         """For a path that is seldom taken, whose addresses should not be kept in registers. See `fresh_lane`."""
         return self._of_lane(fresh_lane())
 
-    def mark(self, kind: Int32 | int) -> None:
-        when(self.lane == 0, lambda: ops.st_shared(self._fields.kind, Int32(kind)))
+    def mark(self, *, is_exact: bool) -> None:
+        when(self.lane == 0, lambda: ops.st_shared(self._fields.is_exact, Int32(is_exact)))
 
-    def kind(self) -> Int32:
-        return ops.ld_shared(self._fields.kind)[0]
+    def is_exact(self) -> Boolean:
+        return ops.ld_shared(self._fields.is_exact)[0] != 0
 
     def store_scores(self, fragment: Fragment) -> None:
         ops.st_shared(self._fields.scores[self.lane], fragment)
@@ -172,6 +161,7 @@ class Ring:
             systems=Array(self.preparers, SYSTEM.size),
             barriers=Array(self.stages, Struct(filled=8, empty=8)),
             ticket=16,
+            quorum=QUORUM.size,
         )
 
     @classmethod
@@ -229,6 +219,9 @@ class Ring:
     def system(self, preparer: Int32) -> Int32:
         """Room for a triangular system, which one preparing warp has to itself."""
         return self._shared.systems[preparer]
+
+    def quorum(self) -> Quorum:
+        return Quorum(self._shared.quorum, self.holders)
 
     def seat(self, turn: Int32) -> Seat:
         """Where the holders find a turn."""

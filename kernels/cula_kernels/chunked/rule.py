@@ -54,10 +54,6 @@ class Retracer(Protocol):
         """Whether a chunk multiplies the state by a matrix, and not by a number."""
 
     @property
-    def is_lean(self) -> bool:
-        """Whether warpgroups hold its state on Hopper. That leaves its preparer about 100 registers."""
-
-    @property
     def exact(self) -> ExactSteps | None:
         """What takes the stages that its preparer has made exact, if it makes any."""
 
@@ -85,8 +81,8 @@ class ChunkRule(Retracer, Hashable, Protocol):
         """Advance a warp's rows of the state by one chunk, and give that chunk's outputs."""
 
 
-def uses_warpgroups(rule: Retracer) -> bool:
-    return has_warpgroups() and rule.is_lean and rule.shape.key_size % 64 == 0
+def suits_warpgroups(shape: Shape) -> bool:
+    return has_warpgroups() and shape.key_size % 64 == 0
 
 
 def fill(

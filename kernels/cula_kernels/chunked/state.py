@@ -98,16 +98,17 @@ class Place:
     ) -> tuple[list[PerToken], Callable[..., State]]:
         """`read_state`, and a function that does `update_state` given the writes.
 
-        A warpgroup with room decays the state while the tensor cores read it.
+        A warpgroup with room decays the state while the tensor cores read it. ptxas moves no load up past their wait,
+        so load what the writes need before this call.
         """
         if not (self.is_roomy and isinstance(tiles[0], GroupTile)):
             return read_state(state, tiles), partial(update_state, state, decay)
-        (squares,), factors = state, [decay(block) for block in range(len(state[0]))]
+        (squares,) = state
         answers, decayed = multiply_transposed_beside(
             squares,
             tiles[0],
             len(tiles),
-            lambda: [scaled([x], f)[0] for x, f in zip(squares, factors, strict=True)],
+            lambda: [scaled([x], decay(block))[0] for block, x in enumerate(squares)],
         )
         return [[each] for each in answers], partial(update_state, (tuple(decayed),), None)
 

@@ -4,7 +4,7 @@ A segment takes the state S before it to `S M + E`. Its *summary* is E and M, an
 applies a sequence's summaries in turn.
 
 A block summarises a segment from its last chunk back. Once every entry of the M of the chunks behind it is below 2^-48,
-all earlier history adds less than 2^-41 of its own norm to the state. The block then stops, and stores an M of zero.
+all earlier history adds less than 2^-41 of its own norm to the state. The block then stops, and stores no M.
 That test is on what the call's inputs really gave, and assumes nothing of the gate.
 """
 
@@ -13,31 +13,33 @@ from dataclasses import replace
 from functools import partial, reduce
 from typing import Any, Final
 
+import cutlass
 from cutlass import BFloat16, Boolean, Float32, Int32, Int64
 
 from cula_core import ops
 from cula_kernels.chunked.plan import LASTING, Plan, announce, last_where
-from cula_kernels.chunked.problem import Problem, Work
-from cula_kernels.chunked.ring import Kind, Ring, Stage, can_trade_registers
-from cula_kernels.chunked.rule import Job, Retracer, fill, uses_warpgroups
+from cula_kernels.chunked.problem import LARGEST, Problem, Work, await_copies
+from cula_kernels.chunked.ring import Ring, Stage, can_trade_registers
+from cula_kernels.chunked.rule import Job, Retracer, fill, suits_warpgroups
 from cula_kernels.chunked.state import Place, State, update_state
 from cula_kernels.chunked.turns import Finish, take_turns
 from cula_kernels.chunked.workspace import Record, Workspace
-from cula_kernels.device.flow import branch, either, persist, pick, when
-from cula_kernels.device.math import magnitude, mod, narrow, widen
-from cula_kernels.device.ptxas import seldom_else
+from cula_kernels.device.flow import branch, doze, persist, pick, when
+from cula_kernels.device.math import ceil_div, magnitude, mod, narrow, widen
+from cula_kernels.device.ptxas import fresh_lane, seldom_else
 from cula_kernels.device.tiles import Fragment, Tile, multiply, position, zeros
 
-_VANISHED: Final = 2.0**-48
+_VANISHED: Final = 48
+"""The bits by which M has to shrink."""
 
 
 def summary_ring(rule: Retracer) -> Ring:
     """Each holding warp has 16 rows of `M^T` and of `E^T`, which leaves the registers for four preparers."""
     shape, holders = rule.shape, rule.shape.key_size // 16
-    if uses_warpgroups(rule):
+    if suits_warpgroups(shape):
         return Ring(shape, holders, 4, 6, registers=(200, 104) if holders > 4 else None, by_warpgroups=True)
     ring = Ring.fitting(shape, holders, 4)
-    if holders == 6 and shape.value_size > 128 and rule.is_lean and can_trade_registers():
+    if holders == 6 and shape.value_size > 128 and can_trade_registers():
         return replace(ring, registers=(200, 104), spare=2)
     return replace(ring, registers=(192, 120)) if holders == 8 and can_trade_registers() else ring
 
@@ -48,9 +50,9 @@ def summarise(
     plan, index, head = Plan(problem), block // Int32(problem.heads), mod(block, problem.heads)
     summarised, chains = ops.ld_global(plan.tables.counts.summarised, num=2)
 
-    def finish(lane: Int32, vanished: Int32) -> None:
+    def finish(lane: Int32, vanished: Boolean) -> None:
         own = last_where(chains, lambda each: plan.chain(each).first <= index)
-        announce(plan.finished(own, head), lane, pick(vanished == 0, Int32(1 + LASTING), 1))
+        announce(plan.finished(own, head), lane, pick(vanished, Int32(1), 1 + LASTING))
 
     def run() -> None:
         segment = plan.summarised(index)
@@ -69,7 +71,7 @@ def summarise_work(
     constant: Float32,
     *,
     queries: bool,
-    then: Callable[[Int32, Int32], None] = lambda *_: None,
+    then: Callable[[Int32, Boolean], None] = lambda *_: None,
 ) -> None:
     """`record(warp, lane)` stores a warp's part of the summary, as a `Record` does. `then(lane, vanished)` follows."""
 
@@ -82,41 +84,48 @@ def summarise_work(
 
         def retrace(reverse: Any) -> None:
             directed = replace(work, problem=work.problem._replace(reverse=reverse))
-            then(lane, _retrace(rule, ring, directed, record(warp, lane)))
+            vanished, transition, added = _retrace(rule, ring, directed, warp, lane)
+            own = record(warp, fresh := fresh_lane())
+            for block, square in enumerate(added):
+                own.store_state(block, square)
+            own.store_transition(transition[0], ~vanished)
+            then(fresh, vanished)
 
         if isinstance(reverse := work.problem.reverse, int) or not rule.mixes_channels:
             retrace(reverse)
         else:
             branch(reverse == 0, partial(retrace, 0), partial(retrace, 1))
 
-    summary_ring(rule).divide(prepare, hold)
+    ring = summary_ring(rule)
+    ring.quorum().open()
+    ring.divide(prepare, hold)
 
 
 def _prepare(rule: Retracer, ring: Ring, job: Job, first: Int32) -> None:
-    """Each holding warp leaves its vote in the stages that it has emptied. When all agree, a stage says stop."""
-    work, preparer = job.work, rule.preparer(job)
+    """Until the holders have stopped. They then empty no more stages, so a preparer cannot sleep on one."""
+    work, preparer, quorum = job.work, rule.preparer(job), ring.quorum()
 
     def one(turn: Int32) -> tuple[Boolean, Int32]:
-        back = work.chunks - 1 - turn
+        back, seat = work.chunks - 1 - turn, ring.vacancy(turn)
         loaded, following = preparer.load(chunk := work.chunk(back)), work.chunk(back - ring.preparers)
-        stage = ring.await_stage(ring.vacancy(turn), job.lane)
+        doze(lambda: ops.mbarrier_test_wait(seat.barrier, seat.parity) | quorum.has_stopped())
+        goes_on = ops.vote(~quorum.has_stopped(), mode="all")
 
-        def count_votes() -> Int32:
-            votes = [x for i in range(0, ring.holders, 4) for x in ops.ld_shared(stage.votes[i], num=4)]
-            return reduce(lambda a, b: a & b, votes[: ring.holders])
+        def prepare() -> None:
+            fill(ring.values, work, preparer, loaded, ring.stage(seat.stage, job.lane), chunk, following)
+            ring.mark_filled(turn)
 
-        goes_on = either(turn >= ring.stages, count_votes, lambda: Int32(0), Int32(0)) == 0
-        stage.mark(pick(goes_on, Int32(Kind.ROUNDED), Kind.STOP))
-        when(goes_on, lambda: fill(ring.values, work, preparer, loaded, stage, chunk, following))
-        ring.mark_filled(turn)
+        when(goes_on, prepare)
         return goes_on & (back >= ring.preparers), turn + ring.preparers
 
     persist(one, first)
+    ops.cp_async_commit_group()
+    await_copies()
 
 
-def _retrace(rule: Retracer, ring: Ring, work: Work, record: Record) -> Int32:
-    """Returns whether the warp's rows of M have vanished."""
-    shape, warp, lane = rule.shape, record.warp, record.lane
+def _retrace(rule: Retracer, ring: Ring, work: Work, warp: Int32, lane: Int32) -> tuple[Boolean, State, Any]:
+    """Whether M has vanished, and the warp's rows of `M^T` and of `E^T`."""
+    shape = rule.shape
     place = Place(shape, 1, lane, 16 * warp)
 
     def add_values(added: Any, left: Fragment, tile: Tile) -> Any:
@@ -127,7 +136,7 @@ def _retrace(rule: Retracer, ring: Ring, work: Work, record: Record) -> Int32:
         )
 
     def start(turn: Int32, stage: Stage, exact: bool, carried: Any) -> Finish:
-        vanished, transition, added = carried
+        due, transition, added = carried
         ring.show_tiles()
         steps = rule.exact if exact and rule.exact else rule
         transition, weights = steps.retrace(work, place, stage, transition)
@@ -135,12 +144,12 @@ def _retrace(rule: Retracer, ring: Ring, work: Work, record: Record) -> Int32:
 
         def finish(release: Callable[[], None]) -> Any:
             after = ring.settled((*transition, added))
-            # History that goes at all mostly goes soon.
-            is_due = turn & pick(turn < 32, Int32(1), 15) == 1
-            vote = seldom_else(is_due, lambda zero: vanished | _has_vanished(after[:1], zero), vanished)
-            when(lane == 0, lambda: ops.st_shared(stage.votes[warp], vote))
             release()
-            return vote, after[:1], after[1]
+
+            def look(zero: Int32) -> Int32:
+                return _next_look(turn + 1, ring.quorum().largest(warp, fresh_lane(), _size(after[:1], zero)))
+
+            return seldom_else(turn + 1 == due, look, due), after[:1], after[1]
 
         return finish
 
@@ -151,18 +160,34 @@ def _retrace(rule: Retracer, ring: Ring, work: Work, record: Record) -> Int32:
         identity = (
             tuple(tuple(pick((warp == b) & (i == j), Float32(1), 0) for i, j in places) for b in blocks),
         )
-    first = Int32(0), identity, (zeros(),) * (shape.value_size // 16)
-    kinds = {Kind.STOP, Kind.EXACT} if rule.exact else {Kind.STOP}
-    vanished, transition, added = take_turns(ring, lane, (Int32(0), work.chunks), start, first, kinds)
-    for block, square in enumerate(added):
-        record.store_state(block, square)
-    record.store_transition([tuple(pick(vanished == 0, x, 0) for x in square) for square in transition[0]])
-    return Int32(vanished)
+    first = Int32(2), identity, (zeros(),) * (shape.value_size // 16)
+    due, transition, added = take_turns(
+        ring,
+        lane,
+        (Int32(0), work.chunks),
+        start,
+        first,
+        may_be_exact=bool(rule.exact),
+        is_done=lambda carried: carried[0] == 0,
+    )
+    ring.quorum().stop()
+    return due == 0, transition, added
 
 
-def _has_vanished(transition: State, zero: Int32) -> Int32:
+def _size(transition: State, zero: Int32) -> Int32:
+    """The bits of the lane's largest entry. They order as the entries do, and a NaN ranks above all."""
     entries = [x for square in transition[0] for x in square]
     largest = reduce(
         lambda most, x: ops.fmax(most, magnitude(x), nan=True), entries, ops.bitcast(zero, Float32)
     )
-    return pick(ops.vote(largest < _VANISHED, mode="all"), Int32(1), 0)
+    return ops.bitcast(largest, Int32) & LARGEST
+
+
+def _next_look(turns: Int32, size: Int32) -> Int32:
+    """After how many turns in all to look at M again, or 0 if it has vanished.
+
+    A look holds the warps up, so the next is when M would vanish at its rate so far. Gates change, so that has a limit.
+    """
+    lost = 126 - (size >> 23)
+    expected = ceil_div(turns * _VANISHED, cutlass.max(lost, 1))
+    return pick(lost >= _VANISHED, Int32(0), cutlass.min(expected, turns + cutlass.min(3 * turns, 32)))

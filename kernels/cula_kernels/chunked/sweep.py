@@ -6,7 +6,7 @@ Both kinds go through the block's stints in the same order, and the ring never d
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any, Protocol
+from typing import Any, Final, Protocol
 
 import cutlass
 from cutlass import Boolean, Float32, Int32, Int64, Numeric, cute
@@ -16,15 +16,20 @@ from cula_kernels.chunked.pair import EitherRing, SharedRing, SplitRing
 from cula_kernels.chunked.plan import Plan, announce, draw
 from cula_kernels.chunked.pool import NO_SLOT, Leg, each_leg, has_initial_state, is_pooled, slot_of
 from cula_kernels.chunked.problem import Problem, Stored, Tokens, Work
-from cula_kernels.chunked.ring import Kind, Ring, Stage, can_trade_registers
-from cula_kernels.chunked.rule import ChunkRule, Job, Preparer, fill, uses_warpgroups
+from cula_kernels.chunked.relay import Relay, is_relay
+from cula_kernels.chunked.ring import Ring, Stage, can_trade_registers
+from cula_kernels.chunked.rule import ChunkRule, Job, Preparer, fill, suits_warpgroups
 from cula_kernels.chunked.state import PerToken, Place, State
 from cula_kernels.chunked.stints import Stint, each_stint, is_direct, list_sequences, segment_of
 from cula_kernels.chunked.turns import Finish, take_turns
 from cula_kernels.chunked.workspace import Workspace, entry_address
-from cula_kernels.device.flow import branch, either, pick, repeat, spin, when
+from cula_kernels.device.flow import branch, either, fold, pick, repeat, spin, when
 from cula_kernels.device.math import mod
+from cula_kernels.device.overlap import await_previous
 from cula_kernels.device.warpgroup import has_warpgroups
+
+_SETTLED: Final = 32
+"""From this turn on, a block that is alone prefetches. Before it, or in a pair, that only delayed an H100's loads."""
 
 Step = Callable[[Int32, Stage, State, bool], tuple[State, PerToken]]
 """From a chunk, its stage, the state and whether the stage is exact, to the next state and the outputs."""
@@ -66,7 +71,7 @@ class Forward:
 def sweep_rings(rule: ChunkRule) -> list[Ring]:
     """The ring of a block alone, and then that of a pair if the plan may choose one. The first has all the warps."""
     shape, alone = rule.shape, _ring_alone(rule)
-    if not (rule.costs.pair and has_warpgroups() and shape.value_size == 128 and shape.key_size % 64 == 0):
+    if not (rule.costs.pair and has_warpgroups() and shape.suits_pairs):
         return [alone]
     if rule.costs.prepares_little:
         return [alone, SplitRing(shape, 4, 8, 11, (200, 104))]
@@ -79,7 +84,7 @@ def _ring_alone(rule: ChunkRule) -> Ring:
     shape = rule.shape
     if shape.value_size > 128:
         return Ring(shape, shape.value_size // 16, 4, 7, by_warpgroups=has_warpgroups())
-    if uses_warpgroups(rule) and rule.costs.prefers_warpgroups:
+    if suits_warpgroups(shape) and rule.costs.prefers_warpgroups:
         holders = shape.value_size // 16
         if rule.costs.prepares_little:  # with more chunks in flight, an H100's memory delivered 7% less
             return Ring(shape, holders, 4, 5, by_warpgroups=True)
@@ -118,6 +123,7 @@ def sweep(rule: ChunkRule, task: Task, problem: Problem, scale: Float32, constan
         run(EitherRing(alone, paired, is_paired))
     else:
         branch(is_paired, partial(run, paired), partial(run, alone))
+    Relay(problem).finish()
 
 
 @dataclass(frozen=True)
@@ -132,9 +138,11 @@ class _Sweep:
     constant: Float32
 
     def prepare(self, warp: Int32, lane: Int32) -> None:
-        problem, ring = self.problem, self.ring
+        problem, ring, relay = self.problem, self.ring, Relay(self.problem)
         (own, stride), threads = ring.rotation(warp), 32 * ring.preparers
         thread = ring.rank * threads + 32 * warp + lane
+        # The first chunk is ready sooner if the others do not all start with it.
+        when(is_direct(problem), lambda: ops.nanosleep(500 * warp))
 
         def prepare(work: Work, passed: Int32) -> Int32:
             first = (own - passed) & (stride - 1)  # a power of two
@@ -144,13 +152,17 @@ class _Sweep:
                     Job(work, lane, ring.system(warp), self.scale, self.constant, queries=True)
                 )
 
-                def one(turn: Int32) -> None:
+                def one(turn: Int32, known: Int32) -> Int32:
+                    known = relay.await_inputs(work, turn, lane, known)
                     loaded = preparer.load(chunk := work.chunk(turn))
                     stage = ring.await_stage(ring.vacancy(passed + turn), lane)
-                    fill(ring.values, work, preparer, loaded, stage, chunk, work.chunk(turn + stride))
+                    following = pick((ring.blocks == 1) & (turn >= _SETTLED), work.chunk(turn + stride), -1)
+                    fill(ring.values, work, preparer, loaded, stage, chunk, following)
                     ring.hand_on(passed + turn, lane)
+                    relay.report(work, turn, lane)
+                    return known
 
-                repeat(first, work.chunks, stride, one)
+                fold(first, work.chunks, stride, one, Int32(0))
 
             when(first < work.chunks, prepare_own)
             return passed + work.chunks
@@ -174,6 +186,7 @@ class _Sweep:
 
     def hold(self, warp: Int32, lane: Int32) -> None:
         ring = self.ring
+        when(~Boolean(is_relay(self.problem)), await_previous)
         bands = ring.shape.value_size // (16 * ring.blocks * ring.holders)
         warp += ring.rank * ring.holders
         place = Place(ring.shape, bands, lane, (8 * warp + lane // 4) * 2 * bands, is_roomy=ring.holders == 4)
@@ -235,8 +248,10 @@ class _Sweep:
 
                 return finish
 
-            kinds = {Kind.EXACT} if self.rule.exact else set()
-            last: State = take_turns(self.ring, place.lane, (passed, work.chunks), start, state, kinds)
+            turns = passed, work.chunks
+            last: State = take_turns(
+                self.ring, place.lane, turns, start, state, may_be_exact=bool(self.rule.exact)
+            )
             return last
 
         return self.task.carry(each_chunk, work, place, state)

@@ -2,7 +2,7 @@
 
 Each turn waits for the last, so what this loop adds to a turn adds to the whole pass. Its inner loop therefore waits
 for nothing. It looks at the next stage while the tensor cores work, and goes on for as long as that is filled in time
-and is of the usual kind.
+and is not exact.
 """
 
 from collections.abc import Callable
@@ -12,7 +12,7 @@ from typing import Any
 from cutlass import Boolean, Int32
 
 from cula_core import ops
-from cula_kernels.chunked.ring import Kind, Ring, Seat, Stage
+from cula_kernels.chunked.ring import Ring, Seat, Stage
 from cula_kernels.device.flow import either, persist
 
 Finish = Callable[[Callable[[], None]], Any]
@@ -22,19 +22,29 @@ Turn = Callable[[Int32, Stage, bool, Any], Finish]
 
 
 def take_turns(
-    ring: Ring, lane: Int32, turns: tuple[Int32, Int32], start: Turn, carried: Any, kinds: set[int]
+    ring: Ring,
+    lane: Int32,
+    turns: tuple[Int32, Int32],
+    start: Turn,
+    carried: Any,
+    *,
+    may_be_exact: bool,
+    is_done: Callable[[Any], Boolean] | None = None,
 ) -> Any:
     """What is carried after some turns: the ring has passed the first of `turns`, and the second is their count.
 
-    `kinds` are those that a stage may have besides `ROUNDED`. With none, stages need not be marked.
+    It stops sooner once what is carried `is_done`. Unless stages `may_be_exact`, they need not be marked.
     """
     passed, count = turns
 
     def is_usual(seat: Seat, turn: Int32) -> Boolean:
-        is_ready, other = ring.is_filled(seat) & (turn < count), Int32(Kind.STOP)
-        if not kinds:
+        is_ready, otherwise = ring.is_filled(seat) & (turn < count), Boolean(True)
+        if not may_be_exact:
             return is_ready
-        return either(is_ready, ring.stage(seat.stage, lane).kind, lambda: other, other) == Kind.ROUNDED
+        return ~either(is_ready, ring.stage(seat.stage, lane).is_exact, lambda: otherwise, otherwise)
+
+    def unless_done(goes_on: Boolean, carried: Any) -> Boolean:
+        return goes_on if is_done is None else goes_on & ~is_done(carried)
 
     def take(exact: bool, turn: Int32, address: Int32, ahead: Any, carried: Any) -> tuple[Boolean, Any]:
         """Warpgroups have time to look while their last product runs. Single warps look as they begin."""
@@ -44,7 +54,7 @@ def take_turns(
         goes_on = look() if goes_on is None else goes_on
         ahead = tuple(ops.reg_fence(tuple(ring.seat(passed + turn + 2))))
         carried = finish(partial(ring.mark_empty, passed + turn, lane))
-        return goes_on, (turn + 1, following.stage, ahead, carried)
+        return unless_done(goes_on, carried), (turn + 1, following.stage, ahead, carried)
 
     def some(both: Any) -> tuple[Boolean, Any]:
         """Wait for a stage, and take it and the usual ones after it."""
@@ -53,19 +63,10 @@ def take_turns(
             ring.await_stage(seat, lane),
             (turn, seat.stage, tuple(ring.seat(passed + turn + 1)), both[1]),
         )
-        kind = stage.kind() if kinds else None
         usual = partial(persist, lambda each: take(False, *each), first)
-
-        def unusual() -> Any:
-            def exact() -> Any:
-                return take(True, *first)[1]
-
-            if len(kinds) == 1:
-                return exact() if Kind.EXACT in kinds else stopped
-            return either(kind == Kind.EXACT, exact, lambda: stopped, first)
-
-        stopped = count, *first[1:]
-        turn, *_, carried = either(kind == Kind.ROUNDED, usual, unusual, first) if kinds else usual()
-        return turn < count, (turn, carried)
+        turn, *_, carried = (
+            either(stage.is_exact(), lambda: take(True, *first)[1], usual, first) if may_be_exact else usual()
+        )
+        return unless_done(turn < count, carried), (turn, carried)
 
     return either(count > 0, lambda: persist(some, (Int32(0), carried))[1], lambda: carried, carried)

@@ -1,24 +1,29 @@
 """A launch's scratch memory for states: those that blocks hand over, and the summaries of segments."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Final
 
-from cutlass import Float32, Int32, Int64, Uint32
+from cutlass import Boolean, Float32, Int32, Int64, Uint32
 
 from cula_core import ops
 from cula_kernels.chunked.problem import Integer, Problem
 from cula_kernels.chunked.rule import Retracer
-from cula_kernels.device.flow import pick, when
+from cula_kernels.device.flow import either, pick, when
 from cula_kernels.device.math import mod, narrow, remainder
 from cula_kernels.device.tiles import Square
+
+_FACTOR: Final = 256
+"""The bytes that a summary's factor has to itself."""
 
 
 @dataclass(frozen=True)
 class Workspace:
     """It has a state for each block to hand over, the summaries, and a state for each chain.
 
-    A summary is E in fp32, stored `[K, V]`. Then comes M as an fp32, or `M^T` as left fragments, each the sum of two
-    terms in bf16. A chain's state is a copy of its initial one, which the sweep may overwrite before it has read it.
+    A summary is E in fp32, stored `[K, V]`. M is an fp32 *factor*, which is 0 if it has vanished. Where M is a matrix
+    any other factor is 1, and `M^T` follows as left fragments, each the sum of two terms in bf16. A chain's state is a
+    copy of its initial one, which the sweep may overwrite before it has read it.
     """
 
     rule: Retracer
@@ -41,7 +46,7 @@ class Workspace:
 
     def summary(self, index: Integer) -> Integer:
         shape = self.rule.shape
-        size = shape.state_bytes + (4 * shape.key_size**2 if self.rule.mixes_channels else 256)
+        size = shape.state_bytes + _FACTOR + 4 * shape.key_size**2 * self.rule.mixes_channels
         return self.spare(self.blocks * self.has_spares) + index * size
 
     def initial(self, index: Integer) -> Integer:
@@ -64,8 +69,8 @@ class Record:
     def __init__(self, rule: Retracer, address: Int64, warp: Int32, lane: Int32) -> None:
         self.rule, self.warp, self.lane, shape = rule, warp, lane, rule.shape
         self._state = address + Int64(Uint32((16 * warp + lane // 4) * 4 * shape.pitch + 8 * mod(lane, 4)))
-        within = warp * 64 * shape.key_size + 16 * lane if rule.mixes_channels else Int32(0)
-        self._transition = address + shape.state_bytes + Int64(Uint32(within))
+        self._factor = address + shape.state_bytes
+        self._matrix = self._factor + _FACTOR + Int64(Uint32(warp * 64 * shape.key_size + 16 * lane))
 
     def store_state(self, block: Any, square: Square) -> None:
         for e in range(0, 8, 2):
@@ -76,19 +81,27 @@ class Record:
             x for e in range(0, 8, 2) for x in ops.ld_global(self._pair(block, e), num=2, dtype=Float32)
         )
 
-    def store_transition(self, squares: list[Square]) -> None:
-        if not self.rule.mixes_channels:
-            when((self.warp == 0) & (self.lane == 0), lambda: ops.st_global(self._transition, squares[0]))
-            return
-        for block, square in enumerate(squares):
-            for term, values in enumerate((square, remainder(square))):
-                ops.st_global(self._transition + (1024 * block + 512 * term), narrow(values))
+    def store_transition(self, squares: Sequence[Square], lasts: Boolean) -> None:
+        def store_matrix() -> None:
+            for block, square in enumerate(squares):
+                for term, values in enumerate((square, remainder(square))):
+                    ops.st_global(self._matrix + (1024 * block + 512 * term), narrow(values))
 
-    def transition(self, block: int) -> Any:
-        """The two terms of a square of `M^T`, or the number."""
-        if not self.rule.mixes_channels:
-            return ops.ld_global(self._transition, dtype=Float32)
-        return tuple(ops.ld_global(self._transition + (1024 * block + 512 * term), num=4) for term in (0, 1))
+        factor = pick(lasts, Float32(1) if self.rule.mixes_channels else squares[0][0], 0)
+        when((self.warp == 0) & (self.lane == 0), lambda: ops.st_global(self._factor, factor))
+        when(self.rule.mixes_channels and lasts, store_matrix)
+
+    def factor(self) -> Float32:
+        return ops.ld_global(self._factor, dtype=Float32)[0]
+
+    def transition(self, block: int, factor: Float32) -> Any:
+        """The two terms of a square of `M^T`."""
+
+        def load() -> Any:
+            return tuple(ops.ld_global(self._matrix + (1024 * block + 512 * term), num=4) for term in (0, 1))
+
+        nothing = ((Int32(0),) * 4,) * 2
+        return either(factor != 0, load, lambda: nothing, nothing)
 
     def _pair(self, block: Any, element: int) -> Int64:
         return self._state + 64 * block + (element // 2 % 2 * 32 * self.rule.shape.pitch + element // 4 * 32)

@@ -66,6 +66,15 @@ def spin(is_done: Callable[[], Boolean]) -> None:
         done = is_done()
 
 
+@cute.jit
+def doze(is_done: Callable[[], Boolean]) -> None:
+    """`spin`, for a wait that is in no hurry. It leaves the issue slots to other warps."""
+    done = is_done()
+    while not done:
+        ops.nanosleep(100)
+        done = is_done()
+
+
 def await_phase(barrier: Int32, parity: Int32) -> None:
     """Before sm_90 a thread cannot sleep on an mbarrier, so it polls."""
     can_sleep = cula_core.supports("mbarrier_try_wait", Int32, Int32, arch=cula_core.current_arch())

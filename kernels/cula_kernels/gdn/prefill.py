@@ -33,7 +33,7 @@ from cula_kernels.chunked.exact import ExactSteps, fill_exactly, has_reflections
 from cula_kernels.chunked.kernel import PrefillKernel
 from cula_kernels.chunked.plan import Costs
 from cula_kernels.chunked.problem import CHUNK, Shape, Tokens, Work, await_copies, copy_chunks
-from cula_kernels.chunked.ring import Kind, Stage
+from cula_kernels.chunked.ring import Stage
 from cula_kernels.chunked.rule import Job
 from cula_kernels.chunked.solve import solve, store_inverse
 from cula_kernels.chunked.state import PerToken, Place, State, scaled
@@ -77,10 +77,11 @@ class GdnChunkRule:
     g_dtype: type[Numeric]
     beta_dtype: type[Numeric]
     reverses = False
-    is_lean = True
     mixes_channels = True
     exact = ExactSteps(decays_by_channel=False)
-    costs = Costs(summary=1.0, link=1.6, pair=0.63, prefers_warpgroups=True, keys_for_192=96)
+    costs = Costs(
+        summary=1.0, link=1.6, pair=0.63, prefers_warpgroups=True, microseconds=0.75, keys_for_192=96
+    )
 
     def preparer(self, job: Job) -> "GdnPreparer":
         return GdnPreparer(self, job)
@@ -122,28 +123,29 @@ class Chunk(NamedTuple):
 
     def advance(self, state: State, v: PerToken) -> tuple[State, PerToken]:
         """The state after the chunk, and its outputs."""
+        inverse, scores = self.stage.inverse.right_transposed(0), self.stage.scores()
         (recalled, answers), update = self._visit(state, self.stage.keys, self.stage.queries)
-        r, scores = self._errors(v, recalled), self.stage.scores()
-        earlier = scaled(answers, self.output)
+        r, earlier = self._errors(v, recalled, inverse), scaled(answers, self.output)
         o = [multiply(narrow(x), scores, y) for x, y in zip(r, earlier, strict=True)]  # (4)
         return update(self._writes(r)), o
 
     def correct(self, state: State, v: PerToken) -> tuple[State, PerToken]:
         """The state after the chunk, and r."""
+        inverse = self.stage.inverse.right_transposed(0)
         (recalled,), update = self._visit(state, self.stage.keys)
-        r = self._errors(v, recalled)
+        r = self._errors(v, recalled, inverse)
         return update(self._writes(r)), r
 
     def retreat(self, d_state: State, do: PerToken | None) -> tuple[State, PerToken]:
         """dS before the chunk by (7), and dv by (6). A `do` of None is zeros."""
         stage, reads = self.stage, []
+        inverse, scores = stage.inverse.right(0), () if do is None else stage.scores()
         (answers,), update = self._visit(d_state, stage.keys)
         sides = scaled(answers, self.write)
         if do is not None:
-            scores = flipped(stage.scores())
+            scores = flipped(scores)
             sides = [multiply(narrow(each), scores, side) for each, side in zip(do, sides, strict=True)]
             reads = [(list(map(narrow, scaled(do, self.output))), stage.queries)]
-        inverse = stage.inverse.right(0)
         dv = [solve(side, inverse) for side in sides]
         erased = list(map(narrow, scaled(dv, [-x for x in self.recall])))
         return update(*reads, (erased, stage.keys)), dv
@@ -151,9 +153,8 @@ class Chunk(NamedTuple):
     def _visit(self, state: State, *tiles: Tile) -> tuple[list[PerToken], Callable[..., State]]:
         return self.place.visit(state, list(tiles), lambda _: self.total)
 
-    def _errors(self, v: PerToken, recalled: PerToken) -> PerToken:
+    def _errors(self, v: PerToken, recalled: PerToken, inverse: Fragment) -> PerToken:
         """(3), given each `S k_t`."""
-        inverse = self.stage.inverse.right_transposed(0)
         return [
             solve(tuple(own[e] - self.recall[column(e)] * old[e] for e in range(8)), inverse)
             for own, old in zip(v, recalled, strict=True)
@@ -230,7 +231,7 @@ class GdnPreparer:
             )
             fill_exactly(stage, job.work, chunk, self.vectors, shape.dtype, numbers)
 
-        stage.mark(Kind.ROUNDED)
+        stage.mark(is_exact=False)
         if shape.dtype is BFloat16:
             seldom(_is_coupled(system, lane), look_closer)
         else:  # Rounding the keys to bf16 blurs what tells them apart, however small beta is.

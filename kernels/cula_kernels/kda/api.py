@@ -8,7 +8,7 @@ import torch
 
 from cula_kernels.chunked.problem import CHUNK
 from cula_kernels.chunked.rule import ChunkRule
-from cula_kernels.kda.backward.kernel import GradientKernel, SweepKernel
+from cula_kernels.kda.backward.kernel import GradientKernel, ReverseKernel, SavingKernel, SweepKernel
 from cula_kernels.kda.backward.memory import STATE_CHUNKS
 from cula_kernels.kda.decode import KdaTokenRule
 from cula_kernels.kda.gate import gate_kind
@@ -20,6 +20,7 @@ from cula_kernels.runtime.chunked_entry import ChunkedEntry, ChunkedResults
 from cula_kernels.runtime.decode import DECODE, DecodeCall
 from cula_kernels.runtime.entry import Entry
 from cula_kernels.runtime.launch import OutputAndState, Tensors
+from cula_kernels.runtime.layer import check_with_layer
 from cula_kernels.runtime.parallel import backflow_of
 from cula_kernels.runtime.prefill import PREFILL, PrefillCall, check_prefill
 from cula_kernels.runtime.sequences import SEQUENCES, SequenceCall
@@ -76,7 +77,7 @@ def chunk_kda(
     """Run Kimi Delta Attention over whole sequences, with the arguments of fla's `chunk_kda`. It is differentiable.
 
     The arguments of the gate, the convolution and the norm mean what they do in `kda_decode`. Each sequence's
-    convolution starts from zeros. `disable_recompute` and `max_num_seqs` are accepted, and not needed.
+    convolution starts from zeros. `max_num_seqs` is accepted, and not needed.
 
     Args:
         q: `[B, T, H, K]`, bf16 or fp16. K is 64, 96 or 128.
@@ -88,6 +89,7 @@ def chunk_kda(
         initial_state: fp32 `[N, HV, K, V]`; zeros if absent.
         output_final_state: Return each sequence's last state.
         safe_gate: Insist on the bounded gate, and so on a `lower_bound`.
+        disable_recompute: Save the forward's states for the backward pass, which then takes less time.
         return_intermediate_states: Also return the state before each run of `chunk_size` tokens, as
             `[B, runs, HV, K, V]`. There is then no backward pass.
         state_v_first: All states are `[..., V, K]`. `transpose_state_layout` is fla's older name for it.
@@ -406,7 +408,7 @@ class DeltaRule:
         arguments.take(self.tensors)
         arguments.measure_sequences()
         v_first = arguments.orient_states()
-        arguments.check_shapes()
+        check_with_layer(arguments)
         return self._chunked(arguments, v_first)
 
     def prefill(self, arguments: Arguments) -> PrefillCall:
@@ -483,7 +485,8 @@ class _Gradients:
             results["gate_sums"] = Buffer(
                 (spans.blocks, g.shape[2], 2, g.shape[3]), torch.float32, is_zeroed=True
             )
-        launches = BothWaysLaunches(self.call, (SweepKernel, GradientKernel), tensors, results, spans)
+        sweep = ReverseKernel if "saved" in tensors else SweepKernel
+        launches = BothWaysLaunches(self.call, (sweep, GradientKernel), tensors, results, spans)
         key_heads, is_grouped = q.shape[2], q.shape[2] != v.shape[2]
 
         def differentiate(tensors: Tensors) -> Tensors:
@@ -522,7 +525,7 @@ KDA: Final = DeltaRule(
     },
 )
 _CHUNKS: Final = ChunkedEntry(
-    chunk_kda, KDA.chunks, _Gradients, backflow_of(SweepKernel), DELTA_DIFFERENTIATED
+    chunk_kda, KDA.chunks, _Gradients, backflow_of(SweepKernel), DELTA_DIFFERENTIATED, saving=SavingKernel
 )
 _SEQUENCES: Final = Entry(fused_recurrent_kda, SEQUENCES, KDA.sequences)
 _PREFILL: Final = Entry(kda_prefill, PREFILL, KDA.prefill)

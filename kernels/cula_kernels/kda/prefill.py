@@ -41,7 +41,7 @@ from cula_kernels.chunked.problem import (
     load_number,
     load_parameters,
 )
-from cula_kernels.chunked.ring import Kind, Stage
+from cula_kernels.chunked.ring import Stage
 from cula_kernels.chunked.rule import Job
 from cula_kernels.chunked.solve import solve, store_inverse
 from cula_kernels.chunked.state import PerToken, Place, State, read_state, scaled, update_state
@@ -96,10 +96,9 @@ class KdaChunkRule:
     g_dtype: type[Numeric]
     beta_dtype: type[Numeric]
     reverses = False
-    is_lean = False
     mixes_channels = True
     exact = ExactSteps(decays_by_channel=True)
-    costs = Costs(summary=0.85, link=0.8, pair=0.58)
+    costs = Costs(summary=0.85, link=0.8, pair=0.58, microseconds=1.05)
 
     def preparer(self, job: Job) -> "KdaPreparer":
         return KdaPreparer(self, job, _ForwardWeighting())
@@ -118,9 +117,9 @@ class KdaChunkRule:
 
 def advance(place: Place, stage: Stage, state: State, v: PerToken) -> tuple[State, PerToken]:
     """The state after a chunk whose values are `v`, and its outputs."""
-    (recalled, answers), write = place.visit(state, [stage.keys, stage.queries], stage.decay)
     of_value, of_recalled, of_output, _ = zip(*map(stage.factors, place.tokens), strict=True)
     inverse, scores, u = stage.inverse.right_transposed(0), stage.scores(), []
+    (recalled, answers), write = place.visit(state, [stage.keys, stage.queries], stage.decay)
     for values, old in zip(v, recalled, strict=True):
         side = tuple(of_value[column(e)] * values[e] - of_recalled[column(e)] * old[e] for e in range(8))
         u.append(narrow(solve(side, inverse)))  # (2)
@@ -221,7 +220,7 @@ class KdaPreparer:
             causal = [row >= column for row, column in (position(lane, e) for e in range(8))]
             stage.store_scores(transposed(tuple(map(pick, causal, pairs[1], zeros()))))
         store_inverse(stage.inverse, job.system, pairs[0], partial(self.weighting.weights, s))
-        stage.mark(Kind.ROUNDED)
+        stage.mark(is_exact=False)
         when_fragile(stage, repeats, reflects, Stage.slowest_decay, partial(self._make_exact, chunk))
 
     def _make_exact(self, chunk: Int32, stage: Stage) -> None:

@@ -17,6 +17,7 @@ from cula_kernels.device.fakes import Dtype, aligned, strided
 from cula_kernels.device.flow import branch, either, pick, repeat, when
 from cula_kernels.device.jit import Bundle, JitFunction
 from cula_kernels.device.math import QUAD, Floats, mod, plus, widen
+from cula_kernels.device.overlap import can_overlap, take_over
 from cula_kernels.device.ptxas import launch_bounds
 from cula_kernels.layer.definition import Activation, ConvolutionForm, activated, filtered
 from cula_kernels.layer.runs import THREADS, TokenRun, Track, blocks_per_run, each_step
@@ -79,6 +80,7 @@ class ConvolutionVariant:
         return {
             "grid": grid,
             "block": (THREADS, 1, 1),
+            "use_pdl": can_overlap(),
             **launch_bounds(resident if self.form.width <= 4 else 256),
         }
 
@@ -86,9 +88,19 @@ class ConvolutionVariant:
 class Walk:
     """One thread's view of its run. A thread that has no quad of its own reads the last one, and stores nothing."""
 
-    def __init__(self, variant: ConvolutionVariant, inputs: Bundle, given: Filter, span: Int32) -> None:
-        block, each = cute.arch.block_idx()[0], blocks_per_run(variant.channels)
-        own = QUAD * (mod(block, each) * THREADS + cute.arch.thread_idx()[0])
+    def __init__(
+        self,
+        variant: ConvolutionVariant,
+        inputs: Bundle,
+        given: Filter,
+        span: Int32,
+        block: Any = None,
+        threads: int = THREADS,
+    ) -> None:
+        """`block` is by default the thread's own, which has that many `threads`."""
+        block = cute.arch.block_idx()[0] if block is None else block
+        each = blocks_per_run(variant.channels, threads)
+        own = QUAD * (mod(block, each) * threads + cute.arch.thread_idx()[0])
         self.form, self.initial, self.has_quad = variant.form, given.initial, own < variant.channels
         self.channel = cutlass.min(own, Int32(variant.channels - QUAD))
         self.channels = [self.channel + i for i in range(QUAD)]
@@ -96,7 +108,8 @@ class Walk:
             tuple(given.weight[c, i].to(Float32) for i in range(self.form.width)) for c in self.channels
         ]
         self.biases = [0.0 if given.bias is None else given.bias[c].to(Float32) for c in self.channels]
-        self.run = TokenRun.of(block // each, given.bounds, inputs[0].shape[1], span)
+        rows, length = inputs[0].shape[:2]
+        self.run = TokenRun.of(block // each, given.bounds, rows, length, span)
         self.x = self.track(inputs)
         self.slot, self.goes_on = Int64(self.run.sequence), Boolean(True)
         """Where the sequence's initial state lies, and whether it counts."""
@@ -145,15 +158,16 @@ class ConvolutionKernel(JitFunction):
     def fake_arguments(self) -> tuple[object, ...]:
         variant, slots = self.variant, self.slots
         axes, batch, columns = (cute.sym_int(), cute.sym_int()), cute.sym_int(), cute.sym_int()
+        residual = variant.fake_tokens(axes)[0] if self.has_residual else None
+        final, null_slot = variant.fake_states(variant.final_dtype), Int64(0) if self.has_null else None
         return (
             variant.fake_tokens(axes),
-            variant.fake_tokens(axes),
-            *variant.fake_filter(),
-            variant.fake_tokens(axes)[0] if self.has_residual else None,
-            variant.fake_states(variant.final_dtype),
-            *(strided(dtype, batch) for dtype in slots[:2]),
-            *(strided(dtype, batch, columns) for dtype in slots[2:]),
-            Int64(0) if self.has_null else None,
+            (
+                *variant.fake_filter(),
+                *(strided(dtype, batch) for dtype in slots[:2]),
+                *(strided(dtype, batch, columns) for dtype in slots[2:]),
+            ),
+            (variant.fake_tokens(axes), residual, final, null_slot),
             Int32(0),
             Int32(0),
         )
@@ -162,33 +176,21 @@ class ConvolutionKernel(JitFunction):
     def __call__(
         self,
         inputs: Bundle,
-        outputs: Bundle,
-        weight: cute.Tensor,
-        bias: cute.Tensor | None,
-        bounds: cute.Tensor | None,
-        initial: cute.Tensor | None,
-        residual: cute.Tensor | None,
-        final: cute.Tensor | None,
-        indices: cute.Tensor | None,
-        has_state: cute.Tensor | None,
-        offsets: cute.Tensor | None,
-        kept_indices: cute.Tensor | None,
-        null_slot: Int64 | None,
+        given: Bundle,
+        others: Bundle,
         runs: Int32,
         span: Int32,
         stream: CUstream,
     ) -> None:
-        self.convolve(
-            inputs,
-            (weight, bias, bounds, initial),
-            (indices, has_state, offsets, kept_indices),
-            (outputs, residual, final, null_slot),
-            span,
-        ).launch(**self.variant.launch_shape(runs, self.resident), stream=stream)
+        """`given` is a `Filter` and `Slots`. `others` are the outputs, residual, final states and null slot."""
+        self.convolve(inputs, given, others, span).launch(
+            **self.variant.launch_shape(runs, self.resident), stream=stream
+        )
 
     @cute.kernel
-    def convolve(self, inputs: Bundle, given: Bundle, slots: Bundle, others: Bundle, span: Int32) -> None:
-        self._run(Walk(self.variant, inputs, Filter(*given), span), Slots(*slots), *others)
+    def convolve(self, inputs: Bundle, given: Bundle, others: Bundle, span: Int32) -> None:
+        take_over()
+        self._run(Walk(self.variant, inputs, Filter(*given[:4]), span), Slots(*given[4:]), *others)
 
     def _run(
         self, walk: Walk, slots: Slots, outputs: Bundle, residual: Any, final: Any, null_slot: Int64 | None

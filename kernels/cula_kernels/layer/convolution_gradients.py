@@ -20,6 +20,7 @@ from cula_kernels.device.fakes import aligned
 from cula_kernels.device.flow import either, pick, when
 from cula_kernels.device.jit import Bundle, JitFunction
 from cula_kernels.device.math import QUAD, Floats, plus, times, widen
+from cula_kernels.device.overlap import take_over
 from cula_kernels.layer.convolution import EXAMPLE, ConvolutionVariant, Filter, Walk, Window
 from cula_kernels.layer.definition import activation_slope, filtered
 from cula_kernels.layer.pieces import address_in, store_piece
@@ -68,6 +69,7 @@ class ConvolutionGradientKernel(JitFunction):
 
     @cute.kernel
     def differentiate(self, inputs: Bundle, given: Bundle, others: Bundle, span: Int32) -> None:
+        take_over()
         self._run(Walk(self.variant, inputs, Filter(*given), span), *others)
 
     def _run(

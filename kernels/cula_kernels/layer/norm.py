@@ -7,6 +7,7 @@
 Each group of lanes leaves its own terms of the last two sums, which `terms` adds up in a fixed order.
 """
 
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
@@ -17,6 +18,7 @@ from cula_kernels.device.fakes import aligned
 from cula_kernels.device.flow import fold, repeat
 from cula_kernels.device.jit import Bundle, JitFunction
 from cula_kernels.device.math import Floats, plus, times, widen
+from cula_kernels.device.overlap import take_over
 from cula_kernels.device.ptxas import issue_loads
 from cula_kernels.layer.definition import activated, activation_slope
 from cula_kernels.layer.rows import PIECE, NormVariant, RowGroup
@@ -56,11 +58,18 @@ class NormKernel(JitFunction):
 
     @cute.kernel
     def normalise(self, arguments: Bundle) -> None:
+        take_over()
         self._run(*arguments)
 
     def _run(self, x: Any, gate: Any, y: Any, weight: Any, bias: Any, eps: Float32, slices: Int32) -> None:
-        group, activation = RowGroup(self.variant, x, slices), self.variant.activation
-        weights, biases = group.parameter(weight), group.parameter(bias)
+        group = RowGroup(self.variant, x, slices)
+        repeat(0, group.rounds, 1, self._rounds(group, x, gate, y, weight, bias, eps))
+
+    def _rounds(
+        self, group: RowGroup, x: Any, gate: Any, y: Any, weight: Any, bias: Any, eps: Float32
+    ) -> Callable[[Int32], None]:
+        """What takes one of them."""
+        activation, weights, biases = self.variant.activation, group.parameter(weight), group.parameter(bias)
 
         def take(turn: Int32) -> None:
             tokens = group.tokens(turn)
@@ -72,7 +81,7 @@ class NormKernel(JitFunction):
                 row = times(row, tuple(activated(activation, g) for g in gates)) if gates else row
                 group.store(y, place, row, wanted)
 
-        repeat(0, group.rounds, 1, take)
+        return take
 
 
 class NormGradientKernel(JitFunction):
@@ -115,6 +124,7 @@ class NormGradientKernel(JitFunction):
     def differentiate(
         self, rows: Bundle, parameters: Bundle, results: Bundle, terms: Bundle, eps: Float32, slices: Int32
     ) -> None:
+        take_over()
         self._run(RowGroup(self.variant, rows[0], slices), rows, parameters, results, terms, eps)
 
     def _run(

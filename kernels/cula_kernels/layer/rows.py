@@ -15,6 +15,7 @@ from cula_core import ops
 from cula_kernels.device.fakes import Dtype, aligned
 from cula_kernels.device.flow import either, pick, when
 from cula_kernels.device.math import WARP, Floats, Words, ceil_div, mod, times, widen
+from cula_kernels.device.overlap import can_overlap
 from cula_kernels.device.ptxas import launch_bounds
 from cula_kernels.layer.definition import Activation, inverse_rms
 from cula_kernels.layer.pieces import address_in, load_piece, store_piece
@@ -75,7 +76,12 @@ class NormVariant:
 
     def launch_shape(self, x: cute.Tensor, slices: Int32) -> dict[str, object]:
         blocks = ceil_div(slices * _heads(x), _THREADS // self.lanes)
-        return {"grid": (blocks, 1, 1), "block": (_THREADS, 1, 1), **launch_bounds(self.resident)}
+        return {
+            "grid": (blocks, 1, 1),
+            "block": (_THREADS, 1, 1),
+            "use_pdl": can_overlap(),
+            **launch_bounds(self.resident),
+        }
 
 
 def _heads(x: cute.Tensor) -> Int32:
@@ -101,11 +107,15 @@ class RowGroup:
         """Where each row of a round lies, and whether there is such a row."""
         first, found = (turn * self._slices + self.slice) * self.variant.step, []
         for token in (first + i for i in range(self.variant.step)):
-            place = (token // self._length, mod(token, self._length), self.head)[: self.variant.rank - 1]
+            place = (*self._locate(token), self.head)[: self.variant.rank - 1]
             found.append(
                 (place if self.variant.rank > 2 else (token,), self.is_real & (token < self._tokens))
             )
         return found
+
+    def _locate(self, token: Int32) -> tuple[Int32, Int32]:
+        """Its place along B and T."""
+        return token // self._length, mod(token, self._length)
 
     def load(self, tensor: cute.Tensor | None, place: tuple[Any, ...], wanted: Any = True) -> Words:
         if tensor is None:

@@ -2,7 +2,7 @@
 
 A block takes a *run* of one sequence's tokens, and each of its threads follows a quad of channels through them. Every
 sequence has a first run, even if it is empty. The tokens before the first packed sequence, and those after the last,
-count as two more sequences.
+count as two more sequences. Runs are numbered in the order of their tokens, and then of the batch's rows.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -16,7 +16,7 @@ from cutlass import Boolean, Int32, Int64, Numeric, cute
 from cula_core import ops
 from cula_kernels.device.bounds import LOOK_BACK, clamped, packed_span
 from cula_kernels.device.flow import either, fold, persist, pick
-from cula_kernels.device.math import QUAD, WARP, Floats, Words, ceil_div, mod, widen
+from cula_kernels.device.math import QUAD, WARP, Floats, Words, mod, widen
 from cula_kernels.device.ptxas import issue_loads
 from cula_kernels.layer.pieces import address_in, load_piece, store_piece
 
@@ -30,8 +30,8 @@ def count_runs(sequences: int, length: int, span: int, *, is_packed: bool) -> in
     return length // span + sequences + 2 if is_packed else sequences * max(-(-length // span), 1)
 
 
-def blocks_per_run(channels: int) -> int:
-    return -(-channels // (QUAD * THREADS))
+def blocks_per_run(channels: int, threads: int = THREADS) -> int:
+    return -(-channels // (QUAD * threads))
 
 
 class TokenRun(NamedTuple):
@@ -48,11 +48,12 @@ class TokenRun(NamedTuple):
     stop: Int32
 
     @classmethod
-    def of(cls, index: Int32, bounds: cute.Tensor | None, tokens: Int32, span: Int32) -> "TokenRun":
+    def of(
+        cls, index: Int32, bounds: cute.Tensor | None, rows: Int32, tokens: Int32, span: Int32
+    ) -> "TokenRun":
         """Every lane of the warp calls it."""
         if bounds is None:
-            each = cutlass.max(ceil_div(tokens, span), Int32(1))
-            row, first = index // each, mod(index, each) * span
+            row, first = mod(index, rows), index // rows * span
             return cls(
                 index, row, Boolean(True), row, Int32(0), tokens, first, cutlass.min(first + span, tokens)
             )

@@ -13,6 +13,7 @@ from cula_kernels.device.fakes import strided
 from cula_kernels.device.flow import fold, pick, when
 from cula_kernels.device.jit import Bundle, JitFunction
 from cula_kernels.device.math import ceil_div, mod
+from cula_kernels.device.overlap import can_overlap, take_over
 from cula_kernels.device.ptxas import issue_loads
 
 THREADS: Final = 1024
@@ -33,10 +34,13 @@ class TermsKernel(JitFunction):
     @cute.jit
     def __call__(self, terms: cute.Tensor, sums: cute.Tensor, width: Int32, stream: CUstream) -> None:
         grid = ceil_div(sums.shape[1], width), sums.shape[0], 1
-        self.add_up((terms, sums, width)).launch(grid=grid, block=(THREADS, 1, 1), stream=stream)
+        self.add_up((terms, sums, width)).launch(
+            grid=grid, block=(THREADS, 1, 1), stream=stream, use_pdl=can_overlap()
+        )
 
     @cute.kernel
     def add_up(self, arguments: Bundle) -> None:
+        take_over()
         self._run(*arguments)
 
     def _run(self, terms: cute.Tensor, sums: cute.Tensor, width: Int32) -> None:

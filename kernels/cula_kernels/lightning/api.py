@@ -17,6 +17,7 @@ from cula_kernels.runtime.chunked_entry import ChunkedEntry
 from cula_kernels.runtime.decode import DECODE, DecodeCall
 from cula_kernels.runtime.entry import Entry
 from cula_kernels.runtime.launch import OutputAndState, Tensors
+from cula_kernels.runtime.layer import check_with_layer
 from cula_kernels.runtime.prefill import PREFILL, PrefillCall, check_prefill
 from cula_kernels.runtime.sequences import SEQUENCES, SequenceCall
 from cula_kernels.runtime.speculative import VerifyCall, VerifyEntry
@@ -216,7 +217,7 @@ def _prepare_chunks(arguments: Arguments) -> ChunkedCall[LightningChunkRule]:
     slope = _take_layer(arguments)
     arguments.measure_sequences()
     v_first = arguments.orient_states()
-    arguments.check_shapes()
+    check_with_layer(arguments)
     return ChunkedCall.of(arguments, LightningChunkRule(shape_of(arguments)), slope, {}, v_first)
 
 

@@ -36,7 +36,6 @@ class LightningChunkRule:
 
     shape: Shape
     reverses = True
-    is_lean = True
     mixes_channels = False
     exact = None
     costs = Costs(summary=0.6, link=1.0, state=5, pair=0.56, prepares_little=True, prefers_warpgroups=True)

@@ -14,6 +14,7 @@ from cula_kernels.device.bounds import is_live
 from cula_kernels.device.fakes import strided
 from cula_kernels.device.flow import branch, pick
 from cula_kernels.device.jit import Bundle, JitFunction
+from cula_kernels.device.overlap import can_overlap
 from cula_kernels.device.ptxas import issue_loads
 from cula_kernels.recurrent.pool import Overlap
 from cula_kernels.recurrent.share import Share
@@ -67,7 +68,7 @@ class DecodeKernel(JitFunction):
         )
 
     def _overlaps(self) -> bool:
-        return self.overlap is not None and Overlap.is_possible()
+        return self.overlap is not None and can_overlap()
 
     def _launch_options(self, blocks: Any) -> dict[str, object]:
         """Unused shared memory holds Hopper to two large blocks a multiprocessor, whatever their registers."""

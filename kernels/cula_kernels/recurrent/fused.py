@@ -21,6 +21,7 @@ from cula_kernels.device.bounds import is_live
 from cula_kernels.device.fakes import Dtype, strided
 from cula_kernels.device.flow import branch, repeat
 from cula_kernels.device.jit import Bundle, JitFunction
+from cula_kernels.device.overlap import can_overlap
 from cula_kernels.device.ptxas import issue_loads
 from cula_kernels.layer.definition import ConvolutionForm, NormForm
 from cula_kernels.recurrent.answers import LANES
@@ -30,7 +31,6 @@ from cula_kernels.recurrent.journal import Journal
 from cula_kernels.recurrent.journalled import JournalledStep
 from cula_kernels.recurrent.layer import Block, Convolution, Norm, StepTensors
 from cula_kernels.recurrent.lookahead import Lookahead
-from cula_kernels.recurrent.pool import Overlap
 from cula_kernels.recurrent.share import Share, Sharing, most_lanes
 from cula_kernels.recurrent.step import Prepared, Token, TokenTensors, read_out, take_token
 from cula_kernels.recurrent.transit import Transit
@@ -119,7 +119,7 @@ class FusedDecodeKernel(JitFunction):
         return self.group // self.cluster()
 
     def _overlaps(self) -> bool:
-        return self.turns() == 1 and Overlap.is_possible()
+        return self.turns() == 1 and can_overlap()
 
     def _launch_options(self, batch: Int32) -> dict[str, object]:
         options = self.sharing.launch_shape(batch * (self.variant.value_heads // self.turns()))

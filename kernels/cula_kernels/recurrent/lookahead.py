@@ -7,6 +7,7 @@ from cutlass import Int64, cute
 
 from cula_kernels.device.bounds import is_live
 from cula_kernels.device.flow import pick
+from cula_kernels.device.overlap import can_overlap
 from cula_kernels.recurrent.journal import Journal
 from cula_kernels.recurrent.pool import Overlap, can_prefetch, prefetch_rows
 from cula_kernels.recurrent.share import Sharing
@@ -28,7 +29,7 @@ class Lookahead:
     ) -> None:
         self._form, self._pool, wave = form, pool, _RESIDENT // sharing.threads
         self._journal: Journal | None = None
-        overlaps = fraction > 0 and Overlap.is_possible()
+        overlaps = fraction > 0 and can_overlap()
         self._is_used = overlaps and can_prefetch(form)
         if overlaps:
             Overlap(form, sharing, early=wave).await_previous_kernel(pool, indices)

@@ -9,6 +9,7 @@ import cula_core
 from cula_core import ops
 from cula_kernels.device.bounds import is_live
 from cula_kernels.device.flow import when
+from cula_kernels.device.overlap import take_over
 from cula_kernels.recurrent.share import Sharing
 from cula_kernels.recurrent.variant import PoolForm
 
@@ -45,20 +46,12 @@ class Overlap:
     early: int = 0
     """If not 0, only so many of the first blocks prefetch for themselves. The others never have to wait."""
 
-    @staticmethod
-    def is_possible() -> bool:
-        return cula_core.supports("griddepcontrol")
-
     def await_previous_kernel(self, pool: cute.Tensor, indices: cute.Tensor) -> None:
-        """Wait until the previous kernel's writes are visible, then let the next kernel's blocks start.
-
-        In that order the next kernel cannot overlap the previous one.
-        """
+        """`take_over`, with the prefetches around it."""
         block, thread = cute.arch.block_idx()[0], cute.arch.thread_idx()[0]
         if can_prefetch(self.form):
             when(not self.early or block < self.early, lambda: self._prefetch(pool, indices, block))
-        ops.griddepcontrol("wait")
-        ops.griddepcontrol("launch_dependents")
+        take_over()
         if can_prefetch(self.form) and self.leaders:
             # The first wave finds its rows in L2 already, so DRAM would idle until the second wave starts.
             leads = (thread == 0) & (block < self.leaders) & (block + self.wave < cute.arch.grid_dim()[0])

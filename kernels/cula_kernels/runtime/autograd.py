@@ -1,6 +1,7 @@
 """The entry of a function that has gradients. Its backward pass is an entry too, and keeps only the inputs."""
 
 import inspect
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from contextvars import copy_context
 from functools import partial
@@ -11,10 +12,47 @@ import torch
 from cula_kernels.runtime.arguments import Arguments, Parameters
 from cula_kernels.runtime.entry import DerivativeError, Entry, Returned, count_modes
 from cula_kernels.runtime.operators import Given, Interface, Result, Values, refuse_gradients, requires_grad
-from cula_kernels.runtime.prepared import KernelCall
+from cula_kernels.runtime.prepared import KernelCall, Run
 
 
-class DifferentiableEntry(Entry[Returned]):
+class RecordedEntry(Entry[Returned], ABC):
+    """One whose calls autograd records, both in eager mode and through its operator."""
+
+    def __init__(
+        self,
+        function: Callable[..., Returned] | tuple[str, Parameters],
+        interface: Interface,
+        prepare: Callable[[Arguments], KernelCall],
+        suffix: str = "",
+    ) -> None:
+        super().__init__(function, interface, prepare, suffix)
+        torch.library.impl(f"cula::{self.name}{suffix}", "Autograd", self._operator_with_gradients)
+
+    def run(self, values: Values) -> Any:
+        prepared, run, tensors = self.admit(values)
+        if prepared.wants_gradients:
+            return self.record(values, prepared.places, run, tensors)
+        return run(tensors)
+
+    @abstractmethod
+    def record(self, values: Values, places: Sequence[int], run: Run, tensors: Sequence[Any]) -> Any:
+        """`run(tensors)`, with a backward pass. `tensors` take those `places` among the `values`."""
+
+    def _operator_with_gradients(self, *operands: Any) -> Any:
+        """`register_autograd` would send every call of a compiled graph through the dispatcher a second time."""
+        if not (torch.is_grad_enabled() and any(map(requires_grad, operands))):
+            return self._below_autograd(operands) if count_modes() else self.operator.launch(*operands)
+        values = self.operator.values_of(operands)
+        refuse_gradients(self.name, dict(zip(self.names, values, strict=True)), self.interface.constants)
+        places, tensors = self.tensor_places, [values[place] for place in self.tensor_places]
+        return self.record(values, places, lambda _: self._below_autograd(operands), tensors)
+
+    def _below_autograd(self, operands: Values) -> Any:
+        with torch._C._AutoDispatchBelowAutograd():
+            return self.operator.overload(*operands)
+
+
+class DifferentiableEntry(RecordedEntry[Returned]):
     """`seeds` name the gradients of the results. The backward pass takes them, and then the function's arguments."""
 
     def __init__(
@@ -32,16 +70,19 @@ class DifferentiableEntry(Entry[Returned]):
             name: inspect.Parameter(name, inspect.Parameter.POSITIONAL_OR_KEYWORD, annotation=kind)
             for name, kind in zip(seeds, kinds, strict=True)
         }
-        results = tuple(Result(partial(_new_gradient, name), needs=name) for name in interface.differentiated)
+        results = tuple(
+            Result(partial(_new_gradient, name), needs=(name,)) for name in interface.differentiated
+        )
         backward = f"{self.name}_backward", {**leading, **self.parameters}
         self._backward: Entry[Any] = Entry(backward, Interface(results, as_list=True), prepare_backward)
-        torch.library.impl(f"cula::{self.name}", "Autograd", self._operator_with_gradients)
 
-    def run(self, values: Values) -> Any:
-        prepared, run, tensors = self.admit(values)
-        if prepared.wants_gradients:
-            return _Recorded.apply(self, values, prepared.places, run, *tensors)
-        return run(tensors)
+    def record(self, values: Values, places: Sequence[int], run: Run, tensors: Sequence[Any]) -> Any:
+        return _Recorded.apply(self, values, places, run, *tensors)
+
+    def adopt(self, values: Values, results: Any) -> Any:
+        """`results`, which another entry has computed from these `values`, with this one's backward pass."""
+        places = self.tensor_places
+        return self.record(values, places, lambda _: results, [values[place] for place in places])
 
     def differentiate(self, values: Values, *seeds: Any) -> dict[int, torch.Tensor | None]:
         """The gradients of the arguments, by their places. A seed of None is zeros."""
@@ -63,19 +104,6 @@ class DifferentiableEntry(Entry[Returned]):
         ctx.variables = copy_context()
         for place in self.tensor_places:
             ctx.settings[place] = None
-
-    def _operator_with_gradients(self, *operands: Any) -> Any:
-        """`register_autograd` would send every call of a compiled graph through the dispatcher a second time."""
-        if not (torch.is_grad_enabled() and any(map(requires_grad, operands))):
-            return self._below_autograd(operands) if count_modes() else self.operator.launch(*operands)
-        values = self.operator.values_of(operands)
-        refuse_gradients(self.name, dict(zip(self.names, values, strict=True)), self.interface.constants)
-        places, tensors = self.tensor_places, [values[place] for place in self.tensor_places]
-        return _Recorded.apply(self, values, places, lambda _: self._below_autograd(operands), *tensors)
-
-    def _below_autograd(self, operands: Values) -> Any:
-        with torch._C._AutoDispatchBelowAutograd():
-            return self.operator.overload(*operands)
 
 
 class _Recorded(torch.autograd.Function):

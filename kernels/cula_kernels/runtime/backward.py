@@ -1,4 +1,4 @@
-"""The launches of a chunked call's backward pass. Its tensors are the forward's, with `do` and `d_final`."""
+"""The launches of a chunked call's backward pass. Its tensors are the forward's, with `do`, `d_final` and `saved`."""
 
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial, reduce
@@ -6,10 +6,10 @@ from typing import Any, Final, NamedTuple, Protocol
 
 import torch
 
+from cula_core.errors import ArgumentError
 from cula_kernels.chunked.backward import BackwardProblem, count_spans
-from cula_kernels.chunked.checkpoints import count_checkpoints
 from cula_kernels.chunked.problem import flatten
-from cula_kernels.runtime.chunked import Batch, ChunkedCall
+from cula_kernels.runtime.chunked import Batch, ChunkedCall, checkpoint_bytes, saved_bytes
 from cula_kernels.runtime.integers import dense_states
 from cula_kernels.runtime.launch import Tensors, states_shape
 from cula_kernels.runtime.prepared import InOrder, Run
@@ -130,17 +130,26 @@ class BothWaysLaunches:
         if "d_final" in tensors:
             integers.states(["backward.d_final"], "d_final", tensors["d_final"], call.v_first)
 
-        fields, workspace = call.room(batch, directions=2)
-        self._scratch = fields["workspace"] + workspace
-        for field, size in {
+        fields, workspace = call.room(batch, kernels[0].directions)
+        vectors, states = saved_bytes(tensors, spans.state_chunks)
+        sizes = {
+            "backward.factors": 16 * batch.rows * batch.length * batch.heads,
+            "backward.d_states": checkpoint_bytes(tensors, spans.chunks, "d_final"),
             "backward.workspace": workspace,
-            **self._scratch_sizes(tensors, batch, spans),
-        }.items():
+        }
+        self._scratch, holder = fields["workspace"], "saved" if "saved" in tensors else "scratch"
+        if "saved" in tensors:
+            _check_saved(tensors["saved"], vectors + states)
+            fields["backward.states"] = vectors
+        else:
+            sizes = {"workspace": workspace, **sizes, "o": vectors, "backward.states": states}
+        for field, size in sizes.items():
             fields[field] = self._scratch
             self._scratch += -(-size // _ALIGNMENT) * _ALIGNMENT
-        for field in ("backward.workspace", "backward.states", "backward.d_states"):
+        for field in ("backward.workspace", "backward.d_states"):
             integers.refer(field, "scratch")
-        integers.dense_tokens("o", "scratch", tensors["v"].shape, 2)
+        integers.refer("backward.states", holder)
+        integers.dense_tokens("o", holder, tensors["v"].shape, 2)
         integers.dense_tokens("backward.factors", "scratch", tensors["v"].shape[:3], 16)
         fields["backward.spans"] = spans_of(batch, spans.chunks)
         fields |= {"backward.span_chunks": spans.chunks, "backward.span_blocks": spans.blocks}
@@ -158,17 +167,11 @@ class BothWaysLaunches:
             call.launcher(kernel)(scratch, values, call.scale, call.constant)
         return {name.removeprefix("d"): tensors[name] for name in self._results}
 
-    def _scratch_sizes(self, tensors: Tensors, batch: Batch, spans: Spans) -> dict[str, int]:
-        """The bytes of what the sweeps leave for the second kernel, by its field."""
-        tokens, shape = batch.rows * batch.length, self._call.rule.shape
 
-        def checkpoints(chunks: int, edge: str) -> int:
-            count = count_checkpoints(tokens, chunks, batch.sequences if edge in tensors else 0)
-            return int(2 * count * batch.heads * shape.key_size * shape.value_size)
-
-        return {
-            "o": 2 * tokens * batch.heads * shape.value_size,
-            "backward.factors": 16 * tokens * batch.heads,
-            "backward.states": checkpoints(spans.state_chunks, "initial_state"),
-            "backward.d_states": checkpoints(spans.chunks, "d_final"),
-        }
+def _check_saved(saved: torch.Tensor, size: int) -> None:
+    if (saved.dtype, saved.shape, saved.stride()) != (
+        torch.uint8,
+        (size,),
+        (1,),
+    ) or saved.storage_offset() % 16:
+        raise ArgumentError(f"saved is not the {size} bytes that the forward pass of this call returned")

@@ -10,6 +10,7 @@ import torch
 from cutlass import BFloat16, Float16
 
 from cula_kernels.chunked import plan
+from cula_kernels.chunked.checkpoints import count_checkpoints
 from cula_kernels.chunked.kernel import PrefillKernel
 from cula_kernels.chunked.problem import CHUNK, NO_PROBLEM, Shape, flatten
 from cula_kernels.chunked.rule import ChunkRule
@@ -36,6 +37,19 @@ class Batch(NamedTuple):
     def of(cls, tensors: Tensors) -> "Batch":
         (rows, length, heads, _), bounds = tensors["v"].shape, tensors.get("cu_seqlens")
         return cls(rows, length, heads, rows if bounds is None else bounds.shape[0] - 1, bounds is not None)
+
+
+def checkpoint_bytes(tensors: Tensors, chunks: int, edge: str) -> int:
+    """Of one after every so many chunks. `edge` is the role of the states that the recurrence may start from."""
+    rows, length, heads, sequences, _ = Batch.of(tensors)
+    count = count_checkpoints(rows * length, chunks, 0 if tensors.get(edge) is None else sequences)
+    size: int = 2 * count * heads * tensors["q"].shape[3] * tensors["v"].shape[3]
+    return size
+
+
+def saved_bytes(tensors: Tensors, chunks: int) -> tuple[int, int]:
+    """Those of the vectors and of the checkpoints that a forward pass saves. They lie in one tensor, in that order."""
+    return 2 * tensors["v"].numel(), checkpoint_bytes(tensors, chunks, "initial_state")
 
 
 @dataclass(frozen=True, eq=False)
@@ -113,7 +127,9 @@ class ChunkedCall(Generic[R]):
         integers.refer("workspace", "scratch")
         return integers
 
-    def room(self, batch: Batch, directions: int = 1, has_spares: bool = False) -> tuple[dict[str, int], int]:
+    def room(
+        self, batch: Batch, directions: int = 1, has_spares: bool = False, may_cut: bool = True
+    ) -> tuple[dict[str, int], int]:
         """What the host can tell of the plan of a launch that shares the card among that many recurrences.
 
         Returns fields of the problem, and the bytes of a workspace. The scratch memory holds the plan's tables, and
@@ -123,7 +139,12 @@ class ChunkedCall(Generic[R]):
         blocks = 2 * min(self.card.processors // (2 * directions) or 1, plan.THREADS // 2 - 1)
         summaries = chains = 0
         # Packed sequences may all be empty but one.
-        if not self.batch_invariant and length > plan.UNCUT_CHUNKS * CHUNK and rows * heads < blocks:
+        if (
+            may_cut
+            and not self.batch_invariant
+            and length > plan.UNCUT_CHUNKS * CHUNK
+            and rows * heads < blocks
+        ):
             waves = 1 if 8 * heads <= blocks else 2  # few heads fill one wave well
             summaries = min(waves * blocks, rows * heads * (length // (4 * CHUNK)))
             chains = min(blocks, sequences * heads)
@@ -176,28 +197,37 @@ class Sweeps:
         if self._state:
             self.integers.refer("final", "final", dense_states((0, *self._state), call.v_first))
 
-    def fill(self, tensors: Tensors, numbers: Mapping[str, int], has_spares: bool = False) -> FilledSweeps:
+    def fill(
+        self, tensors: Tensors, numbers: Mapping[str, int], has_spares: bool = False, may_cut: bool = True
+    ) -> FilledSweeps:
         """`numbers` are more fields of the problem."""
-        fields, workspace = self._call.room(batch := Batch.of(tensors), 1, has_spares)
+        fields, workspace = self._call.room(batch := Batch.of(tensors), 1, has_spares, may_cut)
         fields |= numbers
         final = self._state and (batch.sequences, *self._state)
         return self.integers.filled(tensors, fields), fields["workspace"] + workspace, final
 
     def launch(self, filled: FilledSweeps, tensors: Tensors) -> OutputAndState:
-        """It adds what it allocates to `tensors`."""
+        self.start(self.allocate(filled, tensors), tensors)
+        return tensors["out"], tensors.get("final")
+
+    def allocate(self, filled: FilledSweeps, tensors: Tensors) -> list[int]:
+        """Add the results and the scratch memory to `tensors`. Returns the kernel's integers."""
         (integers, size, final), v = filled, tensors["v"]
         if "out" not in tensors:
             tensors["out"] = new_output(v)
         if final:
             tensors["final"] = v.new_empty(*final, dtype=torch.float32)
-        scratch = tensors["scratch"] = v.new_empty(size, dtype=torch.uint8)
-        whole = self.integers.complete(integers, tensors)
+        tensors["scratch"] = v.new_empty(size, dtype=torch.uint8)
+        return self.integers.complete(integers, tensors)
+
+    def start(self, whole: list[int], tensors: Tensors) -> None:
         if whole[PLACES["sequences"]]:
             for launch, offsets in self._launches:
-                launch(scratch, list(map(add, whole, offsets)) if offsets else whole, *self._numbers)
+                launch(
+                    tensors["scratch"], list(map(add, whole, offsets)) if offsets else whole, *self._numbers
+                )
         else:
             tensors["out"].detach().zero_()
-        return tensors["out"], tensors.get("final")
 
     @cached_property
     def _launches(self) -> list[tuple[Launch, list[int]]]:

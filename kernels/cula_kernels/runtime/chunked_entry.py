@@ -1,5 +1,6 @@
 """The entry of a chunked function: one call, or a whole layer around it, on one rank or across many."""
 
+import inspect
 from collections.abc import Callable
 from typing import Any, Final
 
@@ -7,6 +8,7 @@ import torch
 from torch.compiler import is_dynamo_compiling
 
 from cula_core.errors import ArgumentError
+from cula_kernels.chunked.kernel import PrefillKernel
 from cula_kernels.runtime.arguments import Arguments
 from cula_kernels.runtime.autograd import DifferentiableEntry, kept_values
 from cula_kernels.runtime.backward import BackwardCall, Gradients
@@ -14,6 +16,7 @@ from cula_kernels.runtime.chunked import ChunkedCall, ForwardCall
 from cula_kernels.runtime.convolution import convolve_qkv
 from cula_kernels.runtime.entry import Entry, Returned, autocast, parameters_of
 from cula_kernels.runtime.launch import OutputAndState
+from cula_kernels.runtime.layer_entry import LayerEntry, Saving
 from cula_kernels.runtime.memory import is_lazy
 from cula_kernels.runtime.norm import normalise_output
 from cula_kernels.runtime.operators import FINAL_STATE, OUTPUT, Interface, Values, requires_grad
@@ -31,11 +34,20 @@ LAYER_KEYWORDS: Final = (
     "norm_eps",
     "gate_activation",
 )
-"""The last of a chunked function. They go to entries of their own, so that autograd keeps what lies between."""
+"""The last of a chunked function. They go to other entries."""
+
+_SAVED: Final = {
+    "saved": inspect.Parameter(
+        "saved", inspect.Parameter.KEYWORD_ONLY, default=None, annotation=torch.Tensor | None
+    )
+}
 
 
 class ChunkedEntry(DifferentiableEntry[Returned]):
-    """`differentiated` are the arguments that get gradients, and `constants` those that may not require one."""
+    """`differentiated` are the arguments that get gradients, and `constants` those that may not require one.
+
+    `saving` is the forward kernel for `disable_recompute`.
+    """
 
     def __init__(
         self,
@@ -45,18 +57,20 @@ class ChunkedEntry(DifferentiableEntry[Returned]):
         backflow: Backflow,
         differentiated: tuple[str, ...],
         constants: tuple[str, ...] = (),
+        saving: type[PrefillKernel] | None = None,
     ) -> None:
         parameters = parameters_of(function)
-        super().__init__(
-            (
-                function.__name__,
-                {name: each for name, each in parameters.items() if name not in LAYER_KEYWORDS},
-            ),
-            Interface((OUTPUT, FINAL_STATE), (), True, differentiated, constants),
-            self._prepare_forward,
-            self._prepare_backward,
-            seeds=("do", "d_final"),
+        own = {name: each for name, each in parameters.items() if name not in LAYER_KEYWORDS}
+        interface = Interface((OUTPUT, FINAL_STATE), (), True, differentiated, constants)
+        passes = interface, self._prepare_forward, self._prepare_backward, ("do", "d_final")
+        super().__init__((function.__name__, own), *passes)
+        saver = (
+            Saving(saving, DifferentiableEntry((f"{self.name}_saved", own | _SAVED), *passes))
+            if saving
+            else None
         )
+        self._layer = LayerEntry(self, parameters, prepare, saver)
+        self._saves_place = self.names.index("disable_recompute") if saving else None
         self._prepare_chunks, self._gradients, self.backflow = prepare, gradients, backflow
         self._bounds_place, self._context_place = map(self.names.index, ("cu_seqlens", "cp_context"))
         keeps = "return_intermediate_states"
@@ -64,10 +78,17 @@ class ChunkedEntry(DifferentiableEntry[Returned]):
 
     def call(self, *values: Any) -> Returned:
         (conv_weight, conv_bias, output_gate, norm_weight, norm_eps, activation), values = (
-            values[-6:],
+            layer := values[-6:],
             values[:-6],
         )
-        if conv_weight is not None or conv_bias is not None:
+        convolves, saves = conv_weight is not None or conv_bias is not None, False
+        if (place := self._saves_place) is not None and values[place]:
+            saves = self._may_save(values, conv_weight, conv_bias)
+            values = (*values[:place], saves, *values[place + 1 :])
+        if (convolves or saves) and self._is_plain(values):
+            y, o, final = self._layer.call(*values, *layer)[:3]
+            return (o if y is None else y), final  # type: ignore[return-value]
+        if convolves:
             qkv = (autocast(values) if torch.is_autocast_enabled("cuda") else values)[:3]
             bounds, context = values[self._bounds_place], values[self._context_place]
             values = (*convolve_qkv(qkv, conv_weight, conv_bias, bounds, context), *values[3:])
@@ -80,14 +101,21 @@ class ChunkedEntry(DifferentiableEntry[Returned]):
         results: Returned = returned
         return results
 
+    def _may_save(self, values: Values, *others: Any) -> bool:
+        """Saving changes the output's last bits, which `batch_invariant` rules out, and needs V in one launch."""
+        has_backward = torch.is_grad_enabled() and any(map(requires_grad, (*values, *others)))
+        is_narrow = isinstance(v := values[2], torch.Tensor) and v.ndim == 4 and v.shape[3] <= 128
+        return has_backward and is_narrow and not values[self.names.index("batch_invariant")]
+
     def _recur(self, values: Values) -> Any:
-        """A traced graph can neither hold a context nor know how many states are kept, so such a call ends it."""
-        if values[self._context_place] is None and not self._keeps_states(values):
+        if self._is_plain(values):
             return Entry.call(self, *values)
         return (torch.compiler.disable(self._untraced) if is_dynamo_compiling() else self._untraced)(values)
 
-    def _keeps_states(self, values: Values) -> bool:
-        return self._keeps_place is not None and bool(values[self._keeps_place])
+    def _is_plain(self, values: Values) -> bool:
+        """A traced graph can neither hold a context nor know how many states are kept, so such a call ends it."""
+        keeps = self._keeps_place is not None and bool(values[self._keeps_place])
+        return values[self._context_place] is None and not keeps
 
     def _untraced(self, values: Values) -> Any:
         values = autocast(values) if torch.is_autocast_enabled("cuda") else values
@@ -109,6 +137,8 @@ class ChunkedEntry(DifferentiableEntry[Returned]):
 
     def _prepare_backward(self, arguments: Arguments) -> BackwardCall:
         call = self._prepare_chunks(arguments)
+        if arguments.given.get("saved") is not None:
+            arguments.take_any_shape("saved")
         return BackwardCall(call, self._gradients, arguments.roles_of(self.interface.differentiated))
 
 

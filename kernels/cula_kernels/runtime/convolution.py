@@ -63,7 +63,11 @@ def causal_conv1d(
 
 def convolve_qkv(qkv: tuple[Any, ...], weight: Any, bias: Any, bounds: Any, context: Any) -> Any:
     values = *qkv, weight, bias, None, False, bounds
-    return (_OF_QKV.call(*values) if context is None else convolve_across_ranks(_OF_QKV, values, context))[:3]
+    return (
+        QKV_CONVOLUTION.call(*values)
+        if context is None
+        else convolve_across_ranks(QKV_CONVOLUTION, values, context)
+    )[:3]
 
 
 def _of_qkv(
@@ -143,7 +147,7 @@ def _entry(
     """The weight follows the inputs, and the initial state is the last tensor to have a gradient."""
     names = tuple(parameters)
     differentiated = names[: names.index("initial_state") + 1]
-    states = Result(partial(_new_states, parts[0], names[len(parts)]), needs="output_final_state")
+    states = Result(partial(_new_states, parts[0], names[len(parts)]), needs=("output_final_state",))
     return DifferentiableEntry(
         (name, parameters),
         Interface(
@@ -175,4 +179,4 @@ _ALONE: Final = _entry(
     ("x",),
     _take_alone,
 )
-_OF_QKV: Final = _entry("layer_convolution", parameters_of(_of_qkv), ("q", "k", "v"), _take_qkv)
+QKV_CONVOLUTION: Final = _entry("layer_convolution", parameters_of(_of_qkv), ("q", "k", "v"), _take_qkv)

@@ -13,10 +13,13 @@ from cula_kernels.layer.convolution_gradients import ConvolutionGradientKernel
 from cula_kernels.layer.definition import Activation, ConvolutionForm
 from cula_kernels.layer.runs import STEP, THREADS, blocks_per_run, count_runs
 from cula_kernels.runtime.arguments import NUMERIC, Arguments
-from cula_kernels.runtime.launch import Tensors, copied, new_output
+from cula_kernels.runtime.launch import Launch, Tensors, copied, new_output
 from cula_kernels.runtime.prepared import InOrder, Run
 from cula_kernels.runtime.recurrent import aligning, checkpoint_roles, numeric_of, picker
 from cula_kernels.runtime.terms import Summing
+
+LONGEST_RUN: Final = 64
+"""About the most tokens in a run of the forward pass."""
 
 _FILTER: Final = ("conv_weight", "conv_bias", "cu_seqlens", "conv_state")
 
@@ -59,31 +62,48 @@ class ConvolutionCall:
         self._null_slot = arguments.integer("null_slot") if self._is_pooled else None
         slots = ("indices", "has_state", *checkpoint_roles(tensors)) if self._is_pooled else ("",) * 4
         final = variant.form.state_dtype if self._is_pooled else variant.dtype if has_final else None
-        self._launch = convolving.card.launcher(
-            ConvolutionKernel,
+        self._settings = (
             replace(variant, final_dtype=final),
             Slots(*(numeric_of(tensors.get(role)) for role in slots)),
             self._null_slot is not None,
             "residual" in tensors,
         )
+        self._launch = self.launcher(ConvolutionKernel)
         rows = *convolving.parts, "residual"
-        self._pick = picker(tensors, (*slots, *_FILTER, *rows), aligning(arguments, rows, QUAD))
+        self._pick = picker(tensors, (*_FILTER, *slots, *rows), aligning(arguments, rows, QUAD))
+
+    def launcher(self, kernel: type[ConvolutionKernel]) -> Launch:
+        return self._convolving.card.launcher(kernel, *self._settings)
+
+    def cut(self, tensors: Tensors, longest: int = LONGEST_RUN) -> tuple[int, int, int]:
+        return self._convolving.cut(tensors, longest, ConvolutionKernel.resident)
 
     def fill(self, tensors: Tensors) -> Run:
-        return partial(self._run, *self._convolving.cut(tensors, 64, ConvolutionKernel.resident))
+        return partial(self._run, self.cut(tensors))
 
-    def _run(self, sequences: int, runs: int, span: int, tensors: InOrder) -> tuple[Any, ...]:
-        picked, variant = self._pick((*tensors, None)), self._convolving.variant
-        slots, given, inputs, residual = picked[:4], picked[4:8], picked[8:-1], picked[-1]
+    def allocate(
+        self, cut: tuple[int, int, int], tensors: InOrder
+    ) -> tuple[tuple[Any, ...], tuple[Any, ...]]:
+        """The results, and the kernel's arguments."""
+        (sequences, runs, span), picked, variant = cut, self._pick((*tensors, None)), self._convolving.variant
+        given, inputs, residual = picked[:8], picked[8:-1], picked[-1]
         outputs, final = tuple(map(new_output, inputs)), None
         if self._has_final:
             final = inputs[0].new_empty(sequences, variant.channels, variant.form.history)
-        if sequences:
-            states = given[-1] if self._is_pooled else final
-            self._launch(inputs, outputs, *given, residual, states, *slots, self._null_slot, runs, span)
+        others = outputs, residual, given[3] if self._is_pooled else final, self._null_slot
+        return (*outputs, final), (inputs, given, others, runs, span)
+
+    def start(self, cut: tuple[int, int, int], arguments: tuple[Any, ...]) -> None:
+        if cut[0]:
+            self._launch(*arguments)
         else:
-            outputs = tuple(each.zero_() for each in outputs)
-        return (*outputs, final)
+            for output in arguments[2][0]:
+                output.zero_()
+
+    def _run(self, cut: tuple[int, int, int], tensors: InOrder) -> tuple[Any, ...]:
+        results, arguments = self.allocate(cut, tensors)
+        self.start(cut, arguments)
+        return results
 
 
 class ConvolutionBackwardCall:

@@ -9,6 +9,13 @@ from cula_kernels.runtime.recurrent import numeric_of
 _ACTIVATIONS: Final[dict[str, Activation]] = {"sigmoid": "sigmoid", "silu": "silu", "swish": "silu"}
 
 
+def check_with_layer(arguments: Arguments) -> None:
+    """`Arguments.check_shapes`, where the layer's keywords may be among them."""
+    convolution_form(arguments)
+    norm_form(arguments)
+    arguments.check_shapes()
+
+
 def convolution_form(arguments: Arguments) -> ConvolutionForm | None:
     """C counts the channels of q, k and v, unless it has been measured."""
     state, weight, bias = map(arguments.tensors.get, ("conv_state", "conv_weight", "conv_bias"))

@@ -79,7 +79,7 @@ def normalise_output(
     gate_activation: str,
 ) -> torch.Tensor:
     """`v` is the output of a recurrence."""
-    y: torch.Tensor = _OF_OUTPUT.call(v, output_gate, norm_weight, norm_eps, gate_activation)
+    y: torch.Tensor = OUTPUT_NORM.call(v, output_gate, norm_weight, norm_eps, gate_activation)
     return y
 
 
@@ -100,20 +100,28 @@ class Norming:
         tokens = x.numel() // x.shape[-1] // max(heads, 1)
         return int(min(-(-tokens // self.variant.step), max(most_groups // max(heads, 1), 1)))
 
+    def wave(self, x: torch.Tensor, processors: int) -> int:
+        """The slices whose blocks so many multiprocessors hold at once."""
+        return self.slices(x, processors * self.variant.resident // self.variant.lanes)
 
-class NormInPlace:
-    """The last launch of a call on a pool. It normalises an output of that `dtype`."""
+
+class OutputNorm(Norming):
+    """The last launch of a whole layer. It normalises an output of that `dtype`."""
 
     def __init__(self, arguments: Arguments, activation: Activation, dtype: torch.dtype) -> None:
-        self._norm = norm = Norming(arguments, "v", activation, arguments.given["norm_eps"])
-        self._launch = norm.card.launcher(NormKernel, replace(norm.variant, dtype=NUMERIC[dtype]))
+        super().__init__(arguments, "v", activation, arguments.given["norm_eps"])
+        self.variant = replace(self.variant, dtype=NUMERIC[dtype])
+        self._launch = self.card.launcher(NormKernel, self.variant)
         self._pick = picker(arguments.tensors, _OTHERS, aligning(arguments, _OTHERS))
 
-    def run(self, tensors: InOrder, o: torch.Tensor) -> None:
-        """`o` is aligned."""
+    def arguments(self, tensors: InOrder, o: torch.Tensor, y: torch.Tensor) -> tuple[Any, ...]:
+        """The kernel's, but for the slices. `o` is aligned, and `y` may be `o`."""
         gate, weight, bias = self._pick((*tensors, None))
-        if slices := self._norm.slices(o):
-            self._launch(o, gate, o, weight, bias, self._norm.eps, slices)
+        return o, gate, y, weight, bias, self.eps
+
+    def start(self, arguments: tuple[Any, ...]) -> None:
+        if slices := self.slices(arguments[0]):
+            self._launch(*arguments, slices)
 
 
 class _ForwardCall:
@@ -147,10 +155,7 @@ class _BackwardCall:
         self._pick = picker(arguments.tensors, roles, aligning(arguments, roles))
 
     def fill(self, tensors: Tensors) -> Run:
-        variant, processors = self._norm.variant, self._norm.card.processors
-        return partial(
-            self._run, self._norm.slices(tensors["dy"], processors * variant.resident // variant.lanes)
-        )
+        return partial(self._run, self._norm.wave(tensors["dy"], self._norm.card.processors))
 
     def _run(self, slices: int, tensors: InOrder) -> tuple[torch.Tensor | None, ...]:
         dy, x, gate, *parameters = self._pick((*tensors, None))
@@ -229,4 +234,4 @@ _ALONE: Final = _entry(
     parameters_of(rms_norm_gated, "x", "g", "weight", "bias", "activation", "eps"),
     _take_alone,
 )
-_OF_OUTPUT: Final = _entry("layer_norm", parameters_of(normalise_output), _take_output)
+OUTPUT_NORM: Final = _entry("layer_norm", parameters_of(normalise_output), _take_output)

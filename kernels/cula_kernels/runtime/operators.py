@@ -40,13 +40,13 @@ class Result(NamedTuple):
     """Makes an empty one, for tracing."""
     buffer: str = ""
     """The argument that is written and returned in its place, if it is given."""
-    needs: str = ""
-    """The argument without which it is None."""
+    needs: tuple[str, ...] = ()
+    """The arguments without any of which it is None."""
 
     def is_new(self, given: Given) -> bool:
         if not self.needs:
             return given.get(self.buffer) is None
-        return isinstance(given[self.needs], torch.Tensor) or bool(given[self.needs])
+        return any(isinstance(given[each], torch.Tensor) or bool(given[each]) for each in self.needs)
 
 
 class Interface(NamedTuple):
@@ -70,7 +70,7 @@ def _new_final_state(given: Given) -> torch.Tensor:
 
 
 OUTPUT: Final = Result(lambda given: new_output(given["v"]), buffer="out")
-FINAL_STATE: Final = Result(_new_final_state, needs="output_final_state")
+FINAL_STATE: Final = Result(_new_final_state, needs=("output_final_state",))
 
 
 class Operator:

@@ -8,20 +8,18 @@ import torch
 from cula_kernels.chunked.kernel import PoolKernel
 from cula_kernels.chunked.problem import CHUNK, LARGEST, Table
 from cula_kernels.runtime.arguments import INTEGERS, MAX_TOKENS, Arguments, Expected
-from cula_kernels.runtime.chunked import Batch, ChunkedCall, FilledSweeps, Sweeps
-from cula_kernels.runtime.convolving import ConvolutionCall, Convolving
+from cula_kernels.runtime.chunked import Batch, ChunkedCall, Sweeps
 from cula_kernels.runtime.flush import FlushCall
 from cula_kernels.runtime.integers import dense_states
 from cula_kernels.runtime.launch import Tensors, new_output, states_shape
-from cula_kernels.runtime.layer import convolution_form, norm_form
-from cula_kernels.runtime.norm import NormInPlace
+from cula_kernels.runtime.layer import check_with_layer
 from cula_kernels.runtime.operators import OUTPUT, Interface
 from cula_kernels.runtime.prepared import InOrder, Run
+from cula_kernels.runtime.whole_layer import FilledLayer, WholeLayer
 
 PREFILL: Final = Interface((OUTPUT,), written=("out", "state", "journal", "conv_state", "checkpoint_states"))
 HOST_BOUNDS: Final = {"cu_seqlens_cpu": Expected("N + 1", INTEGERS)}
 
-_QKV: Final = ("q", "k", "v")
 _TABLES: Final = {
     "indices": "pool.indices",
     "has_state": "pool.has_state",
@@ -40,9 +38,7 @@ def check_prefill(arguments: Arguments) -> None:
             arguments.refuse("checkpoint_states needs checkpoint_offsets and checkpoint_indices")
         if {kept.dtype, arguments.tensors["state"].dtype} == {torch.bfloat16, torch.float16}:
             arguments.refuse(f"checkpoint_states is {kept.dtype}; pass fp32, or the dtype of state")
-    convolution_form(arguments)
-    norm_form(arguments)
-    arguments.check_shapes()
+    check_with_layer(arguments)
     arguments.integer("null_slot")
 
 
@@ -54,21 +50,14 @@ class PrefillCall:
         self._roles, self._columns = tuple(tensors), arguments.sizes.get("checkpoints", 0)
         self._null_slot = null_slot if null_slot is not None and 0 <= null_slot < LARGEST else -1
         self._flush = FlushCall(arguments) if "journal" in tensors else None
-        self._is_rounded = tensors["v"].dtype == torch.float32
-        convolution, norm = convolution_form(arguments), norm_form(arguments)
-        self._convolution = convolution and ConvolutionCall(
-            arguments, Convolving(arguments, convolution, "silu")
-        )
-        dtype = torch.bfloat16 if self._is_rounded else tensors["v"].dtype
-        self._norm = norm and NormInPlace(arguments, norm.activation, dtype)
         self._kept = "checkpoint_states" if "checkpoint_states" in tensors else "state"
-        self._sweeps = Sweeps(call, PoolKernel, tensors, made=_QKV if convolution else ())
+        self._layer = WholeLayer(arguments, call, PoolKernel)
         for role in {"state": None, self._kept: None}:
             fields = ["initial", "final"] * (role == "state") + ["pool.kept"] * (role == self._kept)
-            self._sweeps.integers.states(fields, role, tensors[role], v_first=True)
+            self._layer.sweeps.integers.states(fields, role, tensors[role], v_first=True)
         for role, field in _TABLES.items():
             if role in tensors:
-                self._sweeps.integers.table(field, role, tensors[role])
+                self._layer.sweeps.integers.table(field, role, tensors[role])
 
     def fill(self, tensors: Tensors) -> Run:
         numbers = {
@@ -78,28 +67,22 @@ class PrefillCall:
             "pool.kept_null_slot": self._null_slot if self._kept == "state" else -1,
             "pool.columns": self._columns,
         }
-        filled = self._sweeps.fill(tensors, numbers, has_spares=self._columns > 0)
-        flush, convolve = (each.fill(tensors) if each else None for each in (self._flush, self._convolution))
-        return partial(self._run, filled, flush, convolve)
+        filled = self._layer.fill(tensors, numbers, has_spares=self._columns > 0)
+        return partial(self._run, filled, self._flush.fill(tensors) if self._flush else None)
 
-    def _run(
-        self, filled: FilledSweeps, flush: Run | None, convolve: Run | None, given: InOrder
-    ) -> torch.Tensor:
+    def _run(self, filled: FilledLayer, flush: Run | None, given: InOrder) -> torch.Tensor:
         if flush:
             flush(given)
         tensors = dict(zip(self._roles, given))  # noqa: B905 (`strict` is slow)
-        if convolve:
-            tensors["q"], tensors["k"], tensors["v"], _ = convolve(given)
-        if self._is_rounded and "out" not in tensors:
+        if self._layer.is_rounded and "out" not in tensors:
             tensors["out"] = new_output(tensors["v"])
         out, pool, kept = tensors.get("out"), tensors["state"], tensors[self._kept]
-        o, _ = self._sweeps.launch(filled, tensors)
+        self._layer.launch(filled, given, tensors, in_place=True)
+        o = tensors["out"]
         if tensors["state"] is not pool:
             pool.detach().copy_(tensors["state"].detach())
         if kept is not pool and tensors[self._kept] is not kept:
             kept.detach().copy_(tensors[self._kept].detach())
-        if self._norm:
-            self._norm.run(given, o)
         if out is not None and o is not out:
             out.detach().copy_(o)
         return o if out is None else out

@@ -9,7 +9,7 @@ from cula_kernels.recurrent.step import TokenRule
 from cula_kernels.runtime.arguments import ANY_SIZE, Arguments
 from cula_kernels.runtime.launch import Tensors, new_output
 from cula_kernels.runtime.layer import norm_form
-from cula_kernels.runtime.norm import NormInPlace
+from cula_kernels.runtime.norm import OutputNorm
 from cula_kernels.runtime.operators import OUTPUT, Interface
 from cula_kernels.runtime.prepared import InOrder, Run
 from cula_kernels.runtime.recurrent import (
@@ -51,7 +51,7 @@ class VerifyStatesCall:
         arguments.check_shapes()
         if norm and "out" in tensors and aligning(arguments, ["out"]):
             arguments.refuse("the norm needs the rows of out contiguous and 16-byte aligned")
-        self._norm = norm and NormInPlace(arguments, norm.activation, tensors["v"].dtype)
+        self._norm = norm and OutputNorm(arguments, norm.activation, tensors["v"].dtype)
         self._numbers = arguments.scale(), constant, arguments.integer("null_slot")
         self._launch = arguments.card("state").launcher(
             VerifyStatesKernel,
@@ -74,5 +74,5 @@ class VerifyStatesCall:
         else:
             self._launch(*inputs, o, *self._numbers)
             if self._norm:
-                self._norm.run(tensors, o)
+                self._norm.start(self._norm.arguments(tensors, o, o))
         return o

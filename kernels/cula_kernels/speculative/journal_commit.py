@@ -15,9 +15,9 @@ from cula_kernels.device.fakes import Dtype, strided
 from cula_kernels.device.flow import repeat, when
 from cula_kernels.device.jit import Bundle, JitFunction
 from cula_kernels.device.math import WARP, ceil_div, mod
+from cula_kernels.device.overlap import admit_next, await_previous, can_overlap
 from cula_kernels.recurrent.entries import shared_bytes, store_slot_state
 from cula_kernels.recurrent.journal import Journal, JournalCursor, drop_journal
-from cula_kernels.recurrent.pool import Overlap
 from cula_kernels.recurrent.share import Share
 from cula_kernels.recurrent.variant import PoolForm
 from cula_kernels.speculative.accepted import Accepted, Choice
@@ -83,7 +83,7 @@ class JournalCommitKernel(JitFunction):
         self.move_cursors(tensors).launch(
             grid=(ceil_div(heads, _WARPS), 1, 1),
             block=(WARP * _WARPS, 1, 1),
-            use_pdl=Overlap.is_possible(),
+            use_pdl=can_overlap(),
             stream=stream,
         )
         if any(self.checkpoints):
@@ -105,10 +105,9 @@ class JournalCommitKernel(JitFunction):
         """A warp takes a head."""
         thread, heads = cute.arch.thread_idx()[0], self.journal.value_heads
         warp = cute.arch.block_idx()[0] * _WARPS + thread // WARP
-        if Overlap.is_possible():
-            # This kernel moves next to no bytes, so the next may start to prefetch while the previous one still runs.
-            ops.griddepcontrol("launch_dependents")
-            ops.griddepcontrol("wait")
+        # This kernel moves next to no bytes, so the next may start to prefetch while the previous one still runs.
+        admit_next()
+        await_previous()
         n = cutlass.min(warp // heads, tensors.indices.shape[0] - 1)
         slot, accepted = Int64(tensors.indices[n]), self._accepted(tensors, n)
 

@@ -22,12 +22,13 @@ from cula_kernels.device.fakes import Dtype, strided
 from cula_kernels.device.flow import branch, pick, repeat, when
 from cula_kernels.device.jit import Bundle, JitFunction
 from cula_kernels.device.math import QUAD, WARP, Floats, mod
+from cula_kernels.device.overlap import can_overlap
 from cula_kernels.device.ptxas import issue_loads
 from cula_kernels.recurrent.answers import LANES, Answers, answers, pitch_of
 from cula_kernels.recurrent.entries import Entries, shared_bytes
 from cula_kernels.recurrent.journal import Journal, Update
 from cula_kernels.recurrent.lookahead import Lookahead
-from cula_kernels.recurrent.pool import Overlap, can_prefetch, prefetch_rows
+from cula_kernels.recurrent.pool import can_prefetch, prefetch_rows
 from cula_kernels.recurrent.share import Fetched, PerRow, Share, Sharing, fewest_lanes, most_lanes, read_quad
 from cula_kernels.recurrent.step import Prepared, TokenTensors
 from cula_kernels.recurrent.variant import MAX_DRAFTS, Variant
@@ -118,7 +119,7 @@ class VerifyKernel(JitFunction):
             if (journal := self.variant.pool.journal) is not None:
                 shape |= {
                     "smem": shared_bytes(journal, self.sharing, capacity),
-                    "use_pdl": Overlap.is_possible(),
+                    "use_pdl": can_overlap(),
                 }
             kernel(inputs, others).launch(**shape, stream=stream)
 

@@ -4,13 +4,14 @@ from cuda.bindings.driver import CUstream
 from cutlass import Float32, Int32, cute
 
 from cula_kernels.chunked.backward import BackwardProblem, BothWaysKernel
-from cula_kernels.chunked.kernel import ChunkedFunction, launch_blocks
+from cula_kernels.chunked.kernel import ChunkedFunction, PrefillKernel, launch_blocks
 from cula_kernels.chunked.problem import unflatten
 from cula_kernels.device.flow import when
 from cula_kernels.device.jit import Bundle
+from cula_kernels.device.overlap import take_over
 from cula_kernels.kda.backward.gradients import run_spans
-from cula_kernels.kda.backward.memory import SpanMemory
-from cula_kernels.kda.backward.sweeps import EitherSummary, EitherWay
+from cula_kernels.kda.backward.memory import STATE_CHUNKS, SpanMemory
+from cula_kernels.kda.backward.sweeps import EitherSummary, EitherWay, Saving
 from cula_kernels.kda.prefill import EXAMPLE, KdaChunkRule
 
 
@@ -22,6 +23,21 @@ class SweepKernel(BothWaysKernel):
 
     def task(self, integers: Bundle) -> EitherWay:
         return EitherWay(self.rule, unflatten(BackwardProblem(), integers))
+
+
+class ReverseKernel(SweepKernel):
+    """It follows a `SavingKernel`."""
+
+    directions = 1
+
+
+class SavingKernel(PrefillKernel):
+    rule: KdaChunkRule
+    saved_chunks = STATE_CHUNKS
+
+    def task(self, integers: Bundle) -> Saving:
+        problem = self.problem(integers)
+        return Saving(self.rule, BackwardProblem(problem, states=problem.saved_states))
 
 
 class GradientKernel(ChunkedFunction):
@@ -38,11 +54,20 @@ class GradientKernel(ChunkedFunction):
 
     @cute.kernel
     def spans(self, integers: Bundle, scale: Float32, lower_bound: Float32) -> None:
+        take_over()
         run_spans(SpanMemory.fitting(self.rule), unflatten(BackwardProblem(), integers), scale, lower_bound)
 
 
 def sweep_example() -> tuple[object, ...]:
     return SweepKernel(EXAMPLE).as_target()
+
+
+def saving_example() -> tuple[object, ...]:
+    return SavingKernel(EXAMPLE).as_target()
+
+
+def reverse_example() -> tuple[object, ...]:
+    return ReverseKernel(EXAMPLE).as_target()
 
 
 def gradient_example() -> tuple[object, ...]:

@@ -3,20 +3,22 @@
 Both run on the stages that the forward prepares, with another weighting of the triangular system.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Final
 
-from cutlass import Float32, Int32
+from cutlass import BFloat16, Float32, Int32, Numeric
 
 from cula_core import ops
 from cula_kernels.chunked.backward import BothWays
+from cula_kernels.chunked.checkpoints import clear_edge
 from cula_kernels.chunked.exact import betas
 from cula_kernels.chunked.problem import CHUNK, Problem, Shape, Tokens, Work
 from cula_kernels.chunked.ring import Stage
 from cula_kernels.chunked.rule import Job
 from cula_kernels.chunked.solve import solve
 from cula_kernels.chunked.state import PerToken, Place, State, scaled
-from cula_kernels.chunked.sweep import zero_padding
+from cula_kernels.chunked.sweep import Forward, Step, zero_padding
 from cula_kernels.device.flow import pick, when
 from cula_kernels.device.math import Floats, magnitude, mod, narrow
 from cula_kernels.device.tiles import Square, column, flipped, multiply, zeros
@@ -40,7 +42,8 @@ class EitherWay(BothWays):
     def step(self, place: Place, stage: Stage, state: State, exact: bool) -> tuple[State, PerToken]:
         if exact:
             return _with_beta(place, stage, *self.rule.exact.errors(place, stage, state))
-        return _step(place, stage, state)
+        after, _, r = _step(place, stage, state, answers=False)
+        return after, r
 
     def step_back(self, place: Place, stage: Stage, state: State, exact: bool) -> tuple[State, PerToken]:
         if exact:
@@ -55,12 +58,37 @@ class EitherWay(BothWays):
 
 
 @dataclass(frozen=True)
+class Saving(EitherWay):
+    """A forward pass that leaves r and the checkpoints of S besides its outputs."""
+
+    def carry(
+        self, each_chunk: Callable[[Step, type[Numeric]], State], work: Work, place: Place, state: State
+    ) -> State:
+        shape = self.rule.shape
+        vectors = work.dense(Tokens(work.problem.saved_vectors), 2 * shape.value_size, 2 * place.first)
+
+        def step(chunk: Int32, stage: Stage, state: State, exact: bool) -> tuple[State, PerToken]:
+            if exact:
+                after, o, r = self.rule.exact.both(place, stage, state)
+                _, r = _with_beta(place, stage, after, r)
+            else:
+                after, o, r = _step(place, stage, state, answers=True)
+            place.store_outputs(vectors, chunk, r, BFloat16)
+            return after, o
+
+        return each_chunk(self.with_checkpoints(work, place, step), shape.dtype)
+
+    def clear(self, problem: Problem, thread: Int32, threads: Int32) -> None:
+        Forward(self.rule).clear(problem, thread, threads)
+        clear_edge(self.rule.shape, problem, self.backward.states, thread, threads)
+
+
+@dataclass(frozen=True)
 class EitherSummary:
     """Summarises a segment in the direction that its problem gives. (6) is the transpose of the forward's step."""
 
     rule: KdaChunkRule
     mixes_channels = True
-    is_lean = True
     exact = KdaChunkRule.exact
 
     @property
@@ -108,28 +136,29 @@ class _BackwardWeighting:
         return first, second
 
 
-def _step(place: Place, stage: Stage, state: State) -> tuple[State, PerToken]:
-    """The state after the chunk by (5), and r by (7)."""
-    lengths, s, _, of_result = _factors(place, stage)
-    (recalled,), write = place.visit(state, [stage.keys], stage.decay)
+def _step(place: Place, stage: Stage, state: State, *, answers: bool) -> tuple[State, PerToken, PerToken]:
+    """The state after the chunk by (5), its outputs if `answers` are wanted, and r by (7)."""
+    lengths, s, of_output, of_result = _factors(place, stage)
+    values, inverse = place.columns(stage.values), stage.inverse.right_transposed(0)
+    (recalled, *read), write = place.visit(state, [stage.keys, stage.queries][: 1 + answers], stage.decay)
     errors = [
         tuple(lengths[column(e)] * v[e] - old[e] for e in range(8))
-        for v, old in zip(place.columns(stage.values), recalled, strict=True)
+        for v, old in zip(values, recalled, strict=True)
     ]
-    inverse = stage.inverse.right_transposed(0)
     y = [solve(side, inverse) for side in errors]
     writes = list(map(narrow, scaled(y, s)))
-    return write((writes, stage.updates)), scaled(y, of_result)
+    o = [multiply(u, stage.scores(), x) for each in read for u, x in zip(writes, each, strict=True)]
+    return write((writes, stage.updates)), scaled(o, of_output), scaled(y, of_result)
 
 
 def _step_back(place: Place, stage: Stage, state: State) -> tuple[State, PerToken]:
     """The gradient of the state before the chunk by (6), and x by (8)."""
     _, s, of_output, of_result = _factors(place, stage)
     do = list(map(narrow, scaled(place.columns(stage.values), of_output)))
+    scores, inverse = stage.scores(), stage.inverse.right(0)
     (answers,), write = place.visit(state, [stage.updates], stage.decay)
-    scores = flipped(stage.scores())
+    scores = flipped(scores)
     sums = [multiply(each, scores, answer) for each, answer in zip(do, answers, strict=True)]
-    inverse = stage.inverse.right(0)
     z = [solve(side, inverse) for side in sums]
     erased = list(map(narrow, scaled(z, [-each for each in s])))
     return write((do, stage.queries), (erased, stage.keys)), scaled(z, of_result)
