@@ -12,7 +12,8 @@ from cula_kernels.device.flow import await_phase, branch, either, pick, when
 from cula_kernels.device.math import mod
 from cula_kernels.device.ptxas import lane_index
 
-_GUESTS: Final = 3
+STAGES: Final = 11
+"""Of either ring."""
 
 
 @dataclass(frozen=True)
@@ -39,6 +40,7 @@ class SharedRing(SplitRing):
     both blocks mark the turn empty in the block that prepared it.
     """
 
+    guests: int = 3
     is_clustered: ClassVar[bool] = True
 
     @property
@@ -67,7 +69,7 @@ class SharedRing(SplitRing):
     def seat(self, turn: Int32) -> Seat:
         index, is_own = turn >> 1, self._is_own(turn)
         place = pick(is_own, mod(index, self._own), self._guest(index))
-        return self._seat(place, pick(is_own, lap(index, self._own), lap(index, _GUESTS)))
+        return self._seat(place, pick(is_own, lap(index, self._own), lap(index, self.guests)))
 
     def vacancy(self, turn: Int32) -> Seat:
         return self._vacancy(turn >> 1)
@@ -76,7 +78,7 @@ class SharedRing(SplitRing):
         index, shared, other = turn >> 1, self._shared, self.rank ^ 1
         own, guest = mod(index, self._own), self._guest(index)
         await_phase(
-            *self._vacancy(index + (self._own - _GUESTS))[1:]
+            *self._vacancy(index + (self._own - self.guests))[1:]
         )  # for the turn that was last in that guest
         ops.cp_async_commit_group()
         ops.cp_async_wait_group(0)
@@ -110,11 +112,11 @@ class SharedRing(SplitRing):
         return (turn & 1) == self.rank
 
     def _guest(self, index: Int32) -> Int32:
-        return self._own + mod(index, _GUESTS)
+        return self._own + mod(index, self.guests)
 
     @property
     def _own(self) -> int:
-        return self.stages - _GUESTS
+        return self.stages - self.guests
 
 
 @dataclass(frozen=True)

@@ -77,6 +77,8 @@ class Costs(NamedTuple):
     """Whether preparing is so cheap that four warps keep up, and a pair had better repeat it than share it."""
     prefers_warpgroups: bool = False
     """Whether its sweep is faster with the state in two warpgroups than in four warps."""
+    guests: int = 3
+    """See `SharedRing`. With fewer, its preparers wait less for a stage."""
     microseconds: float = 0
     """Those of a cost of 1. With 0 no call is a `relay`."""
     keys_for_192: int = 0

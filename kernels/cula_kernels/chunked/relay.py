@@ -10,6 +10,7 @@ from typing import Final
 import cutlass
 from cutlass import Boolean, Int32, cute
 
+from cula_kernels.chunked.pair import STAGES
 from cula_kernels.chunked.problem import CHUNK, Problem, Work
 from cula_kernels.chunked.stints import segment_of
 from cula_kernels.device.flow import when
@@ -17,8 +18,8 @@ from cula_kernels.device.marks import DONE, TABLE_BYTES, Marks
 from cula_kernels.device.overlap import await_previous
 from cula_kernels.device.ptxas import seldom, seldom_else
 
-_LAG: Final = 16
-"""A warp of a pair gets the stage for a turn once the holders have released the turn so many before."""
+_LAG: Final = 2 * STAGES
+"""When a warp of a pair has the stage for a turn, the outputs of all but so many turns before it have been stored."""
 
 
 def is_relay(problem: Problem) -> Boolean | bool:

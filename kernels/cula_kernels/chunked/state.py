@@ -98,8 +98,7 @@ class Place:
     ) -> tuple[list[PerToken], Callable[..., State]]:
         """`read_state`, and a function that does `update_state` given the writes.
 
-        A warpgroup with room decays the state while the tensor cores read it. ptxas moves no load up past their wait,
-        so load what the writes need before this call.
+        A warpgroup with room decays the state while the tensor cores read it.
         """
         if not (self.is_roomy and isinstance(tiles[0], GroupTile)):
             return read_state(state, tiles), partial(update_state, state, decay)

@@ -12,7 +12,7 @@ import cutlass
 from cutlass import Boolean, Float32, Int32, Int64, Numeric, cute
 
 from cula_core import ops
-from cula_kernels.chunked.pair import EitherRing, SharedRing, SplitRing
+from cula_kernels.chunked.pair import STAGES, EitherRing, SharedRing, SplitRing
 from cula_kernels.chunked.plan import Plan, announce, draw
 from cula_kernels.chunked.pool import NO_SLOT, Leg, each_leg, has_initial_state, is_pooled, slot_of
 from cula_kernels.chunked.problem import Problem, Stored, Tokens, Work
@@ -74,9 +74,14 @@ def sweep_rings(rule: ChunkRule) -> list[Ring]:
     if not (rule.costs.pair and has_warpgroups() and shape.suits_pairs):
         return [alone]
     if rule.costs.prepares_little:
-        return [alone, SplitRing(shape, 4, 8, 11, (200, 104))]
+        return [alone, SplitRing(shape, 4, 8, STAGES, (200, 104))]
     assert alone.registers
-    return [alone, SharedRing(shape, 4, 8, 11, (200, alone.registers[1]), by_warpgroups=True)]
+    return [
+        alone,
+        SharedRing(
+            shape, 4, 8, STAGES, (200, alone.registers[1]), by_warpgroups=True, guests=rule.costs.guests
+        ),
+    ]
 
 
 def _ring_alone(rule: ChunkRule) -> Ring:

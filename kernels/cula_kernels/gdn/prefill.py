@@ -123,29 +123,28 @@ class Chunk(NamedTuple):
 
     def advance(self, state: State, v: PerToken) -> tuple[State, PerToken]:
         """The state after the chunk, and its outputs."""
-        inverse, scores = self.stage.inverse.right_transposed(0), self.stage.scores()
         (recalled, answers), update = self._visit(state, self.stage.keys, self.stage.queries)
-        r, earlier = self._errors(v, recalled, inverse), scaled(answers, self.output)
+        r, scores = self._errors(v, recalled), self.stage.scores()
+        earlier = scaled(answers, self.output)
         o = [multiply(narrow(x), scores, y) for x, y in zip(r, earlier, strict=True)]  # (4)
         return update(self._writes(r)), o
 
     def correct(self, state: State, v: PerToken) -> tuple[State, PerToken]:
         """The state after the chunk, and r."""
-        inverse = self.stage.inverse.right_transposed(0)
         (recalled,), update = self._visit(state, self.stage.keys)
-        r = self._errors(v, recalled, inverse)
+        r = self._errors(v, recalled)
         return update(self._writes(r)), r
 
     def retreat(self, d_state: State, do: PerToken | None) -> tuple[State, PerToken]:
         """dS before the chunk by (7), and dv by (6). A `do` of None is zeros."""
         stage, reads = self.stage, []
-        inverse, scores = stage.inverse.right(0), () if do is None else stage.scores()
         (answers,), update = self._visit(d_state, stage.keys)
         sides = scaled(answers, self.write)
         if do is not None:
-            scores = flipped(scores)
+            scores = flipped(stage.scores())
             sides = [multiply(narrow(each), scores, side) for each, side in zip(do, sides, strict=True)]
             reads = [(list(map(narrow, scaled(do, self.output))), stage.queries)]
+        inverse = stage.inverse.right(0)
         dv = [solve(side, inverse) for side in sides]
         erased = list(map(narrow, scaled(dv, [-x for x in self.recall])))
         return update(*reads, (erased, stage.keys)), dv
@@ -153,8 +152,9 @@ class Chunk(NamedTuple):
     def _visit(self, state: State, *tiles: Tile) -> tuple[list[PerToken], Callable[..., State]]:
         return self.place.visit(state, list(tiles), lambda _: self.total)
 
-    def _errors(self, v: PerToken, recalled: PerToken, inverse: Fragment) -> PerToken:
+    def _errors(self, v: PerToken, recalled: PerToken) -> PerToken:
         """(3), given each `S k_t`."""
+        inverse = self.stage.inverse.right_transposed(0)
         return [
             solve(tuple(own[e] - self.recall[column(e)] * old[e] for e in range(8)), inverse)
             for own, old in zip(v, recalled, strict=True)

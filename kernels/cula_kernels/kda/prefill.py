@@ -98,7 +98,7 @@ class KdaChunkRule:
     reverses = False
     mixes_channels = True
     exact = ExactSteps(decays_by_channel=True)
-    costs = Costs(summary=0.85, link=0.8, pair=0.58, microseconds=1.05)
+    costs = Costs(summary=0.85, link=0.8, pair=0.58, guests=2, microseconds=1.05)
 
     def preparer(self, job: Job) -> "KdaPreparer":
         return KdaPreparer(self, job, _ForwardWeighting())

@@ -15,6 +15,7 @@ from cula_kernels.device.marks import DONE, Marks
 from cula_kernels.device.math import WARP, ceil_div, mod
 from cula_kernels.device.overlap import admit_next, await_previous, skip_wait
 from cula_kernels.device.ptxas import launch_bounds
+from cula_kernels.layer import convolution, norm
 from cula_kernels.layer.convolution import ConvolutionKernel, Filter, Slots, Walk
 from cula_kernels.layer.norm import NormKernel
 from cula_kernels.layer.rows import RowGroup
@@ -126,3 +127,11 @@ class TrailingNorm(NormKernel):
 
         fold(0, group.rounds, 1, follow, Int32(0))
         await_previous()
+
+
+def convolution_example() -> tuple[object, ...]:
+    return LeadingConvolution(convolution.EXAMPLE, Slots()).as_target()
+
+
+def norm_example() -> tuple[object, ...]:
+    return TrailingNorm(norm.EXAMPLE).as_target()

@@ -139,12 +139,12 @@ class _BackwardWeighting:
 def _step(place: Place, stage: Stage, state: State, *, answers: bool) -> tuple[State, PerToken, PerToken]:
     """The state after the chunk by (5), its outputs if `answers` are wanted, and r by (7)."""
     lengths, s, of_output, of_result = _factors(place, stage)
-    values, inverse = place.columns(stage.values), stage.inverse.right_transposed(0)
     (recalled, *read), write = place.visit(state, [stage.keys, stage.queries][: 1 + answers], stage.decay)
     errors = [
         tuple(lengths[column(e)] * v[e] - old[e] for e in range(8))
-        for v, old in zip(values, recalled, strict=True)
+        for v, old in zip(place.columns(stage.values), recalled, strict=True)
     ]
+    inverse = stage.inverse.right_transposed(0)
     y = [solve(side, inverse) for side in errors]
     writes = list(map(narrow, scaled(y, s)))
     o = [multiply(u, stage.scores(), x) for each in read for u, x in zip(writes, each, strict=True)]
@@ -155,10 +155,10 @@ def _step_back(place: Place, stage: Stage, state: State) -> tuple[State, PerToke
     """The gradient of the state before the chunk by (6), and x by (8)."""
     _, s, of_output, of_result = _factors(place, stage)
     do = list(map(narrow, scaled(place.columns(stage.values), of_output)))
-    scores, inverse = stage.scores(), stage.inverse.right(0)
     (answers,), write = place.visit(state, [stage.updates], stage.decay)
-    scores = flipped(scores)
+    scores = flipped(stage.scores())
     sums = [multiply(each, scores, answer) for each, answer in zip(do, answers, strict=True)]
+    inverse = stage.inverse.right(0)
     z = [solve(side, inverse) for side in sums]
     erased = list(map(narrow, scaled(z, [-each for each in s])))
     return write((do, stage.queries), (erased, stage.keys)), scaled(z, of_result)
