@@ -89,10 +89,12 @@ class PrefillKernel(ChunkedFunction):
                 summary_ring(self.retracer()),
                 self.directions * Int32(problem.summaries + problem.blocks),
             )
-            launch_blocks(self.summarise(*arguments), stream, blocks, ring.threads, ring.layout.size)
+            launch_blocks(
+                self.summarise(*arguments), stream, blocks, ring.threads, ring.layout.size, overlaps=True
+            )
 
         def make_plan() -> None:
-            launch_blocks(self.plan(integers), stream, Int32(1), plan.THREADS, plan.SHARED.size, is_lone=True)
+            launch_blocks(self.plan(integers), stream, 1, plan.THREADS, plan.SHARED.size, overlaps=True)
             when(problem.summaries > 0, find_entry_states)
 
         rings, blocks = sweep_rings(self.rule), self.directions * Int32(problem.blocks)
@@ -106,9 +108,8 @@ class PrefillKernel(ChunkedFunction):
         else:
             make_plan()
         size, cluster = max(each.layout.size for each in rings), 1 + rings[-1].is_clustered
-        launch_blocks(
-            self.sweep(integers, scale, constant), stream, blocks, rings[0].threads, size, cluster=cluster
-        )
+        kernel, threads = self.sweep(integers, scale, constant), rings[0].threads
+        launch_blocks(kernel, stream, blocks, threads, size, cluster=cluster, overlaps=not self.is_backward)
 
     @cute.kernel
     def plan(self, integers: Bundle) -> None:
@@ -174,16 +175,19 @@ def without_pool(problem: Problem) -> Problem:
 def launch_blocks(
     kernel: Any,
     stream: CUstream,
-    blocks: Int32,
+    blocks: Int32 | int,
     threads: int,
     shared: int,
+    *,
     cluster: int = 1,
-    is_lone: bool = False,
+    overlaps: bool = False,
 ) -> None:
-    """The launch is a dependent one if no two blocks can share a multiprocessor, or if its block `is_lone`.
+    """A launch that `overlaps` is a dependent one, unless two of its blocks could share a multiprocessor.
 
-    Others would crowd onto the first multiprocessors that come free. On an H100 some sweeps then took twice as long.
+    Those would crowd onto the first that come free, and on an H100 some sweeps then took twice as long. The backward
+    pass's large kernels took 4% longer as dependent launches.
     """
     options = launch_bounds() | ({"cluster": (cluster, 1, 1)} if cluster > 1 else {})
-    options["use_pdl"] = can_overlap() and (is_lone or 2 * shared > shared_capacity())
+    is_alone = 2 * shared > shared_capacity() or (isinstance(blocks, int) and blocks == 1)
+    options["use_pdl"] = overlaps and is_alone and can_overlap()
     kernel.launch(grid=(blocks, 1, 1), block=(threads, 1, 1), smem=shared, stream=stream, **options)

@@ -20,7 +20,6 @@ from cula_kernels.chunked.summary import summarise_work, summary_ring
 from cula_kernels.device.flow import pick, when
 from cula_kernels.device.jit import Bundle
 from cula_kernels.device.math import mod
-from cula_kernels.device.overlap import take_over
 from cula_kernels.device.tiles import Square, position
 
 
@@ -52,7 +51,6 @@ class PieceKernel(ChunkedFunction):
 
     @cute.kernel
     def summarise(self, integers: Bundle, scale: Float32, constant: Float32) -> None:
-        take_over()
         pieces, block = unflatten(Pieces(), integers), cute.arch.block_idx()[0]
         problem, chunks = (
             without_pool(pieces.problem)._replace(reverse=int(self.reverse)),

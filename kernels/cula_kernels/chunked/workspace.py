@@ -98,7 +98,10 @@ class Record:
         """The two terms of a square of `M^T`."""
 
         def load() -> Any:
-            return tuple(ops.ld_global(self._matrix + (1024 * block + 512 * term), num=4) for term in (0, 1))
+            return tuple(
+                ops.ld_global(self._matrix + (1024 * block + 512 * term), num=4, eviction="L1::no_allocate")
+                for term in (0, 1)
+            )
 
         nothing = ((Int32(0),) * 4,) * 2
         return either(factor != 0, load, lambda: nothing, nothing)

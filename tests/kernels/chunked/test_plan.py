@@ -7,7 +7,18 @@ import pytest
 torch = pytest.importorskip("torch", exc_type=ImportError)
 
 from tests.kernels.gradient_cases import assert_gradients_match, gradients, seeds_for
-from tests.kernels.prefill_cases import TOKENS, assert_matches, families, form, make_call, run, same
+from tests.kernels.prefill_cases import (
+    ERROR,
+    TOKENS,
+    assert_matches,
+    families,
+    form,
+    make_call,
+    reference,
+    relative_rms,
+    run,
+    same,
+)
 
 pytestmark = pytest.mark.gpu
 FAMILIES = families()
@@ -56,6 +67,22 @@ def test_history_is_skipped_only_where_it_has_decayed(family, card):
     # Only a skipped token can leave no trace of a NaN.
     call["v"][0, 3] = torch.nan
     assert run(call)[1].isnan().flatten(2).any(2).tolist() == [[False, True]]
+
+
+@pytest.mark.parametrize("family", families(names=("kda", "gdn")))
+@pytest.mark.simulated("sm_90a")
+def test_a_chain_goes_on_past_a_segment_that_forgets(family, card):
+    """That segment's summary has no M, and the others' have."""
+    card.processors = 16
+    call = lasting(family, length=1500, heads=1)
+    call["g"][:, 700:712] = 100
+    call["v"][:, :600] *= 100
+    o, state = run(call)
+    assert card.plans()[0].summarised > 4
+    expected, final = reference(call)
+    assert relative_rms(o[:, :700], expected[:, :700]) < ERROR
+    assert relative_rms(o[:, 720:], expected[:, 720:]) < ERROR
+    assert relative_rms(state, final) < ERROR
 
 
 @pytest.mark.parametrize("family", FAMILIES)

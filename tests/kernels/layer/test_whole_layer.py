@@ -56,6 +56,26 @@ def test_a_weight_for_each_head_and_no_gate_under_autocast():
     assert beyond_limits(found, differentiated(layer_cases.layer, call, seeds, torch.float64)) == {}
 
 
+@pytest.mark.parametrize("name", ["norm_weight", "beta", "conv_bias"])
+@pytest.mark.simulated("sm_90a")
+def test_one_tensor_alone_may_want_a_gradient(name):
+    call = with_layer(training_call("kda", 40))
+    seeds = seeds_for(call)
+    results = run(call | {name: (leaf := call[name].clone().requires_grad_())})
+    pairs = [(x, seed) for x, seed in zip(results, seeds, strict=True) if x.requires_grad]
+    assert len(pairs) == (1 if name == "norm_weight" else 2)
+    (found,) = torch.autograd.grad([x for x, _ in pairs], leaf, [seed for _, seed in pairs])
+    assert torch.equal(found, differentiated(ours, call, seeds)[name])
+
+
+@pytest.mark.simulated("sm_90a")
+def test_a_chunked_call_that_is_refused_has_launched_nothing(launches):
+    call = with_layer(training_call("kda", 40))
+    with pytest.raises(ArgumentError, match="chunk_kda: norm_weight has shape"):
+        run(call | {"norm_weight": call["norm_weight"][:5]})
+    assert launches == []
+
+
 def pools(call, slots, history=3):
     pool = torch.randn(slots, *call["initial_state"].mT.shape[1:], device="cuda")
     return pool, torch.randn(slots, history, len(call["conv_weight"]), device="cuda").bfloat16().mT

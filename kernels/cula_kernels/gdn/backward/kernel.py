@@ -15,7 +15,7 @@ from cula_kernels.chunked.state import PerToken, Place, State, scaled
 from cula_kernels.chunked.sweep import zero_padding
 from cula_kernels.device.flow import when
 from cula_kernels.device.jit import Bundle
-from cula_kernels.device.overlap import take_over
+from cula_kernels.device.overlap import admit_next
 from cula_kernels.gdn.backward.gradients import SpanBlock
 from cula_kernels.gdn.backward.memory import SPAN_CHUNKS, WARPS, SpanBuffers
 from cula_kernels.gdn.prefill import EXAMPLE, Chunk, GdnChunkRule, GdnPreparer
@@ -75,7 +75,7 @@ class GdnGradientKernel(ChunkedFunction):
 
     @cute.kernel
     def spans(self, integers: Bundle, scale: Float32, lower_bound: Float32) -> None:
-        take_over()
+        admit_next()
         SpanBlock(self.rule, unflatten(BackwardProblem(), integers), scale, lower_bound).run()
 
 

@@ -8,7 +8,7 @@ from cula_kernels.chunked.kernel import ChunkedFunction, PrefillKernel, launch_b
 from cula_kernels.chunked.problem import unflatten
 from cula_kernels.device.flow import when
 from cula_kernels.device.jit import Bundle
-from cula_kernels.device.overlap import take_over
+from cula_kernels.device.overlap import admit_next
 from cula_kernels.kda.backward.gradients import run_spans
 from cula_kernels.kda.backward.memory import STATE_CHUNKS, SpanMemory
 from cula_kernels.kda.backward.sweeps import EitherSummary, EitherWay, Saving
@@ -54,7 +54,7 @@ class GradientKernel(ChunkedFunction):
 
     @cute.kernel
     def spans(self, integers: Bundle, scale: Float32, lower_bound: Float32) -> None:
-        take_over()
+        admit_next()
         run_spans(SpanMemory.fitting(self.rule), unflatten(BackwardProblem(), integers), scale, lower_bound)
 
 
