@@ -15,6 +15,7 @@ from cutlass import BFloat16, Boolean, Float32, Int32, Int64, Numeric, Uint32, c
 
 from cula_core import ops
 from cula_kernels.chunked.checkpoints import Checkpoints, clear_edge
+from cula_kernels.chunked.keeper import Keeper
 from cula_kernels.chunked.kernel import PrefillKernel, without_pool
 from cula_kernels.chunked.plan import Plan, last_where
 from cula_kernels.chunked.problem import (
@@ -33,11 +34,10 @@ from cula_kernels.chunked.ring import Stage
 from cula_kernels.chunked.rule import ChunkRule
 from cula_kernels.chunked.state import PerToken, Place, State
 from cula_kernels.chunked.stints import Planned
-from cula_kernels.chunked.sweep import Step
+from cula_kernels.chunked.sweep import EachChunk
 from cula_kernels.device.flow import either, pick, when
 from cula_kernels.device.jit import Bundle
 from cula_kernels.device.math import ceil_div, mod, narrow
-from cula_kernels.device.ptxas import seldom
 from cula_kernels.device.tiles import Square
 
 
@@ -93,6 +93,8 @@ class BothWays(ABC):
     backward: BackwardProblem
     state_chunks: ClassVar[int]
     """The chunks from one checkpoint of S to the next."""
+    parts: ClassVar[int] = 1
+    """See `Keeper`. More than one takes 34 registers."""
 
     @property
     def back_dtype(self) -> Any:
@@ -111,50 +113,45 @@ class BothWays(ABC):
     def zero_gradients(self, problem: Problem, thread: Int32, threads: Int32) -> None:
         """Call `zero_padding` on each tensor of gradients."""
 
-    def carry(
-        self, each_chunk: Callable[[Step, type[Numeric]], State], work: Work, place: Place, state: State
-    ) -> State:
-        backward, shape, skipped = self.backward, self.rule.shape, work.skipped // CHUNK
-        has_edge = work.problem.initial.address != 0
-
+    def carry(self, each_chunk: EachChunk, work: Work, place: Place, state: State) -> State:
         def forward() -> State:
-            def step(_: Int32, stage: Stage, state: State, exact: bool) -> tuple[State, PerToken]:
-                return self.step(place, stage, state, exact)
-
-            return each_chunk(self.with_checkpoints(work, place, step), BFloat16)
+            keeper = self.keeper(work, place)
+            return keeper.carry(each_chunk, lambda _, *rest: self.step(place, *rest), BFloat16, state)
 
         def reverse() -> State:
-            span, end = Int32(backward.span_chunks), ceil_div(work.length, CHUNK)
-            checkpoints = Checkpoints.of(shape, work, backward.d_states, span, work.problem.initial)
-
-            def step(chunk: Int32, stage: Stage, state: State, exact: bool) -> tuple[State, PerToken]:
-                after = skipped + chunk + 1
-
-                def store() -> None:
-                    checkpoints.store(
-                        checkpoints.number(Int32(Uint32(after) // Uint32(span)), after == end), place, state
-                    )
-
-                seldom(pick(after == end, has_edge, after & (span - 1) == 0), store)
-                return self.step_back(place, stage, state, exact)
-
-            return each_chunk(step, self.back_dtype)
+            keeper = self._keeper_in_reverse(work, place)
+            return keeper.carry(
+                each_chunk, lambda _, *rest: self.step_back(place, *rest), self.back_dtype, state
+            )
 
         after: State = either(work.problem.reverse == 0, forward, reverse, state)
         return after
 
-    def with_checkpoints(self, work: Work, place: Place, step: Step) -> Step:
-        """A `step` of S that first stores one where it is due."""
-        given, every = work.problem.initial, self.state_chunks
+    def keeper(self, work: Work, place: Place) -> Keeper:
+        """That of the checkpoints of S."""
+        given, every, skipped = work.problem.initial, self.state_chunks, work.skipped // CHUNK
         checkpoints = Checkpoints.of(self.rule.shape, work, self.backward.states, every, given)
 
-        def both(chunk: Int32, stage: Stage, state: State, exact: bool) -> tuple[State, PerToken]:
-            own = work.skipped // CHUNK + chunk
-            due = (mod(own, every) == 0) & ((own > 0) | (given.address != 0))
-            seldom(due, lambda: checkpoints.store(checkpoints.number(own // every, own == 0), place, state))
-            return step(chunk, stage, state, exact)
+        def is_due(chunk: Int32) -> Boolean:
+            return (mod(skipped + chunk, every) == 0) & ((skipped + chunk > 0) | (given.address != 0))
 
-        return both
+        def number(chunk: Int32) -> Int32:
+            return checkpoints.number((skipped + chunk) // every, skipped + chunk == 0)
+
+        return Keeper(checkpoints, place, self.parts, is_due, number)
+
+    def _keeper_in_reverse(self, work: Work, place: Place) -> Keeper:
+        given, span, first = work.problem.initial, Int32(self.backward.span_chunks), work.skipped // CHUNK + 1
+        checkpoints = Checkpoints.of(self.rule.shape, work, self.backward.d_states, span, given)
+        end = ceil_div(work.length, CHUNK)
+
+        def is_due(chunk: Int32) -> Boolean:
+            return pick(first + chunk == end, given.address != 0, (first + chunk) & (span - 1) == 0)
+
+        def number(chunk: Int32) -> Int32:
+            return checkpoints.number(Int32(Uint32(first + chunk) // Uint32(span)), first + chunk == end)
+
+        return Keeper(checkpoints, place, self.parts, is_due, number)
 
     def clear(self, problem: Problem, thread: Int32, threads: Int32) -> None:
         backward, is_forward = self.backward, problem.reverse == 0

@@ -19,7 +19,7 @@ from cula_kernels.chunked.state import Place, State
 from cula_kernels.device.flow import pick, repeat, when
 from cula_kernels.device.math import mod, narrow
 from cula_kernels.device.ptxas import stepped
-from cula_kernels.device.tiles import Fragment
+from cula_kernels.device.tiles import Fragment, Square
 
 Strip = tuple[Fragment, ...]
 """16 channels of a state, as one left fragment for each 16 values."""
@@ -56,14 +56,15 @@ class Checkpoints:
         return number
 
     def store(self, number: Int32, place: Place, state: State) -> None:
-        starts = (place.first + 2 * band for band in range(len(state)))
-        addresses = [
-            self._at(number, x // 8 * 256 + _place(2 * mod(place.lane, 4), mod(x // 2, 4))) for x in starts
-        ]
-        for block in range(len(state[0])):
-            for address, squares in zip(addresses, state, strict=True):
-                values = [squares[block][channel + e] for channel in (0, 1) for e in (0, 2, 4, 6)]
-                ops.st_global(address + block * self._strip, narrow(values), cop="cs")
+        for band, squares in enumerate(state):
+            for address, square in zip(self.addresses(number, place, band), squares, strict=True):
+                ops.st_global(address, rounded(square), cop="cs")
+
+    def addresses(self, number: Int32, place: Place, band: int) -> list[Int64]:
+        """Of the `rounded` entries of each of that band's squares."""
+        first = place.first + 2 * band
+        address = self._at(number, first // 8 * 256 + _place(2 * mod(place.lane, 4), mod(first // 2, 4)))
+        return [address + block * self._strip for block in range(self.shape.key_size // 16)]
 
     def load(self, number: Int32, block: Int32, lane: Int32) -> Strip:
         address = self._at(number, block * self._strip + _place(lane // 4, mod(lane, 4)))
@@ -77,6 +78,11 @@ class Checkpoints:
     @property
     def _strip(self) -> int:
         return 32 * self.shape.value_size
+
+
+def rounded(square: Square) -> Fragment:
+    """A lane's words of a checkpoint."""
+    return narrow([square[channel + e] for channel in (0, 1) for e in (0, 2, 4, 6)])
 
 
 def _place(channel: Int32, pair: Int32) -> Int32:

@@ -33,6 +33,8 @@ _SETTLED: Final = 32
 
 Step = Callable[[Int32, Stage, State, bool], tuple[State, PerToken]]
 """From a chunk, its stage, the state and whether the stage is exact, to the next state and the outputs."""
+EachChunk = Callable[[Step, type[Numeric], State], State]
+"""Takes a state through some work by that step, and writes the outputs in that dtype."""
 
 
 class Task(Protocol):
@@ -40,10 +42,8 @@ class Task(Protocol):
 
     def preparer(self, job: Job) -> Preparer: ...
 
-    def carry(
-        self, each_chunk: Callable[[Step, type[Numeric]], State], work: Work, place: Place, state: State
-    ) -> State:
-        """The result of `each_chunk(step, dtype)`, which takes `state` through `work` and writes `dtype` outputs."""
+    def carry(self, each_chunk: EachChunk, work: Work, place: Place, state: State) -> State:
+        """The state after `work`, by way of `each_chunk`."""
 
     def clear(self, problem: Problem, thread: Int32, threads: Int32) -> None:
         """Call `zero_padding` on each tensor of results."""
@@ -56,13 +56,11 @@ class Forward:
     def preparer(self, job: Job) -> Preparer:
         return self.rule.preparer(job)
 
-    def carry(
-        self, each_chunk: Callable[[Step, type[Numeric]], State], work: Work, place: Place, state: State
-    ) -> State:
+    def carry(self, each_chunk: EachChunk, work: Work, place: Place, state: State) -> State:
         def step(_: Int32, stage: Stage, state: State, exact: bool) -> tuple[State, PerToken]:
             return (self.rule.exact if exact and self.rule.exact else self.rule).step(place, stage, state)
 
-        return each_chunk(step, self.rule.shape.dtype)
+        return each_chunk(step, self.rule.shape.dtype, state)
 
     def clear(self, problem: Problem, thread: Int32, threads: Int32) -> None:
         zero_padding(problem, problem.o, 2 * self.rule.shape.value_size, thread, threads)
@@ -232,7 +230,7 @@ class _Sweep:
     ) -> State:
         """The state after `work`. Unless it `is_silent`, its outputs are written."""
 
-        def each_chunk(step: Step, dtype: type[Numeric]) -> State:
+        def each_chunk(step: Step, dtype: type[Numeric], state: State) -> State:
             o = work.cursor(self.problem.o, 2 * place.first)
             o = replace(o, last=pick(is_silent, Int32(-1), o.last))
 

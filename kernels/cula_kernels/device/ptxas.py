@@ -102,6 +102,15 @@ def stepped(address: Int64, index: Int32, stride: Uint32) -> Int64:
     return inline_ptx("mad.wide.u32 $0, $1, $2, $3;", index, stride, address, outputs=Int64, pure=True)
 
 
+def stream_out_if(condition: Boolean, address: Int64, words: tuple[Int32, ...]) -> None:
+    """`ops.st_global` of four words with `cop="cs"`, if `condition` holds.
+
+    Symptom: written with `when`, stores that share a condition get a branch, which is slow between warpgroup products.
+    Builds: all.
+    """
+    inline_ptx("st.global.cs.v4.b32 [$0], $1;", address, words, predicate=condition)
+
+
 def lane_index() -> Int32:
     """Symptom: ptxas reads the special register again in each round of a loop, and waits for it.
 

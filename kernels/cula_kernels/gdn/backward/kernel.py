@@ -24,7 +24,7 @@ from cula_kernels.gdn.prefill import EXAMPLE, Chunk, GdnChunkRule, GdnPreparer
 @dataclass(frozen=True)
 class _Sweeps(BothWays):
     rule: GdnChunkRule
-    state_chunks = SPAN_CHUNKS
+    state_chunks = parts = SPAN_CHUNKS
 
     @property
     def back_dtype(self) -> type[Numeric]:

@@ -3,11 +3,10 @@
 Both run on the stages that the forward prepares, with another weighting of the triangular system.
 """
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Final
 
-from cutlass import BFloat16, Float32, Int32, Numeric
+from cutlass import BFloat16, Float32, Int32
 
 from cula_core import ops
 from cula_kernels.chunked.backward import BothWays
@@ -18,7 +17,7 @@ from cula_kernels.chunked.ring import Stage
 from cula_kernels.chunked.rule import Job
 from cula_kernels.chunked.solve import solve
 from cula_kernels.chunked.state import PerToken, Place, State, scaled
-from cula_kernels.chunked.sweep import Forward, Step, zero_padding
+from cula_kernels.chunked.sweep import EachChunk, Forward, zero_padding
 from cula_kernels.device.flow import pick, when
 from cula_kernels.device.math import Floats, magnitude, mod, narrow
 from cula_kernels.device.tiles import Square, column, flipped, multiply, zeros
@@ -61,9 +60,7 @@ class EitherWay(BothWays):
 class Saving(EitherWay):
     """A forward pass that leaves r and the checkpoints of S besides its outputs."""
 
-    def carry(
-        self, each_chunk: Callable[[Step, type[Numeric]], State], work: Work, place: Place, state: State
-    ) -> State:
+    def carry(self, each_chunk: EachChunk, work: Work, place: Place, state: State) -> State:
         shape = self.rule.shape
         vectors = work.dense(Tokens(work.problem.saved_vectors), 2 * shape.value_size, 2 * place.first)
 
@@ -76,7 +73,7 @@ class Saving(EitherWay):
             place.store_outputs(vectors, chunk, r, BFloat16)
             return after, o
 
-        return each_chunk(self.with_checkpoints(work, place, step), shape.dtype)
+        return self.keeper(work, place).carry(each_chunk, step, shape.dtype, state)
 
     def clear(self, problem: Problem, thread: Int32, threads: Int32) -> None:
         Forward(self.rule).clear(problem, thread, threads)
