@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Sequence
+from math import inf
 from statistics import median
 
 import torch
@@ -57,14 +58,20 @@ CLOCK = DeviceClock()
 
 
 def time_step(call, *, in_graph):
-    """Microseconds, and the share of each kernel. A step that no graph can hold counts as the sum of its kernels."""
+    """Microseconds, and the share of each kernel. A step that no graph can hold counts as the sum of those.
+
+    Kernels overlap, so one's share is the time for which it runs after all earlier ones have ended.
+    """
     call()
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
         for _ in range(REPLAYED_CALLS):
             call()
         torch.cuda.synchronize()
-    kernels = {each.key: each.device_time_total / REPLAYED_CALLS for each in profile.key_averages()}
-    return CLOCK.median_us([call], rounds=7) if in_graph else sum(kernels.values()), Counter(kernels)
+    kernels, reached = Counter(), -inf
+    for each in sorted((x for x in profile.events() if x.device_time), key=lambda x: x.time_range.start):
+        start, reached = max(each.time_range.start, reached), max(each.time_range.end, reached)
+        kernels[each.name] += (reached - start) / REPLAYED_CALLS
+    return CLOCK.median_us([call], rounds=7) if in_graph else kernels.total(), kernels
 
 
 def peak_mib(call):

@@ -18,6 +18,10 @@ def cula(case, call):
     return lambda: function(**call, state_v_first=True)[0]
 
 
+def cula_saving(case, call):
+    return cula(case, call | {"disable_recompute": True})
+
+
 def fla(case, call):
     ops = pytest.importorskip("fla.ops")
     function = ops.chunk_kda if case.family == "KDA" else ops.chunk_lightning_attn

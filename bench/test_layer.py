@@ -51,12 +51,19 @@ def inputs(family, heads, value_heads):
     }
 
 
-def one_call(mixed, g, **more):
+def apart(q, k, v, g, **more):
+    """With q, k and v as tensors of their own, autograd has no gradients to join."""
     function = cula_kernels.chunk_kda if g.ndim == 4 else cula_kernels.chunk_gated_delta_rule
-    every, heads = mixed.unflatten(2, (-1, SIZE)), (mixed.shape[2] // SIZE - g.shape[2]) // 2
-    return function(*every.split([heads, heads, g.shape[2]], 2), g, **more, **dict.fromkeys(IN_KERNEL, True))[
-        0
-    ]
+    return function(q, k, v, g, **more, **dict.fromkeys(IN_KERNEL, True))[0]
+
+
+def split(mixed, g):
+    heads = (mixed.shape[2] // SIZE - g.shape[2]) // 2
+    return mixed.unflatten(2, (-1, SIZE)).split([heads, heads, g.shape[2]], 2)
+
+
+def one_call(mixed, g, **more):
+    return apart(*split(mixed, g), g, **more)
 
 
 def between_flas(mixed, g, conv_weight, output_gate, norm_weight, **more):
@@ -84,9 +91,13 @@ def step_of(function, tensors, passes):
 
 
 @pytest.mark.parametrize("case", TARGETS_US, ids=lambda case: "-".join(map(str, case)))
-@pytest.mark.parametrize("layer", [one_call, between_flas, recurrence_alone])
+@pytest.mark.parametrize("layer", [one_call, apart, between_flas, recurrence_alone])
 def test_a_layer(benchmark, layer, case):
-    benchmark.group, step = f"layer_{case}", step_of(layer, inputs(*case[:3]), case[3])
+    tensors = inputs(*case[:3])
+    if layer is apart:
+        parts = split(tensors.pop("mixed"), tensors["g"])
+        tensors |= {name: x.contiguous() for name, x in zip("qkv", parts, strict=True)}
+    benchmark.group, step = f"layer_{case}", step_of(layer, tensors, case[3])
     benchmark.pedantic(CLOCK.replayer([step]), rounds=7, warmup_rounds=1)
     if layer is one_call and TARGETS_US[case]:
         hold_to_target(benchmark, TARGETS_US[case])

@@ -24,8 +24,8 @@ def kda_forward(kernel, tokens, heads, gate, strength):
     return kernel(case, arguments(case))
 
 
-def kda_both(kernel):
-    return training_step(kernel, Case("KDA", (8192,), 64, None, "ready"))
+def kda_both(kernel, heads=64):
+    return training_step(kernel, Case("KDA", (8192,), heads, None, "ready"))
 
 
 def gdn_forward(kernel):
@@ -53,6 +53,8 @@ ROWS = {
     ),
     "gdn-96-192-h30-both": (wide_gdn_both, (gdn.cula,), 1300),
     "kda-ready-h64-both": (kda_both, (peers.cula, peers.cudnn), 1750),
+    "kda-ready-h64-saving": (kda_both, (peers.cula_saving,), 1750),
+    "kda-ready-h8-saving": (partial(kda_both, heads=8), (peers.cula_saving,), None),
 }
 """What makes a call of a kernel, our kernel and then any peer, and our target."""
 
