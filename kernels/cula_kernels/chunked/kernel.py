@@ -13,7 +13,7 @@ from cutlass.cute.runtime import make_fake_compact_tensor
 from cula_kernels.chunked import plan
 from cula_kernels.chunked.chain import chain
 from cula_kernels.chunked.problem import NO_POOL, NO_PROBLEM, Problem, flatten, unflatten
-from cula_kernels.chunked.relay import is_relay
+from cula_kernels.chunked.relay import is_relay, may_relay
 from cula_kernels.chunked.rule import ChunkRule, Retracer
 from cula_kernels.chunked.stints import direct_blocks
 from cula_kernels.chunked.summary import summarise, summary_ring
@@ -23,6 +23,7 @@ from cula_kernels.device.jit import Bundle, JitFunction
 from cula_kernels.device.overlap import admit_next, await_previous, can_overlap, skip_wait, take_over
 from cula_kernels.device.ptxas import assembler_options, launch_bounds
 from cula_kernels.device.shared import shared_capacity
+from cula_kernels.device.warpgroup import has_warpgroups
 
 
 class ChunkedFunction(JitFunction):
@@ -153,8 +154,7 @@ class PrefillKernel(ChunkedFunction):
 
     def _simplified(self, problem: Problem) -> Problem:
         """With a constant for `marks` where no call is a relay."""
-        relays = self.rule.costs.microseconds and len(sweep_rings(self.rule)) > 1
-        return problem if relays else problem._replace(marks=0)
+        return problem if may_relay(self.rule) and has_warpgroups() else problem._replace(marks=0)
 
 
 class PoolKernel(PrefillKernel):

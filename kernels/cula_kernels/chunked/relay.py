@@ -12,6 +12,7 @@ from cutlass import Boolean, Int32, cute
 
 from cula_kernels.chunked.pair import STAGES
 from cula_kernels.chunked.problem import CHUNK, Problem, Work
+from cula_kernels.chunked.rule import ChunkRule
 from cula_kernels.chunked.stints import segment_of
 from cula_kernels.device.flow import when
 from cula_kernels.device.marks import DONE, TABLE_BYTES, Marks
@@ -20,6 +21,11 @@ from cula_kernels.device.ptxas import seldom, seldom_else
 
 _LAG: Final = 2 * STAGES
 """When a warp of a pair has the stage for a turn, the outputs of all but so many turns before it have been stored."""
+
+
+def may_relay(rule: ChunkRule) -> bool:
+    """On Hopper. Only heads of 128 have been timed."""
+    return bool(rule.costs.microseconds) and rule.shape.key_size == rule.shape.value_size == 128
 
 
 def is_relay(problem: Problem) -> Boolean | bool:

@@ -81,7 +81,7 @@ class _Abreast(RowGroup):
         super().__init__(variant, x, slices)
         self.rows = x.shape[0]
 
-    def _locate(self, token: Int32) -> tuple[Int32, Int32]:
+    def locate(self, token: Int32) -> tuple[Int32, Int32]:
         return mod(token, self.rows), token // self.rows
 
 

@@ -107,13 +107,13 @@ class RowGroup:
         """Where each row of a round lies, and whether there is such a row."""
         first, found = (turn * self._slices + self.slice) * self.variant.step, []
         for token in (first + i for i in range(self.variant.step)):
-            place = (*self._locate(token), self.head)[: self.variant.rank - 1]
+            place = (*self.locate(token), self.head)[: self.variant.rank - 1]
             found.append(
                 (place if self.variant.rank > 2 else (token,), self.is_real & (token < self._tokens))
             )
         return found
 
-    def _locate(self, token: Int32) -> tuple[Int32, Int32]:
+    def locate(self, token: Int32) -> tuple[Int32, Int32]:
         """Its place along B and T."""
         return token // self._length, mod(token, self._length)
 

@@ -16,7 +16,7 @@ from cula_kernels.runtime.chunked import ChunkedCall, ForwardCall
 from cula_kernels.runtime.convolution import convolve_qkv
 from cula_kernels.runtime.entry import Entry, Returned, autocast, parameters_of
 from cula_kernels.runtime.launch import OutputAndState
-from cula_kernels.runtime.layer_entry import LayerEntry, Saving
+from cula_kernels.runtime.layer_entry import LayerEntry, Saver
 from cula_kernels.runtime.memory import is_lazy
 from cula_kernels.runtime.norm import normalise_output
 from cula_kernels.runtime.operators import FINAL_STATE, OUTPUT, Interface, Values, requires_grad
@@ -65,7 +65,7 @@ class ChunkedEntry(DifferentiableEntry[Returned]):
         passes = interface, self._prepare_forward, self._prepare_backward, ("do", "d_final")
         super().__init__((function.__name__, own), *passes)
         saver = (
-            Saving(saving, DifferentiableEntry((f"{self.name}_saved", own | _SAVED), *passes))
+            Saver(saving, DifferentiableEntry((f"{self.name}_saved", own | _SAVED), *passes))
             if saving
             else None
         )
@@ -102,7 +102,7 @@ class ChunkedEntry(DifferentiableEntry[Returned]):
         return results
 
     def _may_save(self, values: Values, *others: Any) -> bool:
-        """Saving changes the output's last bits, which `batch_invariant` rules out, and needs V in one launch."""
+        """Saver changes the output's last bits, which `batch_invariant` rules out, and needs V in one launch."""
         has_backward = torch.is_grad_enabled() and any(map(requires_grad, (*values, *others)))
         is_narrow = isinstance(v := values[2], torch.Tensor) and v.ndim == 4 and v.shape[3] <= 128
         return has_backward and is_narrow and not values[self.names.index("batch_invariant")]

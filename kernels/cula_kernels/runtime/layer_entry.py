@@ -40,7 +40,7 @@ _RESULTS: Final = (
 """The norm's output, the recurrence's two results, and the convolution's three. Then comes anything that is saved."""
 
 
-class Saving(NamedTuple):
+class Saver(NamedTuple):
     """What serves `disable_recompute`."""
 
     kernel: type[PrefillKernel]
@@ -56,7 +56,7 @@ class LayerEntry(RecordedEntry[Any]):
         recurrence: DifferentiableEntry[Any],
         parameters: Parameters,
         prepare: Callable[[Arguments], ChunkedCall[Any]],
-        saving: Saving | None,
+        saving: Saver | None,
     ) -> None:
         results: tuple[Result, ...] = _RESULTS
         if saving:
@@ -89,7 +89,7 @@ class LayerEntry(RecordedEntry[Any]):
 
 
 class _LayerCall:
-    def __init__(self, arguments: Arguments, call: ChunkedCall[Any], saving: Saving | None) -> None:
+    def __init__(self, arguments: Arguments, call: ChunkedCall[Any], saving: Saver | None) -> None:
         kernel = saving.kernel if saving and arguments.given["disable_recompute"] else PrefillKernel
         self._roles, self._layer = tuple(arguments.tensors), WholeLayer(arguments, call, kernel)
         self._saved_chunks = kernel.saved_chunks

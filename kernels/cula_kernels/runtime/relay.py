@@ -6,6 +6,7 @@ from typing import Any, Final
 import torch
 
 from cula_kernels.chunked.problem import CHUNK
+from cula_kernels.chunked.relay import may_relay
 from cula_kernels.device.marks import MOST_BLOCKS, TABLE_BYTES
 from cula_kernels.device.math import WARP
 from cula_kernels.layer.relay import LeadingConvolution, TrailingNorm
@@ -47,19 +48,13 @@ def spare_processors(call: ChunkedCall[Any], batch: Batch, token_bytes: int) -> 
     return spare if abreast < 0.95 * in_turn else 0
 
 
-class Relay:
+class RelayLaunches:
     """The kernels on either side of the sweep."""
 
     @staticmethod
     def is_possible(call: ChunkedCall[Any], width: int) -> bool:
         """The sweep must have pairs, and the convolution the registers for a block that fills a multiprocessor."""
-        rule = call.rule
-        return (
-            bool(rule.costs.microseconds)
-            and call.card.arch == "sm_90a"
-            and rule.shape.suits_pairs
-            and width <= 4
-        )
+        return may_relay(call.rule) and call.card.arch == "sm_90a" and width <= 4
 
     def __init__(
         self, call: ChunkedCall[Any], convolution: ConvolutionCall, norm: OutputNorm | None, tensors: Tensors

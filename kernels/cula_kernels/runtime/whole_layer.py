@@ -17,7 +17,7 @@ from cula_kernels.runtime.launch import Tensors, new_output
 from cula_kernels.runtime.layer import convolution_form, norm_form
 from cula_kernels.runtime.norm import OutputNorm
 from cula_kernels.runtime.prepared import InOrder
-from cula_kernels.runtime.relay import SPAN, Relay
+from cula_kernels.runtime.relay import SPAN, RelayLaunches
 
 _QKV: Final = ("q", "k", "v")
 
@@ -45,8 +45,8 @@ class WholeLayer:
         self._follows = bool(before) and not self.is_rounded and len(call.slices) == 1
         """Whether the recurrence is one launch, which comes straight after the convolution's."""
         self._relay = None
-        if before and self._convolution and self._follows and Relay.is_possible(call, before.width):
-            self._relay = Relay(call, self._convolution, self._norm, tensors)
+        if before and self._convolution and self._follows and RelayLaunches.is_possible(call, before.width):
+            self._relay = RelayLaunches(call, self._convolution, self._norm, tensors)
 
     def fill(self, tensors: Tensors, numbers: Mapping[str, int], has_spares: bool = False) -> FilledLayer:
         """The last two are as in `Sweeps.fill`."""
