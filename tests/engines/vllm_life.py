@@ -117,8 +117,8 @@ def scratch_bytes(model):
     """The most scratch memory that a call took at start-up, and in a life whose steps are no larger."""
     from cula_kernels.runtime.chunked import Sweeps
 
-    sizes, launch = [], Sweeps.launch
-    with mock.patch.object(Sweeps, "launch", lambda *each: sizes.append(each[1][1]) or launch(*each)):
+    sizes, allocate = [], Sweeps.allocate
+    with mock.patch.object(Sweeps, "allocate", lambda *each: sizes.append(each[1][1]) or allocate(*each)):
         layer, _ = started(model)
         at_start = max(sizes)
         sizes.clear()
