@@ -183,7 +183,7 @@ class Problem(NamedTuple):
     reverse: Integer = 0
     """Whether the segments, and the chunks of each, are taken from the last back, as a gradient flows."""
     convolvers: Integer = 0
-    """If not 0, the stream's previous kernel is a convolution. Of what this call reads, it writes only q, k and v."""
+    """If not 0, the stream's previous kernel is a convolution. Of our inputs it writes only q, k, v and beta."""
     marks: Integer = 0
     """If not 0, the call is a `relay`. It is then the marks' address, and `convolvers` counts blocks."""
     saved_vectors: Integer = 0

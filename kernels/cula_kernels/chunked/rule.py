@@ -75,6 +75,10 @@ class ChunkRule(Retracer, Hashable, Protocol):
         """Whether it heeds `Problem.reverse`."""
 
     @property
+    def takes_excess(self) -> bool:
+        """Whether it reads a convolution's excess (see `layer.excess`) in the place of beta."""
+
+    @property
     def costs(self) -> Costs: ...
 
     def step(self, place: Place, stage: Stage, state: State) -> tuple[State, PerToken]:

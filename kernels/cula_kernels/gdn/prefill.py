@@ -76,7 +76,7 @@ class GdnChunkRule:
     gate: GateKind
     g_dtype: type[Numeric]
     beta_dtype: type[Numeric]
-    reverses = False
+    reverses = takes_excess = False
     mixes_channels = True
     exact = ExactSteps(decays_by_channel=False)
     costs = Costs(

@@ -95,7 +95,7 @@ class KdaChunkRule:
     gate: GateKind
     g_dtype: type[Numeric]
     beta_dtype: type[Numeric]
-    reverses = False
+    reverses = takes_excess = False
     mixes_channels = True
     exact = ExactSteps(decays_by_channel=True)
     costs = Costs(summary=0.85, link=0.8, pair=0.58, guests=2, microseconds=1.05)

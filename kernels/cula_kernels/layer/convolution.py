@@ -3,7 +3,7 @@
 A sequence's first run is the only one that reads its state, so it also stores the states that the sequence leaves.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from math import prod
 from typing import Any, NamedTuple
@@ -20,6 +20,7 @@ from cula_kernels.device.math import QUAD, Floats, mod, plus, widen
 from cula_kernels.device.overlap import can_overlap, take_over
 from cula_kernels.device.ptxas import launch_bounds
 from cula_kernels.layer.definition import Activation, ConvolutionForm, activated, filtered
+from cula_kernels.layer.excess import TERM_CHANNELS, own_excess, paired_channel, store_excess
 from cula_kernels.layer.runs import THREADS, TokenRun, Track, blocks_per_run, each_step
 
 Window = tuple[Floats, ...]
@@ -54,10 +55,23 @@ class ConvolutionVariant:
     activation: Activation | None
     bounds_dtype: Dtype = None
     final_dtype: Dtype = None
+    has_excess: bool = False
+    """Whether it also gives the `excess` of its first two parts, which are q and k."""
 
     @property
     def channels(self) -> int:
         return sum(map(prod, self.parts))
+
+    @property
+    def excess_shape(self) -> tuple[int, int]:
+        """After B and T."""
+        heads, size = self.parts[0]
+        return heads, size // TERM_CHANNELS
+
+    def fake_excess(self, axes: tuple[Any, Any]) -> cute.Tensor | None:
+        if not self.has_excess:
+            return None
+        return aligned(Float32, *axes, *self.excess_shape, packed=(self.excess_shape[1], 1), multiple=1)
 
     def fake_tokens(self, axes: tuple[Any, Any]) -> tuple[Any, ...]:
         return tuple(aligned(self.dtype, *axes, *shape) for shape in self.parts)
@@ -103,6 +117,8 @@ class Walk:
         own = QUAD * (mod(block, each) * threads + cute.arch.thread_idx()[0])
         self.form, self.initial, self.has_quad = variant.form, given.initial, own < variant.channels
         self.channel = cutlass.min(own, Int32(variant.channels - QUAD))
+        if variant.has_excess:
+            self.channel = paired_channel(self.channel, prod(variant.parts[0]))
         self.channels = [self.channel + i for i in range(QUAD)]
         self.weights = [
             tuple(given.weight[c, i].to(Float32) for i in range(self.form.width)) for c in self.channels
@@ -167,7 +183,7 @@ class ConvolutionKernel(JitFunction):
                 *(strided(dtype, batch) for dtype in slots[:2]),
                 *(strided(dtype, batch, columns) for dtype in slots[2:]),
             ),
-            (variant.fake_tokens(axes), residual, final, null_slot),
+            (variant.fake_tokens(axes), residual, final, null_slot, variant.fake_excess(axes)),
             Int32(0),
             Int32(0),
         )
@@ -182,7 +198,7 @@ class ConvolutionKernel(JitFunction):
         span: Int32,
         stream: CUstream,
     ) -> None:
-        """`given` is a `Filter` and `Slots`. `others` are the outputs, residual, final states and null slot."""
+        """`given` is a `Filter` and `Slots`. `others` are the outputs, residual, final states, null slot and excess."""
         self.convolve(inputs, given, others, span).launch(
             **self.variant.launch_shape(runs, self.resident), stream=stream
         )
@@ -193,7 +209,14 @@ class ConvolutionKernel(JitFunction):
         self._run(Walk(self.variant, inputs, Filter(*given[:4]), span), Slots(*given[4:]), *others)
 
     def _run(
-        self, walk: Walk, slots: Slots, outputs: Bundle, residual: Any, final: Any, null_slot: Int64 | None
+        self,
+        walk: Walk,
+        slots: Slots,
+        outputs: Bundle,
+        residual: Any,
+        final: Any,
+        null_slot: Int64 | None,
+        excess: Any,
     ) -> None:
         run, y, is_real = walk.run, walk.track(outputs), walk.run.is_sequence
         if slots.indices is not None:
@@ -218,7 +241,7 @@ class ConvolutionKernel(JitFunction):
 
         def convolve() -> None:
             added = None if residual is None else walk.track((residual,))
-            when(run.first < run.stop, partial(self._follow, walk, y, added))
+            when(run.first < run.stop, partial(self._follow, walk, y, added, excess))
             if final is not None:
                 # Lanes with no quad have read the last one's state.
                 cute.arch.sync_threads()
@@ -226,18 +249,22 @@ class ConvolutionKernel(JitFunction):
 
         branch(is_real, convolve, partial(walk.clear, y))
 
-    def _follow(self, walk: Walk, y: Track, added: Track | None) -> None:
+    def _follow(self, walk: Walk, y: Track, added: Track | None, excess: cute.Tensor | None) -> None:
         run, activation = walk.run, self.variant.activation
         stop = pick(walk.has_quad, run.stop, 0)
 
         def step(first: Int32, loaded: Any, window: Window) -> Window:
+            shares = []
             for i, (own, x, *residual) in enumerate(zip(y.step_from(first), *loaded, strict=True)):
                 window = (*window, widen(x, y.dtype))
                 sums = walk.sums(window)
                 quad = tuple(activated(activation, z) for z in sums) if activation else sums
                 quad = plus(quad, widen(residual[0], y.dtype)) if residual else quad
                 when(i < stop - first, partial(own.store, 0, quad))
+                shares += [] if excess is None else [own_excess(quad, y.dtype)]
                 window = window[1:]
+            if excess is not None:
+                store_excess(excess, run, walk.channel, first, shares)
             return window
 
         tracks = (walk.x, added) if added else (walk.x,)
@@ -252,3 +279,7 @@ EXAMPLE = ConvolutionVariant(
 
 def example() -> tuple[object, ...]:
     return ConvolutionKernel(EXAMPLE, Slots()).as_target()
+
+
+def excess_example() -> tuple[object, ...]:
+    return ConvolutionKernel(replace(EXAMPLE, has_excess=True), Slots()).as_target()

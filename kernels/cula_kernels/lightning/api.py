@@ -7,6 +7,7 @@ from typing import Any, Final, cast
 import torch
 
 from cula_kernels.chunked.problem import Shape
+from cula_kernels.layer.excess import TERM_CHANNELS
 from cula_kernels.lightning.decode import LightningTokenRule
 from cula_kernels.lightning.gate import layer_slope
 from cula_kernels.lightning.prefill import LightningChunkRule
@@ -23,7 +24,10 @@ from cula_kernels.runtime.sequences import SEQUENCES, SequenceCall
 from cula_kernels.runtime.speculative import VerifyCall, VerifyEntry
 from cula_kernels.runtime.verify_states import VERIFY_STATES, VerifyStatesCall
 
-_TENSORS: Final = {"g_gamma": Expected("HV", SINGLE, any_shape=True, role="rates")}
+_TENSORS: Final = {
+    "g_gamma": Expected("HV", SINGLE, any_shape=True, role="rates"),
+    "excess": Expected("..., H, terms", SINGLE, role="beta"),
+}
 _POOL_TENSORS: Final = _TENSORS | {"q": Expected("..., H, K", FLOATS)}
 
 
@@ -217,8 +221,13 @@ def _prepare_chunks(arguments: Arguments) -> ChunkedCall[LightningChunkRule]:
     slope = _take_layer(arguments)
     arguments.measure_sequences()
     v_first = arguments.orient_states()
+    arguments.sizes["terms"] = arguments.sizes["K"] // TERM_CHANNELS
     check_with_layer(arguments)
-    return ChunkedCall.of(arguments, LightningChunkRule(shape_of(arguments)), slope, {}, v_first)
+    return ChunkedCall.of(arguments, _chunk_rule(arguments), slope, {}, v_first)
+
+
+def _chunk_rule(arguments: Arguments) -> LightningChunkRule:
+    return LightningChunkRule(shape_of(arguments), bool(arguments.tensors.keys() & {"conv_weight", "beta"}))
 
 
 def _prepare_sequences(arguments: Arguments) -> SequenceCall:
@@ -228,8 +237,7 @@ def _prepare_sequences(arguments: Arguments) -> SequenceCall:
 def _prepare_prefill(arguments: Arguments) -> PrefillCall:
     arguments.take(_POOL_TENSORS)
     check_prefill(arguments)
-    rule = LightningChunkRule(shape_of(arguments))
-    return PrefillCall(arguments, ChunkedCall.of(arguments, rule, 0.0, {}, v_first=True))
+    return PrefillCall(arguments, ChunkedCall.of(arguments, _chunk_rule(arguments), 0.0, {}, v_first=True))
 
 
 def _prepare_decode(arguments: Arguments) -> DecodeCall:
@@ -266,7 +274,7 @@ class _Gradients:
     _ROLES: Final = (
         {"q": "do", "k": "v", "v": "k", "initial_state": "initial_state"},
         {"q": "v", "k": "do", "v": "q", "initial_state": "d_final"},
-        {"q": "k", "k": "q", "v": "do", "initial_state": "d_final"},
+        {"q": "k", "k": "q", "v": "do", "initial_state": "d_final", "beta": "beta"},
     )
 
     def __init__(self, call: ChunkedCall[LightningChunkRule]) -> None:
@@ -306,7 +314,13 @@ def _backflow(call: ChunkedCall[Any], tensors: Tensors) -> tuple[ChunkedCall[Any
 
 _DIFFERENTIATED: Final = ("q", "k", "v", "initial_state")
 _CHUNKS: Final = ChunkedEntry(
-    chunk_lightning_attn, _prepare_chunks, _Gradients, _backflow, _DIFFERENTIATED, constants=("g_gamma",)
+    chunk_lightning_attn,
+    _prepare_chunks,
+    _Gradients,
+    _backflow,
+    _DIFFERENTIATED,
+    constants=("g_gamma",),
+    takes_excess=True,
 )
 _SEQUENCES: Final = Entry(
     fused_recurrent_lightning_attn,

@@ -9,7 +9,7 @@ from torch.compiler import is_dynamo_compiling
 
 from cula_core.errors import ArgumentError
 from cula_kernels.chunked.kernel import PrefillKernel
-from cula_kernels.runtime.arguments import Arguments
+from cula_kernels.runtime.arguments import Arguments, Parameters
 from cula_kernels.runtime.autograd import DifferentiableEntry, kept_values
 from cula_kernels.runtime.backward import BackwardCall, Gradients
 from cula_kernels.runtime.chunked import ChunkedCall, ForwardCall
@@ -36,17 +36,17 @@ LAYER_KEYWORDS: Final = (
 )
 """The last of a chunked function. They go to other entries."""
 
-_SAVED: Final = {
-    "saved": inspect.Parameter(
-        "saved", inspect.Parameter.KEYWORD_ONLY, default=None, annotation=torch.Tensor | None
-    )
-}
+
+def _optional(name: str) -> Parameters:
+    kind = inspect.Parameter.KEYWORD_ONLY
+    return {name: inspect.Parameter(name, kind, default=None, annotation=torch.Tensor | None)}
 
 
 class ChunkedEntry(DifferentiableEntry[Returned]):
     """`differentiated` are the arguments that get gradients, and `constants` those that may not require one.
 
-    `saving` is the forward kernel for `disable_recompute`.
+    `saving` is the forward kernel for `disable_recompute`. A recurrence that `takes_excess` gets that of its
+    convolution as a last argument, `excess`.
     """
 
     def __init__(
@@ -58,18 +58,20 @@ class ChunkedEntry(DifferentiableEntry[Returned]):
         differentiated: tuple[str, ...],
         constants: tuple[str, ...] = (),
         saving: type[PrefillKernel] | None = None,
+        takes_excess: bool = False,
     ) -> None:
         parameters = parameters_of(function)
         own = {name: each for name, each in parameters.items() if name not in LAYER_KEYWORDS}
+        own |= _optional("excess") if takes_excess else {}
         interface = Interface((OUTPUT, FINAL_STATE), (), True, differentiated, constants)
         passes = interface, self._prepare_forward, self._prepare_backward, ("do", "d_final")
         super().__init__((function.__name__, own), *passes)
         saver = (
-            Saver(saving, DifferentiableEntry((f"{self.name}_saved", own | _SAVED), *passes))
+            Saver(saving, DifferentiableEntry((f"{self.name}_saved", {**own, **_optional("saved")}), *passes))
             if saving
             else None
         )
-        self._layer = LayerEntry(self, parameters, prepare, saver)
+        self._layer, self._takes_excess = LayerEntry(self, parameters, prepare, saver), takes_excess
         self._saves_place = self.names.index("disable_recompute") if saving else None
         self._prepare_chunks, self._gradients, self.backflow = prepare, gradients, backflow
         self._bounds_place, self._context_place = map(self.names.index, ("cu_seqlens", "cp_context"))
@@ -88,11 +90,15 @@ class ChunkedEntry(DifferentiableEntry[Returned]):
         if (convolves or saves) and self._is_plain(values):
             y, o, final = self._layer.call(*values, *layer)[:3]
             return (o if y is None else y), final  # type: ignore[return-value]
+        excess = None
         if convolves:
             qkv = (autocast(values) if torch.is_autocast_enabled("cuda") else values)[:3]
             bounds, context = values[self._bounds_place], values[self._context_place]
-            values = (*convolve_qkv(qkv, conv_weight, conv_bias, bounds, context), *values[3:])
-        returned = self._recur(values)
+            q, k, v, excess = convolve_qkv(
+                qkv, conv_weight, conv_bias, bounds, context, with_excess=self._takes_excess
+            )
+            values = q, k, v, *values[3:]
+        returned = self._recur((*values, excess) if self._takes_excess else values)
         if output_gate is not None or norm_weight is not None:
             returned = (
                 normalise_output(returned[0], output_gate, norm_weight, norm_eps, activation),
@@ -102,7 +108,7 @@ class ChunkedEntry(DifferentiableEntry[Returned]):
         return results
 
     def _may_save(self, values: Values, *others: Any) -> bool:
-        """Saver changes the output's last bits, which `batch_invariant` rules out, and needs V in one launch."""
+        """Saving changes the output's last bits, which `batch_invariant` rules out, and needs V in one launch."""
         has_backward = torch.is_grad_enabled() and any(map(requires_grad, (*values, *others)))
         is_narrow = isinstance(v := values[2], torch.Tensor) and v.ndim == 4 and v.shape[3] <= 128
         return has_backward and is_narrow and not values[self.names.index("batch_invariant")]

@@ -9,6 +9,7 @@ import torch
 
 from cula_kernels.device.math import QUAD
 from cula_kernels.layer.definition import Activation
+from cula_kernels.layer.excess import TERM_CHANNELS
 from cula_kernels.runtime.arguments import FLOATS, LIKE_Q, Arguments, Expected, Parameters
 from cula_kernels.runtime.autograd import DifferentiableEntry
 from cula_kernels.runtime.convolving import ConvolutionBackwardCall, ConvolutionCall, Convolving
@@ -61,13 +62,17 @@ def causal_conv1d(
     return returned
 
 
-def convolve_qkv(qkv: tuple[Any, ...], weight: Any, bias: Any, bounds: Any, context: Any) -> Any:
-    values = *qkv, weight, bias, None, False, bounds
-    return (
+def convolve_qkv(
+    qkv: tuple[Any, ...], weight: Any, bias: Any, bounds: Any, context: Any, *, with_excess: bool
+) -> Any:
+    """q, k and v, and their excess or None."""
+    values = *qkv, weight, bias, None, False, bounds, with_excess
+    q, k, v, _, excess = (
         QKV_CONVOLUTION.call(*values)
         if context is None
         else convolve_across_ranks(QKV_CONVOLUTION, values, context)
-    )[:3]
+    )
+    return q, k, v, excess if excess is None else excess.detach()
 
 
 def _of_qkv(
@@ -79,6 +84,7 @@ def _of_qkv(
     initial_state: torch.Tensor | None,
     output_final_state: bool,
     cu_seqlens: torch.Tensor | None,
+    output_excess: bool,
 ) -> None:
     """The parameters of that entry. Only a rank's share of a sequence has states."""
 
@@ -141,6 +147,11 @@ def _new_states(leader: str, weight: str, given: Given) -> torch.Tensor:
     return given[leader].new_empty(sequences, *given[weight].shape)
 
 
+def new_excess(given: Given) -> torch.Tensor:
+    q: torch.Tensor = given["q"]
+    return q.new_empty(*q.shape[:3], q.shape[3] // TERM_CHANNELS, dtype=torch.float32)
+
+
 def _entry(
     name: str, parameters: Parameters, parts: tuple[str, ...], take: Callable[[Arguments], Convolving]
 ) -> DifferentiableEntry[Any]:
@@ -148,16 +159,21 @@ def _entry(
     names = tuple(parameters)
     differentiated = names[: names.index("initial_state") + 1]
     states = Result(partial(_new_states, parts[0], names[len(parts)]), needs=("output_final_state",))
+    excess = {"d_excess": Result(new_excess, needs=("output_excess",))} if "output_excess" in names else {}
+    results = {f"d{part}": Result(partial(_new_like, part)) for part in parts} | {"d_final": states} | excess
     return DifferentiableEntry(
         (name, parameters),
-        Interface(
-            (*(Result(partial(_new_like, part)) for part in parts), states), differentiated=differentiated
+        Interface(tuple(results.values()), differentiated=differentiated),
+        lambda arguments: ConvolutionCall(
+            arguments,
+            take(arguments),
+            arguments.given["output_final_state"],
+            arguments.given.get("output_excess", False),
         ),
-        lambda arguments: ConvolutionCall(arguments, take(arguments), arguments.given["output_final_state"]),
         lambda arguments: ConvolutionBackwardCall(
             arguments, take(arguments), arguments.roles_of(differentiated)
         ),
-        seeds=(*(f"d{part}" for part in parts), "d_final"),
+        seeds=tuple(results),
     )
 
 

@@ -54,16 +54,22 @@ class Convolving:
 
 
 class ConvolutionCall:
-    """It returns the outputs, and then new final states or None. On a pool it leaves those in `conv_state`."""
+    """It returns the outputs, and then new final states or None. On a pool it leaves those in `conv_state`.
 
-    def __init__(self, arguments: Arguments, convolving: Convolving, has_final: bool = False) -> None:
+    One of q, k and v also returns their excess, or None.
+    """
+
+    def __init__(
+        self, arguments: Arguments, convolving: Convolving, has_final: bool = False, has_excess: bool = False
+    ) -> None:
         tensors, variant, self._convolving = arguments.tensors, convolving.variant, convolving
         self._is_pooled, self._has_final = "indices" in tensors and "conv_state" in tensors, has_final
+        self.excess_shape = variant.excess_shape if has_excess else None
         self._null_slot = arguments.integer("null_slot") if self._is_pooled else None
         slots = ("indices", "has_state", *checkpoint_roles(tensors)) if self._is_pooled else ("",) * 4
         final = variant.form.state_dtype if self._is_pooled else variant.dtype if has_final else None
         self._settings = (
-            replace(variant, final_dtype=final),
+            replace(variant, final_dtype=final, has_excess=has_excess),
             Slots(*(numeric_of(tensors.get(role)) for role in slots)),
             self._null_slot is not None,
             "residual" in tensors,
@@ -90,8 +96,12 @@ class ConvolutionCall:
         outputs, final = tuple(map(new_output, inputs)), None
         if self._has_final:
             final = inputs[0].new_empty(sequences, variant.channels, variant.form.history)
-        others = outputs, residual, given[3] if self._is_pooled else final, self._null_slot
-        return (*outputs, final), (inputs, given, others, runs, span)
+        excess = self.excess_shape and inputs[0].new_empty(
+            *inputs[0].shape[:2], *self.excess_shape, dtype=torch.float32
+        )
+        others = outputs, residual, given[3] if self._is_pooled else final, self._null_slot, excess
+        results = (*outputs, final) if len(inputs) == 1 else (*outputs, final, excess)
+        return results, (inputs, given, others, runs, span)
 
     def start(self, cut: tuple[int, int, int], arguments: tuple[Any, ...]) -> None:
         if cut[0]:

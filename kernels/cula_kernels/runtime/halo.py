@@ -37,7 +37,7 @@ def _joined(entry: DifferentiableEntry[Any], values: Values, given_context: Any)
             )
     for place, tensor in zip(prepared.places, tensors, strict=True):
         own[place] = tensor
-    return *_ConvolvedAcrossRanks.apply(entry, context, tuple(own), prepared.places, *tensors), None
+    return _ConvolvedAcrossRanks.apply(entry, context, tuple(own), prepared.places, *tensors)
 
 
 class _ConvolvedAcrossRanks(torch.autograd.Function):
@@ -59,12 +59,12 @@ class _ConvolvedAcrossRanks(torch.autograd.Function):
                 torch.nn.functional.pad(tail, (weight.shape[1] - tail.shape[1], 0)) if part.goes_on else None
             )
         ctx.context, ctx.halos = context, _passed_on(entry.name, context, weight, leaving, reverse=False)
-        return entry.run(_starting_from(ctx, values))[:-1]
+        return entry.run(_starting_from(ctx, values))
 
     @staticmethod
     def backward(ctx: Any, *seeds: Any) -> Values:
         entry, context, values = ctx.entry, ctx.context, kept_values(ctx)
-        found = ctx.variables.copy().run(entry.differentiate, _starting_from(ctx, values), *seeds, None)
+        found = ctx.variables.copy().run(entry.differentiate, _starting_from(ctx, values), *seeds)
         (inputs, weight), d_initial = _split(entry, values), found[entry.names.index("initial_state")]
         with torch.no_grad():
             leaving = [d_initial[part.sequences[0]] if part.continues else None for part in context.parts]
@@ -82,7 +82,7 @@ def _split(
     entry: DifferentiableEntry[Any], values: Sequence[Any]
 ) -> tuple[Sequence[torch.Tensor], torch.Tensor]:
     """The inputs and the weight."""
-    count = len(entry.interface.results) - 1
+    count = sum(not each.needs for each in entry.interface.results)
     return values[:count], values[count]
 
 

@@ -14,7 +14,7 @@ from cula_kernels.chunked.kernel import PrefillKernel
 from cula_kernels.runtime.arguments import Arguments, Parameters
 from cula_kernels.runtime.autograd import DifferentiableEntry, RecordedEntry
 from cula_kernels.runtime.chunked import ChunkedCall, saved_bytes
-from cula_kernels.runtime.convolution import QKV_CONVOLUTION
+from cula_kernels.runtime.convolution import QKV_CONVOLUTION, new_excess
 from cula_kernels.runtime.launch import Tensors, new_output
 from cula_kernels.runtime.norm import OUTPUT_NORM
 from cula_kernels.runtime.operators import FINAL_STATE, OUTPUT, Given, Result, Values
@@ -37,7 +37,7 @@ _RESULTS: Final = (
     FINAL_STATE,
     *(Result(partial(_new_like, name), needs=("conv_weight",)) for name in "qkv"),
 )
-"""The norm's output, the recurrence's two results, and the convolution's three. Then comes anything that is saved."""
+"""The norm's output, the recurrence's two results, and the convolution's three. Any excess or `saved` follows."""
 
 
 class Saver(NamedTuple):
@@ -49,7 +49,7 @@ class Saver(NamedTuple):
 
 
 class LayerEntry(RecordedEntry[Any]):
-    """Its `parameters` are those of the `recurrence`, and then the layer's six."""
+    """Its `parameters` are those of the `recurrence` but for any `excess`, and then the layer's six."""
 
     def __init__(
         self,
@@ -59,6 +59,8 @@ class LayerEntry(RecordedEntry[Any]):
         saving: Saver | None,
     ) -> None:
         results: tuple[Result, ...] = _RESULTS
+        if "excess" in recurrence.names:
+            results += (Result(new_excess, needs=("conv_weight",)),)
         if saving:
             results += (
                 Result(partial(_new_saved, saving.kernel.saved_chunks), needs=("disable_recompute",)),
@@ -73,19 +75,20 @@ class LayerEntry(RecordedEntry[Any]):
 
     def record(self, values: Values, places: Sequence[int], run: Run, tensors: Sequence[Any]) -> Any:
         with torch.no_grad():
-            y, o, final, q, k, v, *saved = run(tuple(tensors))
+            y, o, final, q, k, v, *kept = run(tuple(tensors))
         (weight, bias, *of_norm), own = values[-6:], values[:-6]
         if weight is not None:
             bounds = values[self.names.index("cu_seqlens")]
-            q, k, v, _ = QKV_CONVOLUTION.adopt((*own[:3], weight, bias, None, False, bounds), (q, k, v, None))
+            given = *own[:3], weight, bias, None, False, bounds, False
+            q, k, v, *_ = QKV_CONVOLUTION.adopt(given, (q, k, v, None, None))
             own = q, k, v, *own[3:]
         if self._saving and values[self.names.index("disable_recompute")]:
-            o, final = self._saving.entry.adopt((*own, *saved), (o, final))
+            o, final = self._saving.entry.adopt((*own, *kept), (o, final))
         else:
-            o, final = self._recurrence.adopt(own, (o, final))
+            o, final = self._recurrence.adopt(own if self._saving else (*own, *kept), (o, final))
         if of_norm[0] is not None or of_norm[1] is not None:
             y = OUTPUT_NORM.adopt((o, *of_norm), y)
-        return y, o, final, q, k, v, *saved
+        return y, o, final, q, k, v, *kept
 
 
 class _LayerCall:
@@ -94,7 +97,13 @@ class _LayerCall:
         self._roles, self._layer = tuple(arguments.tensors), WholeLayer(arguments, call, kernel)
         self._saved_chunks = kernel.saved_chunks
         convolved = "qkv" if "conv_weight" in arguments.tensors else ("",) * 3
-        self._results = "out", "final", *convolved, *["saved"] * bool(saving)
+        self._results = (
+            "out",
+            "final",
+            *convolved,
+            *["beta"] * call.rule.takes_excess,
+            *["saved"] * bool(saving),
+        )
         if self._saved_chunks:
             if len(call.slices) > 1:
                 arguments.refuse("disable_recompute needs a V of at most 128 here")

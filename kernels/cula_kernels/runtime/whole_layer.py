@@ -38,10 +38,16 @@ class WholeLayer:
         self.is_rounded = tensors["v"].dtype == torch.float32
         dtype = torch.bfloat16 if self.is_rounded else tensors["v"].dtype
         self._convolution = (
-            ConvolutionCall(arguments, Convolving(arguments, before, "silu")) if before else None
+            ConvolutionCall(
+                arguments, Convolving(arguments, before, "silu"), has_excess=call.rule.takes_excess
+            )
+            if before
+            else None
         )
         self._norm = OutputNorm(arguments, after.activation, dtype) if after else None
         self.sweeps = Sweeps(call, kernel, tensors, made=_QKV if before else ())
+        if self._convolution and (shape := self._convolution.excess_shape):
+            self.sweeps.integers.dense_tokens("beta", "beta", (0, 0, *shape), 4)
         self._follows = bool(before) and not self.is_rounded and len(call.slices) == 1
         """Whether the recurrence is one launch, which comes straight after the convolution's."""
         self._relay = None
@@ -58,10 +64,14 @@ class WholeLayer:
     def launch(
         self, filled: FilledLayer, given: InOrder, tensors: Tensors, *, in_place: bool
     ) -> torch.Tensor | None:
-        """Returns the norm's output. `tensors` gets what `Sweeps.launch` adds, and the convolved q, k and v."""
+        """Returns the norm's output. `tensors` gets what `Sweeps.launch` adds, and the convolution's results."""
         convolution, norm, convolved, normalised, y = self._convolution, self._norm, (), (), None
         if convolution:
-            (tensors["q"], tensors["k"], tensors["v"], _), convolved = convolution.allocate(filled.cut, given)
+            (tensors["q"], tensors["k"], tensors["v"], _, excess), convolved = convolution.allocate(
+                filled.cut, given
+            )
+            if excess is not None:
+                tensors["beta"] = excess
             if not self._follows:
                 convolution.start(filled.cut, convolved)
         integers = self.sweeps.allocate(filled.sweeps, tensors)
