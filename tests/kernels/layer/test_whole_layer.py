@@ -3,6 +3,7 @@
 # ruff: noqa: E402
 
 from itertools import accumulate
+from statistics import median
 
 import pytest
 
@@ -14,7 +15,16 @@ from tests.kernels import layer_cases
 from tests.kernels.chunked.test_pool import batch, prefill, state_after, tensor
 from tests.kernels.gradient_cases import LIMITS, errors, seeds_for, training_call
 from tests.kernels.layer_cases import convolved, differentiated, normed, with_layer
-from tests.kernels.prefill_cases import ERROR, TOKENS, bf16_autocast, families, reference, relative_rms, run
+from tests.kernels.prefill_cases import (
+    ERROR,
+    TOKENS,
+    bf16_autocast,
+    families,
+    make_call,
+    reference,
+    relative_rms,
+    run,
+)
 from tests.kernels.ranks import ranks
 
 pytestmark = pytest.mark.gpu
@@ -43,6 +53,21 @@ def test_results_and_gradients(family, lengths):
     found = differentiated(ours, call, seeds)
     assert beyond_limits(found, differentiated(layer_cases.layer, call, seeds, torch.float64)) == {}
     torch.testing.assert_close(differentiated(ours, call, seeds), found, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("family", families(names=("kda", "gdn")))
+def test_many_draws_of_heads_that_never_forget(family, card):
+    card.processors, outputs, states = 32, [], []
+    for seed in range(20):
+        torch.manual_seed(seed)
+        call = with_layer(make_call(family, 2048, shift=-10))
+        output, state = map(relative_rms, run(call), layer_cases.layer(**call))
+        outputs.append(output)
+        states.append(state)
+    print(f"output: median {median(outputs):.5f}, largest {max(outputs):.5f}; state {max(states):.5f}")
+    assert all(each.summarised for each in card.plans())
+    assert max(states) < ERROR
+    assert max(outputs) < ERROR
 
 
 @pytest.mark.simulated("sm_90a")
