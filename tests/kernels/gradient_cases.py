@@ -4,7 +4,7 @@ from functools import partial
 
 import torch
 
-from tests.kernels.prefill_cases import make_call, reference, relative_rms, run
+from tests.kernels.prefill_cases import comparable, make_call, reference, relative_rms, run
 
 LIMITS = dict.fromkeys(("q", "k", "v", "dt_bias", "initial_state"), 0.008) | dict.fromkeys(
     ("g", "beta", "A_log"), 0.02
@@ -42,7 +42,7 @@ def gradients(call, seeds, function=run):
 def errors(found, expected):
     """Relative, but for gradients that should be all zeros."""
     return {
-        name: relative_rms(found[name], x) if x.any() else float(found[name].abs().max())
+        name: relative_rms(found[name], x) if x.any() else comparable(found[name].abs().max())
         for name, x in expected.items()
     }
 

@@ -72,9 +72,15 @@ def bf16_autocast():
         torch.set_autocast_dtype("cuda", before)
 
 
+def comparable(error):
+    """Tests take the `max` of errors, which would pass over a NaN."""
+    assert not error.isnan(), "the error is NaN"
+    return float(error)
+
+
 def relative_rms(got, expected):
     error = (got.double() - expected).norm()
-    return float(error and error / expected.norm())
+    return comparable(error and error / expected.norm())
 
 
 def same(a, b):

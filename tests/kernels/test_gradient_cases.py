@@ -6,7 +6,7 @@ import pytest
 
 torch = pytest.importorskip("torch", exc_type=ImportError)
 
-from tests.kernels.gradient_cases import LIMITS, assert_gradients_match, training_call
+from tests.kernels.gradient_cases import LIMITS, assert_gradients_match, errors, training_call
 from tests.kernels.prefill_cases import reference
 
 
@@ -21,3 +21,10 @@ def test_an_error_of_3_percent_fails(name):
     assert_gradients_match(call, function=lambda call: reference(call))
     with pytest.raises(AssertionError):
         assert_gradients_match(call, function=faulty)
+
+
+@pytest.mark.parametrize("exact", [0.0, 1.0])
+def test_a_nan_after_a_right_value_fails(exact):
+    expected = {"q": torch.ones(2), "k": torch.full((2,), exact)}
+    with pytest.raises(AssertionError, match="the error is NaN"):
+        errors(expected | {"k": torch.tensor([exact, torch.nan])}, expected)

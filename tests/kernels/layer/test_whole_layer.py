@@ -56,6 +56,7 @@ def test_results_and_gradients(family, lengths):
 
 
 @pytest.mark.parametrize("family", families(names=("kda", "gdn")))
+@pytest.mark.simulated("sm_90a", family="kda")
 def test_many_draws_of_heads_that_never_forget(family, card):
     card.processors, outputs, states = 32, [], []
     for seed in range(20):
@@ -65,7 +66,7 @@ def test_many_draws_of_heads_that_never_forget(family, card):
         outputs.append(output)
         states.append(state)
     print(f"output: median {median(outputs):.5f}, largest {max(outputs):.5f}; state {max(states):.5f}")
-    assert all(each.summarised for each in card.plans())
+    assert min(each.summarised for each in card.plans()) > 0
     assert max(states) < ERROR
     assert max(outputs) < ERROR
 
