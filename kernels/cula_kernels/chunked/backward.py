@@ -53,7 +53,6 @@ class BackwardProblem(NamedTuple):
     """The output of the reverse sweep."""
     dg: Tokens = Tokens()
     dbeta: Tokens = Tokens()
-    """fp32."""
     factors: Tokens = Tokens()
     """Four fp32 a token, which the reverse sweep leaves for the second kernel."""
     d_final: States = States()

@@ -14,7 +14,7 @@ from cutlass import BFloat16, Boolean, Float32, Int32, Int64, Numeric, Uint32, c
 from cula_core import ops
 from cula_core.plugin import raw
 from cula_kernels.device.flow import either, pick, when
-from cula_kernels.device.math import Floats, Words, ceil_div, mod
+from cula_kernels.device.math import Floats, Words, ceil_div, mod, narrow
 from cula_kernels.device.ptxas import stepped
 from cula_kernels.device.tiles import Tile
 
@@ -310,6 +310,12 @@ class Cursor:
         """Nothing is written past the end."""
         address = self.at(token)
         when(token <= self.last, lambda: ops.st_global(address, values))
+
+    def store_number(self, token: Int32, value: Float32, dtype: type[Numeric]) -> None:
+        """The same for one number, which is rounded to `dtype`."""
+        address, is_wide = self.at(token), dtype is Float32
+        word = (value,) if is_wide else narrow((value, value), dtype)
+        when(token <= self.last, lambda: ops.st_global(address, word, element="b32" if is_wide else "b16"))
 
     def store_each(self, first: Int32, pieces: Iterable[tuple[int, int, Any]]) -> None:
         """`store`, with one address worked out for all. A piece is tokens past `first`, an offset, and values.

@@ -22,7 +22,7 @@ from cula_kernels.runtime.parallel import backflow_of
 from cula_kernels.runtime.prefill import PREFILL
 from cula_kernels.runtime.sequences import SEQUENCES, SequenceCall
 from cula_kernels.runtime.speculative import VerifyEntry
-from cula_kernels.runtime.terms import Summing
+from cula_kernels.runtime.terms import GateSumming
 from cula_kernels.runtime.verify_states import VERIFY_STATES
 
 
@@ -293,37 +293,27 @@ def _prepare_sequences(arguments: Arguments) -> SequenceCall:
 
 @dataclass(frozen=True)
 class _Gradients:
-    """`gdn.backward` has the mathematics. The gate's parameters get a term from each token."""
+    """`gdn.backward` has the mathematics. The gate's parameters get a term from each span."""
 
     call: ChunkedCall[GdnChunkRule]
 
     def fill(self, tensors: Tensors) -> Differentiate:
-        q, v = tensors["q"], tensors["v"]
-        per_key, per_head = (
-            Buffer(q.shape, q.dtype),
-            Buffer(v.shape[:3], torch.float32, is_zeroed="cu_seqlens" in tensors),
-        )
-        results = {
-            "dq": per_key,
-            "dk": per_key,
-            "dv": Buffer(v.shape, v.dtype),
-            "dg": per_head,
-            "dbeta": per_head,
+        q, v, is_packed = tensors["q"], tensors["v"], "cu_seqlens" in tensors
+        results = {f"d{role}": Buffer(tensors[role].shape, tensors[role].dtype) for role in "qkv"} | {
+            f"d{role}": Buffer(v.shape[:3], tensors[role].dtype, is_zeroed=is_packed)
+            for role in ("g", "beta")
         }
-        if self.call.rule.gate != "ready":
-            results["gate_sums"] = per_head
-        blocks = min(spans_of(Batch.of(tensors), SPAN_CHUNKS) * q.shape[2], max(self.call.card.processors, 1))
+        count = spans_of(Batch.of(tensors), SPAN_CHUNKS)
+        if summing := self.call.rule.gate != "ready" and GateSumming(self.call.card):
+            results["gate_sums"] = Buffer((count, 2, v.shape[2]), torch.float32, is_zeroed=is_packed)
+        blocks = min(count * q.shape[2], max(self.call.card.processors, 1))
         kernels, spans = (GdnSweepKernel, GdnGradientKernel), Spans(SPAN_CHUNKS, SPAN_CHUNKS, blocks)
         launches = BothWaysLaunches(self.call, kernels, tensors, results, spans)
-        summing, heads = "gate_sums" in results and Summing(self.call.card, torch.float32), v.shape[2]
 
         def differentiate(tensors: Tensors) -> Tensors:
             found = launches.launch(tensors)
             if summing:
-                found |= {
-                    "dt_bias": summing.of(found["g"], heads),
-                    "rates": summing.of(found.pop("gate_sums"), heads),
-                }
+                found |= summing.gradients(*found.pop("gate_sums").chunk(2, 1))
             return found
 
         return differentiate

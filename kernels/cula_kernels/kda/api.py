@@ -25,6 +25,7 @@ from cula_kernels.runtime.parallel import backflow_of
 from cula_kernels.runtime.prefill import PREFILL, PrefillCall, check_prefill
 from cula_kernels.runtime.sequences import SEQUENCES, SequenceCall
 from cula_kernels.runtime.speculative import VerifyCall, VerifyEntry
+from cula_kernels.runtime.terms import GateSumming
 from cula_kernels.runtime.verify_states import VERIFY_STATES, VerifyStatesCall
 
 DELTA_DIFFERENTIATED: Final = ("q", "k", "v", "g", "beta", "initial_state", "A_log", "dt_bias")
@@ -468,7 +469,7 @@ def _beta_ceiling(arguments: Arguments) -> int:
 
 @dataclass(frozen=True)
 class _Gradients:
-    """`kda.backward` has the mathematics. torch adds up the gate's sums, and the dq and dk of heads that share them."""
+    """`kda.backward` has the mathematics. torch adds up the dq and dk of heads that share them."""
 
     call: ChunkedCall[KdaChunkRule]
 
@@ -479,12 +480,11 @@ class _Gradients:
             "dk": Buffer(g.shape, q.dtype),
             "dv": Buffer(v.shape, v.dtype),
             "dg": Buffer(g.shape, g.dtype),
-            "dbeta": Buffer(v.shape[:3], torch.float32, is_zeroed="cu_seqlens" in tensors),
+            "dbeta": Buffer(v.shape[:3], tensors["beta"].dtype, is_zeroed="cu_seqlens" in tensors),
         }
-        if self.call.rule.gate != "ready":
-            results["gate_sums"] = Buffer(
-                (spans.blocks, g.shape[2], 2, g.shape[3]), torch.float32, is_zeroed=True
-            )
+        summing, (heads, keys) = self.call.rule.gate != "ready" and GateSumming(self.call.card), g.shape[2:]
+        if summing:
+            results["gate_sums"] = Buffer((heads, 2, spans.blocks, keys), torch.float32)
         sweep = ReverseKernel if "saved" in tensors else SweepKernel
         launches = BothWaysLaunches(self.call, (sweep, GradientKernel), tensors, results, spans)
         key_heads, is_grouped = q.shape[2], q.shape[2] != v.shape[2]
@@ -493,9 +493,9 @@ class _Gradients:
             found = launches.launch(tensors)
             if is_grouped:
                 found |= {role: found[role].unflatten(2, (key_heads, -1)).sum(3) for role in "qk"}
-            if "gate_sums" in found:
-                by_input, by_rate = found.pop("gate_sums").unbind(2)
-                found |= {"dt_bias": by_input.sum(0), "rates": by_rate.sum((0, 2))}
+            if summing:
+                by_input, by_rate = found.pop("gate_sums").unbind(1)
+                found |= summing.gradients(by_input.transpose(0, 1), by_rate.flatten(1).T[:, None])
             return found
 
         return differentiate

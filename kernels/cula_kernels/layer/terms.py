@@ -1,8 +1,8 @@
-"""Adds up the terms of a parameter's gradient, in a fixed order, and rounds each sum once."""
+"""Adds up the terms of parameters' gradients, in a fixed order, and rounds each sum once."""
 
-from functools import reduce
+from functools import partial, reduce
 from operator import add
-from typing import Final
+from typing import Any, Final
 
 import cutlass
 from cuda.bindings.driver import CUstream
@@ -22,30 +22,46 @@ STEP: Final = 16
 
 
 class TermsKernel(JitFunction):
-    """`terms` is fp32 `[R, P, C]`, and `sums` `[P, C]`. A block takes `width` neighbouring sums, a power of two."""
+    """It has a job for each of the `dtypes`: fp32 `terms` of `[R, P, C]`, `sums` of `[P, C]`, and a `width`.
 
-    def __init__(self, dtype: type[Numeric]) -> None:
-        self.dtype = dtype
+    A block takes that many neighbouring sums, a power of two.
+    """
+
+    def __init__(self, *dtypes: type[Numeric]) -> None:
+        self.dtypes = dtypes
 
     def fake_arguments(self) -> tuple[object, ...]:
-        shape = cute.sym_int(), cute.sym_int()
-        return strided(Float32, cute.sym_int(), *shape), strided(self.dtype, *shape), Int32(1)
+        def job(dtype: type[Numeric]) -> tuple[object, ...]:
+            shape = cute.sym_int(), cute.sym_int()
+            return strided(Float32, cute.sym_int(), *shape), strided(dtype, *shape), Int32(1)
+
+        return (tuple(map(job, self.dtypes)),)
 
     @cute.jit
-    def __call__(self, terms: cute.Tensor, sums: cute.Tensor, width: Int32, stream: CUstream) -> None:
-        grid = ceil_div(sums.shape[1], width), sums.shape[0], 1
-        self.add_up((terms, sums, width)).launch(
-            grid=grid, block=(THREADS, 1, 1), stream=stream, use_pdl=can_overlap()
+    def __call__(self, jobs: Bundle, stream: CUstream) -> None:
+        self.add_up(jobs).launch(
+            grid=(reduce(add, map(_count_blocks, jobs)), 1, 1),
+            block=(THREADS, 1, 1),
+            stream=stream,
+            use_pdl=can_overlap(),
         )
 
     @cute.kernel
-    def add_up(self, arguments: Bundle) -> None:
+    def add_up(self, jobs: Bundle) -> None:
         take_over()
-        self._run(*arguments)
+        self._share(jobs)
 
-    def _run(self, terms: cute.Tensor, sums: cute.Tensor, width: Int32) -> None:
-        thread, (block, part, _) = cute.arch.thread_idx()[0], cute.arch.block_idx()
-        column, count, shares = block * width + mod(thread, width), terms.shape[0], THREADS // width
+    def _share(self, jobs: Bundle) -> None:
+        block, totals = cute.arch.block_idx()[0], cute.arch.alloc_smem(Float32, THREADS)
+        for job in jobs:
+            blocks = _count_blocks(job)
+            when((block >= 0) & (block < blocks), partial(self._run, block, totals, *job))
+            block -= blocks
+
+    def _run(self, block: Int32, totals: Any, terms: cute.Tensor, sums: cute.Tensor, width: Int32) -> None:
+        thread, part = cute.arch.thread_idx()[0], mod(block, sums.shape[0])
+        column = block // sums.shape[0] * width + mod(thread, width)
+        count, shares = terms.shape[0], THREADS // width
         own = terms[None, part, cutlass.min(column, sums.shape[1] - 1)]
 
         def step(turn: Int32, total: Float32) -> Float32:
@@ -55,8 +71,6 @@ class TermsKernel(JitFunction):
             return total + reduce(
                 add, (pick(row < count, x, 0.0) for row, x in zip(rows, loaded, strict=True))
             )
-
-        totals = cute.arch.alloc_smem(Float32, THREADS)
 
         def halve(level: Int32, total: Float32) -> Float32:
             half = THREADS // 2 >> level
@@ -68,10 +82,15 @@ class TermsKernel(JitFunction):
         total = fold(0, ops.popc(shares - 1), 1, halve, total)
 
         def store() -> None:
-            sums[part, column] = total.to(self.dtype)
+            sums[part, column] = total.to(sums.element_type)
 
         when((thread < width) & (column < sums.shape[1]), store)
 
 
+def _count_blocks(job: Bundle) -> Int32:
+    _, sums, width = job
+    return ceil_div(sums.shape[1], width) * sums.shape[0]
+
+
 def example() -> tuple[object, ...]:
-    return TermsKernel(BFloat16).as_target()
+    return TermsKernel(BFloat16, Float32).as_target()

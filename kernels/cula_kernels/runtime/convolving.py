@@ -124,11 +124,9 @@ class ConvolutionBackwardCall:
         self._convolving, self._wanted = convolving, wanted
         variant = replace(convolving.variant, final_dtype=numeric_of(tensors.get("d_final")))
         self._launch = convolving.card.launcher(ConvolutionGradientKernel, variant)
-        self._sums = {
-            role: Summing(convolving.card, tensors[role].dtype)
-            for role in ("conv_weight", "conv_bias")
-            if role in tensors
-        }
+        self._sums = Summing(
+            convolving.card, *(tensors[role].dtype for role in _FILTER[:2] if role in tensors)
+        )
         rows = *parts, *(f"d{role}" for role in parts)
         self._pick = picker(
             tensors, (*_FILTER, "d_final", "residual", *rows), aligning(arguments, rows, QUAD)
@@ -156,9 +154,10 @@ class ConvolutionBackwardCall:
             weight.new_empty(weight.shape),
             None if bias is None else bias.new_empty(bias.shape),
         )
-        self._sums["conv_weight"].into(d_weight.T, terms[:, : form.width])
-        if d_bias is not None:
-            self._sums["conv_bias"].into(d_bias[None], terms[:, form.width :])
+        if d_bias is None:
+            self._sums.into([(d_weight.T, terms)])
+        else:
+            self._sums.into(zip((d_weight.T, d_bias[None]), terms.split(form.width, 1), strict=True))
         found = dict(zip(self._convolving.parts, results, strict=True)) | {
             "conv_weight": d_weight,
             "conv_bias": d_bias,

@@ -146,10 +146,8 @@ class _BackwardCall:
 
     def __init__(self, arguments: Arguments, norm: Norming) -> None:
         self._norm, roles = norm, ("dy", norm.leader, *_OTHERS)
-        self._sums = [
-            Summing(norm.card, arguments.tensors[role].dtype) if role in arguments.tensors else None
-            for role in _OTHERS[1:]
-        ]
+        dtypes = [arguments.tensors[role].dtype for role in _OTHERS[1:] if role in arguments.tensors]
+        self._sums = Summing(norm.card, *dtypes) if dtypes else None
         self._count = 4 if "bias" in arguments.given else 3
         self._launch = norm.card.launcher(NormGradientKernel, norm.variant)
         self._pick = picker(arguments.tensors, roles, aligning(arguments, roles))
@@ -164,10 +162,13 @@ class _BackwardCall:
         terms = [None if each is None else x.new_empty(shape, dtype=torch.float32) for each in parameters]
         if slices:
             self._launch(x, gate, *results, dy, *parameters, *terms, self._norm.eps, slices)
-        sums = (
-            summing and summing.of(each, len(like))
-            for summing, each, like in zip(self._sums, terms, parameters, strict=True)
-        )
+        sums = [None if each is None else each.new_empty(each.shape) for each in parameters]
+        if self._sums:
+            self._sums.into(
+                (total[None], each.view(-1, 1, len(total)))
+                for total, each in zip(sums, terms, strict=True)
+                if total is not None and each is not None
+            )
         return (*results, *sums)[: self._count]
 
 

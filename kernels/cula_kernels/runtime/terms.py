@@ -1,27 +1,43 @@
-"""The launch that adds up the terms of a parameter's gradient."""
+"""The launch that adds up the terms of parameters' gradients."""
+
+from collections.abc import Iterable
 
 import torch
 
 from cula_kernels.layer.terms import STEP, THREADS, TermsKernel
 from cula_kernels.runtime.arguments import NUMERIC
-from cula_kernels.runtime.launch import Card
+from cula_kernels.runtime.launch import Card, Tensors
 
 
 class Summing:
-    """For sums in one dtype."""
+    """For one parameter in each of the `dtypes`. They share a launch, since each takes the card a few microseconds."""
 
-    def __init__(self, card: Card, dtype: torch.dtype) -> None:
-        self._launch, self._dtype = card.launcher(TermsKernel, NUMERIC[dtype]), dtype
+    def __init__(self, card: Card, *dtypes: torch.dtype) -> None:
+        self._launch = card.launcher(TermsKernel, *map(NUMERIC.get, dtypes))
 
-    def into(self, sums: torch.Tensor, terms: torch.Tensor) -> None:
-        """`terms` is `[R, P, C]` and `sums` is `[P, C]`. A block is as wide as leaves each thread one step."""
-        if count := terms.shape[0]:
-            self._launch(terms, sums, max(THREADS >> ((count - 1) // STEP).bit_length(), 2))
+    def into(self, pairs: Iterable[tuple[torch.Tensor, torch.Tensor]]) -> None:
+        """Each pair is sums of `[P, C]` and their terms of `[R, P, C]`. If one has no terms, none has."""
+        jobs = tuple([(terms, sums, _width(terms.shape[0])) for sums, terms in pairs])
+        if jobs[0][0].shape[0]:
+            self._launch(jobs)
         else:
-            sums.zero_()
+            for _, sums, _ in jobs:
+                sums.zero_()
 
-    def of(self, terms: torch.Tensor, size: int) -> torch.Tensor:
-        """The `size` sums of contiguous terms."""
-        sums = terms.new_empty(1, size, dtype=self._dtype)
-        self.into(sums, terms.view(-1, 1, size))
-        return sums[0]
+
+class GateSumming(Summing):
+    """For the gate of a delta rule."""
+
+    def __init__(self, card: Card) -> None:
+        super().__init__(card, torch.float32, torch.float32)
+
+    def gradients(self, *terms: torch.Tensor) -> Tensors:
+        """From the terms of `dt_bias` and those of `A_log`."""
+        sums = [each.new_empty(each.shape[1:]) for each in terms]
+        self.into(zip(sums, terms, strict=True))
+        return dict(zip(("dt_bias", "rates"), sums, strict=True))
+
+
+def _width(count: int) -> int:
+    """A block is as wide as leaves each thread one step."""
+    return max(THREADS >> ((count - 1) // STEP).bit_length(), 2)

@@ -102,9 +102,9 @@ def test_a_whole_layer_is_one_graph_in_both_passes(family, kernels):
         return prefill_cases.run(call)
 
     expected, launched = layouts(layer_cases.differentiated(run, call, seeds)), kernels.copy()
-    assert (launched[0], *launched[2:5], *launched[-3:]) == (
+    assert (launched[0], *launched[2:5], *launched[-2:]) == (
         "ConvolutionKernel", "NormKernel", "NormGradientKernel", "TermsKernel",
-        "ConvolutionGradientKernel", "TermsKernel", "TermsKernel",
+        "ConvolutionGradientKernel", "TermsKernel",
     )  # fmt: skip
     compiled = torch.compile(run, fullgraph=True, dynamic=True, backend="aot_eager")
     assert layouts(layer_cases.differentiated(compiled, call, seeds)) == expected

@@ -122,7 +122,7 @@ class SpanBlock:
             states = self._load_states(ahead)
             pairs = self._each_square(partial(self._through_pairs, inputs), totals.pairs)
             cute.arch.sync_threads()
-            when(self.warp == SCRIBE, lambda: self.scribe.store_numbers(inputs, own))
+            when(self.warp == SCRIBE, lambda: self.scribe.store_numbers(inputs, own, item // self.key_heads))
             return (dq, dk, pairs), states
 
         nothing = (zeros(),) * SPAN_CHUNKS

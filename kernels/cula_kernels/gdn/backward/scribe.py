@@ -5,13 +5,13 @@ from functools import reduce
 from operator import add
 from typing import Any, Final
 
-from cutlass import Float32, Int32
+from cutlass import Float32, Int32, Int64
 
 from cula_core import ops
 from cula_kernels.chunked.backward import BackwardProblem
 from cula_kernels.chunked.problem import Work
-from cula_kernels.device.flow import pick
-from cula_kernels.device.math import LOG2_E, Floats, magnitude, plus, running_sum
+from cula_kernels.device.flow import pick, when
+from cula_kernels.device.math import LOG2_E, Floats, magnitude, plus, running_sum, sum_over_warp
 from cula_kernels.device.ptxas import fresh_lane
 from cula_kernels.gdn.backward.memory import SPAN_CHUNKS, SpanBuffers, SpanInputs
 from cula_kernels.gdn.gate import STEEPEST_LOG, head_gate
@@ -48,8 +48,8 @@ class Scribe:
                 self.buffers.fields.ends[token], (self.scale * m * decay, -n * decay, n * to_end, beta)
             )
 
-    def store_numbers(self, inputs: SpanInputs, work: Work) -> None:
-        """(5) and (6), and the gate's derivatives."""
+    def store_numbers(self, inputs: SpanInputs, work: Work, span: Int32) -> None:
+        """(5) and (6), and the gate's derivatives. `span` is the number of `work`."""
         backward, shared, tokens = self.backward, self.buffers.fields, (2 * self.lane, 2 * self.lane + 1)
         gate, chunk = head_gate(self.rule.gate, work, self.lower_bound), self.lane // 8
         g = [
@@ -69,7 +69,7 @@ class Scribe:
             slope = pick(ceiling != 0, beta - beta * beta * ops.rcp(ceiling, ftz=True), 1)
             (product,) = ops.ld_shared(shared.diagonal[token], dtype=Float32)
             dbeta = pick(magnitude(beta) >= _LEAST_DIVISOR, product * ops.rcp(beta, ftz=True), whole)
-            work.cursor(backward.dbeta, 0).store(token, (dbeta * slope,))
+            work.cursor(backward.dbeta, 0).store_number(token, dbeta * slope, self.rule.beta_dtype)
             reads.append(read)
             writes.append(beta * strict - some(sums.rows[0], lambda early: early <= chunk))
             logs.append(log)
@@ -77,12 +77,20 @@ class Scribe:
         passing = ops.ex2(ops.shfl(logs[1], 31), ftz=True) * self.buffers.sum_strips(shared.passing[0])
         _, mirrored = self._running([ops.shfl(x, 31, mode="bfly") for x in reads[::-1]])
         after, (before, _) = [ops.shfl(x, 31, mode="bfly") for x in mirrored[::-1]], self._running(writes)
+        terms = []
         for token, raw, dg in zip(tokens, g, plus(before, tuple(after)), strict=True):
             (own,) = gate.log_decay((raw,), unit=LOG2_E)
             by_input, by_rate = gate.gradients((raw,), (pick(own <= STEEPEST_LOG, Float32(0), passing + dg),))
-            work.cursor(backward.dg, 0).store(token, by_input)
-            if gate.kind != "ready":
-                work.cursor(backward.dg._replace(address=backward.gate_sums), 0).store(token, by_rate)
+            work.cursor(backward.dg, 0).store_number(token, by_input[0], self.rule.g_dtype)
+            terms.append(tuple(pick(token < work.count, each, 0) for each in (*by_input, *by_rate)))
+        if gate.kind != "ready":
+            self._store_gate_sums(plus(*terms), work, span)
+
+    def _store_gate_sums(self, terms: Floats, work: Work, span: Int32) -> None:
+        """`gate_sums` is `[spans, 2, HV]`: the terms of `dt_bias`, and then those of `A_log`."""
+        total = pick((lane := self.lane) == 0, *map(sum_over_warp, terms))
+        index = Int64(2 * span + lane) * work.problem.heads + work.head
+        when(lane < 2, lambda: ops.st_global(self.backward.gate_sums + 4 * index, total))
 
     def _running(self, values: list[Float32]) -> tuple[Floats, Floats]:
         """For the scribe's two tokens: the sums over the tokens before each, and those that include it."""

@@ -61,7 +61,18 @@ def run_spans(memory: SpanMemory, backward: BackwardProblem, scale: Float32, low
         is_used = (index >= 0) & (work.count > 0)
         when(is_used, lambda: _Span(memory, backward, work, scale, lower_bound).run(index))
 
+    if memory.rule.gate != "ready":
+        ops.st_global(_gate_sum(memory, backward, cute.arch.thread_idx()[0]), Float32(0))
     repeat(block // Int32(problem.heads), Int32(backward.spans), Int32(backward.span_blocks), one)
+
+
+def _gate_sum(memory: SpanMemory, backward: BackwardProblem, thread: Int32) -> Int64:
+    """The address of a thread's own entry of `gate_sums`, which is `[HV, 2, span_blocks, K]`."""
+    block, heads = cute.arch.block_idx()[0], Int32(backward.problem.heads)
+    row = (2 * mod(block, heads) + (thread >> 1 & 1)) * Int32(backward.span_blocks) + block // heads
+    channel = (thread >> 5) * 16 + (thread >> 2 & 7) + 8 * (thread & 1)
+    address: Int64 = backward.gate_sums + 4 * (Int64(row) * memory.rule.shape.key_size + channel)
+    return address
 
 
 class _Span:
@@ -258,16 +269,15 @@ class _Outputs:
             ceiling, (_, unapplied, _, beta) = Float32(self.work.problem.beta_ceiling), inputs.factors(token)
             dbeta = product * pick(unapplied == 1, ops.rcp(beta * beta, ftz=True), 1)
             dbeta *= pick(ceiling != 0, beta - beta * beta * ops.rcp(ceiling, ftz=True), 1)
-            cursor = self.work.dense(self.backward.dbeta, 4, 0)
-            when(is_holder & ~of_do, lambda: cursor.store(chunk * CHUNK + token, (dbeta,)))
+            dtype = self.memory.rule.beta_dtype
+            cursor = self.work.dense(self.backward.dbeta, dtype.width // 8, 0)
+            when(is_holder & ~of_do, lambda: cursor.store_number(chunk * CHUNK + token, dbeta, dtype))
 
         when(self.warp < 4, products)
 
     def add_gate_sums(self, sums: Square) -> None:
         """`sums` are the lane's share of the gradients of `dt_bias`, and then of `A_log`, for its two channels."""
-        size, which = self.memory.rule.shape.key_size, mod(self.lane, 4)
-        address = self.backward.gate_sums + Int64(cute.arch.block_idx()[0]) * (8 * size)
-        address += 4 * (which // 2 * size + self.channel + 8 * mod(which, 2))
+        address = _gate_sum(self.memory, self.backward, 32 * self.warp + self.lane)
         ops.st_global(
             address, ops.ld_global(address, dtype=Float32)[0] + sum_over_lanes(list(sums), self.lane)
         )
