@@ -84,6 +84,10 @@ class Costs(NamedTuple):
     keys_for_192: int = 0
     """The largest K at which one launch on Hopper has the registers for a V of 192, in both passes."""
 
+    def cut(self, share: float) -> float:
+        """The least for each chunk of whole rows that are cut, if their heads are that `share` of the blocks."""
+        return share * (1 + self.summary * (1 - share))
+
 
 class Segment(NamedTuple):
     sequence: Int32

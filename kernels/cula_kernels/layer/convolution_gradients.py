@@ -69,8 +69,10 @@ class ConvolutionGradientKernel(JitFunction):
 
     @cute.kernel
     def differentiate(self, inputs: Bundle, given: Bundle, others: Bundle, span: Int32) -> None:
+        """The last tokens go first. The kernels on either side go forwards, so each finds more in L2."""
         take_over()
-        self._run(Walk(self.variant, inputs, Filter(*given), span), *others)
+        block = cute.arch.grid_dim()[0] - 1 - cute.arch.block_idx()[0]
+        self._run(Walk(self.variant, inputs, Filter(*given), span, block), *others)
 
     def _run(
         self, walk: Walk, seeds: Bundle, results: Bundle, d_final: Any, d_initial: Any, terms: cute.Tensor

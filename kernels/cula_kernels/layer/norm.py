@@ -4,7 +4,7 @@
     dn = dy a weight                    dx = (dn - n mean(dn n)) / rms
     dweight = sum dy a n                dbias = sum dy a
 
-Each group of lanes leaves its own terms of the last two sums, which `terms` adds up in a fixed order.
+The blocks leave their own terms of the last two sums, which `terms` adds up in a fixed order.
 """
 
 from collections.abc import Callable
@@ -15,7 +15,7 @@ from cuda.bindings.driver import CUstream
 from cutlass import BFloat16, Float32, Int32, cute
 
 from cula_kernels.device.fakes import aligned
-from cula_kernels.device.flow import fold, repeat
+from cula_kernels.device.flow import fold, pick, repeat
 from cula_kernels.device.jit import Bundle, JitFunction
 from cula_kernels.device.math import Floats, plus, times, widen
 from cula_kernels.device.overlap import take_over
@@ -89,12 +89,12 @@ class NormGradientKernel(JitFunction):
         self.variant = variant
 
     def fake_arguments(self) -> tuple[object, ...]:
-        variant, slices, heads = self.variant, cute.sym_int(), cute.sym_int()
+        variant, count, heads = self.variant, cute.sym_int(), cute.sym_int()
         dtypes = variant.weight_dtype, variant.bias_dtype
         return (
             *variant.fake_rows(*[variant.dtype, variant.gate_dtype] * 2, variant.dtype),
             *variant.fake_parameters(),
-            *(aligned(dtype and Float32, slices, heads, variant.size) for dtype in dtypes),
+            *(aligned(dtype and Float32, count, heads, variant.size) for dtype in dtypes),
             Float32(0),
             Int32(0),
         )
@@ -115,7 +115,7 @@ class NormGradientKernel(JitFunction):
         slices: Int32,
         stream: CUstream,
     ) -> None:
-        """The terms are `[slices, H, D]`."""
+        """`RowGroup.store_terms` has the shape of the terms."""
         self.differentiate(
             (x, gate, dy), (weight, bias), (dx, d_gate), (weight_terms, bias_terms), eps, slices
         ).launch(**self.variant.launch_shape(x, slices), stream=stream)
@@ -133,12 +133,17 @@ class NormGradientKernel(JitFunction):
         variant, (dx, d_gate) = self.variant, results
         weights, biases = map(group.parameter, parameters)
 
-        def take(turn: Int32, sums: Any) -> Any:
-            tokens = group.tokens(turn)
-            loaded = [[group.load(tensor, *each) for tensor in rows] for each in tokens]
+        def load(turn: Int32) -> Any:
+            loaded = tuple(tuple(group.load(tensor, *each) for tensor in rows) for each in group.tokens(turn))
             issue_loads()
-            for (place, wanted), (x, gate, dy) in zip(tokens, loaded, strict=True):
-                (row, gates, factor), seeds = group.normalised(x, gate, eps), widen(dy, variant.dtype)
+            return loaded
+
+        def take(turn: Int32, carried: Any) -> Any:
+            """The next round's loads are in flight meanwhile."""
+            following, (loaded, sums) = load(turn + 1), carried
+            for (place, wanted), (x, gate, dy) in zip(group.tokens(turn), loaded, strict=True):
+                row, gates, factor = group.normalised(x, gate, pick(wanted, eps, 1))
+                seeds = widen(dy, variant.dtype)
                 if gates:
                     slopes = tuple(activation_slope(variant.activation, g) for g in gates)
                     group.store(
@@ -154,13 +159,14 @@ class NormGradientKernel(JitFunction):
                     tuple((a - b * mean) * factor for a, b in zip(by_row, row, strict=True)),
                     wanted,
                 )
-            return sums
+            return following, sums
 
         zeros = (Float32(0),) * (PIECE * variant.pieces)
-        totals = fold(0, group.rounds, 1, take, tuple(() if each is None else zeros for each in terms))
-        for tensor, total in zip(terms, totals, strict=True):
+        start = load(Int32(0)), tuple(() if each is None else zeros for each in terms)
+        _, totals = fold(0, group.rounds, 1, take, start)
+        for parameter, tensor, total in zip(parameters, terms, totals, strict=True):
             if tensor is not None:
-                group.store(tensor, (group.slice, group.head), total, group.is_real)
+                group.store_terms(parameter, tensor, total)
 
 
 EXAMPLE = NormVariant(4, 128, BFloat16, "sigmoid", BFloat16, BFloat16)

@@ -13,8 +13,8 @@ from cutlass import Boolean, Float32, Int32, Numeric, cute
 
 from cula_core import ops
 from cula_kernels.device.fakes import Dtype, aligned
-from cula_kernels.device.flow import either, pick, when
-from cula_kernels.device.math import WARP, Floats, Words, ceil_div, mod, times, widen
+from cula_kernels.device.flow import branch, either, fold, pick, when
+from cula_kernels.device.math import QUAD, WARP, Floats, Words, ceil_div, mod, plus, times, widen
 from cula_kernels.device.overlap import can_overlap
 from cula_kernels.device.ptxas import launch_bounds
 from cula_kernels.layer.definition import Activation, inverse_rms
@@ -47,6 +47,11 @@ class NormVariant:
         return even if pieces <= 3 * even else min(1 << (pieces - 1).bit_length(), WARP)
 
     @property
+    def groups(self) -> int:
+        """Of a block."""
+        return _THREADS // self.lanes
+
+    @property
     def pieces(self) -> int:
         """Of one lane."""
         return -(-self.size // (PIECE * self.lanes))
@@ -59,7 +64,9 @@ class NormVariant:
     @property
     def resident(self) -> int:
         """The threads for which a multiprocessor has registers."""
-        return 256 if self.pieces > 1 else 512 if self.is_backward or self.dtype is Float32 else 1024
+        if self.pieces > 1 or (self.is_backward and self.bias_dtype):
+            return 256
+        return 384 if self.is_backward else 512 if self.dtype is Float32 else 1024
 
     def fake_rows(self, *dtypes: Dtype) -> tuple[Any, ...]:
         axes = [cute.sym_int() for _ in range(self.rank - 1)]
@@ -75,7 +82,7 @@ class NormVariant:
         )
 
     def launch_shape(self, x: cute.Tensor, slices: Int32) -> dict[str, object]:
-        blocks = ceil_div(slices * _heads(x), _THREADS // self.lanes)
+        blocks = ceil_div(slices * _heads(x), self.groups)
         return {
             "grid": (blocks, 1, 1),
             "block": (_THREADS, 1, 1),
@@ -95,7 +102,7 @@ class RowGroup:
         thread, lanes = cute.arch.thread_idx()[0], variant.lanes
         self.variant, self._slices, self._length = variant, slices, x.shape[min(variant.rank, 3) - 2]
         self._tokens = self._length * (x.shape[0] if variant.rank > 2 else 1)
-        group = cute.arch.block_idx()[0] * (_THREADS // lanes) + thread // lanes
+        group = cute.arch.block_idx()[0] * variant.groups + thread // lanes
         self.slice, self.head = group // _heads(x), mod(group, _heads(x))
         self.is_real = self.slice < slices
         self.rounds = ceil_div(self._tokens, slices * variant.step)
@@ -137,6 +144,32 @@ class RowGroup:
         first = pick(tensor.shape[0] > self.variant.size, self.head * self.variant.size, 0)
         vector = cute.make_tensor(tensor.iterator + first, cute.make_layout((self.variant.size,)))
         return widen(self.load(vector, ()), tensor.element_type)
+
+    def store_terms(self, parameter: cute.Tensor, terms: cute.Tensor, sums: Floats) -> None:
+        """`terms` is `[slices, H, D]` if each head has its own `parameter`. Or else it is `[blocks, 1, D]`.
+
+        A block then adds up its groups' `sums`, since the time of `layer.terms` follows the number of rows.
+        """
+        thread, lanes = cute.arch.thread_idx()[0], self.variant.lanes
+        shared = cute.arch.alloc_smem(Float32, _THREADS * len(sums), alignment=16)
+        places = [(i, shared + (i * _THREADS + QUAD * thread)) for i in range(0, len(sums), QUAD)]
+
+        def add_group(first: Int32, total: Floats) -> Floats:
+            quads = (ops.ld_shared(each + QUAD * first, num=QUAD, dtype=Float32) for _, each in places)
+            return plus(total, tuple(x for quad in quads for x in quad))
+
+        def store_total() -> None:
+            total = fold(lanes, _THREADS, lanes, add_group, sums)
+            self.store(terms, (cute.arch.block_idx()[0], 0), total, Boolean(True))
+
+        def add_up() -> None:
+            for i, each in places:
+                ops.st_shared(each, sums[i : i + QUAD])
+            cute.arch.sync_threads()
+            when(thread < lanes, store_total)
+
+        own = partial(self.store, terms, (self.slice, self.head), sums, self.is_real)
+        branch(parameter.shape[0] > self.variant.size, own, add_up)
 
     def dot(self, a: Floats, b: Floats) -> Float32:
         """Over a whole row, with the same bits in every lane of the group."""

@@ -144,6 +144,7 @@ class ChunkedCall(Generic[R]):
             and not self.batch_invariant
             and length > plan.UNCUT_CHUNKS * CHUNK
             and rows * heads < blocks
+            and not (sequences == rows and self._prefers_pairs(rows * heads / blocks))
         ):
             waves = 1 if 8 * heads <= blocks else 2  # few heads fill one wave well
             summaries = min(waves * blocks, rows * heads * (length // (4 * CHUNK)))
@@ -152,6 +153,11 @@ class ChunkedCall(Generic[R]):
         fields = {"sequences": sequences, "length": length, "blocks": blocks, "summaries": summaries}
         fields["workspace"] = plan.plan_bytes(sequences)
         return fields, Workspace(self.rule, 0, blocks, summaries, has_spares).initial(chains)
+
+    def _prefers_pairs(self, share: float) -> bool:
+        """Whether the plan is sure to, for whole rows whose heads are that share of the blocks."""
+        costs, has_pairs = self.rule.costs, self.card.arch == "sm_90a" and self.rule.shape.suits_pairs
+        return has_pairs and 0 < costs.pair * max(2 * share, 1) <= costs.cut(share)
 
 
 def shape_of(arguments: Arguments) -> Shape:

@@ -158,7 +158,11 @@ class _BackwardCall:
     def _run(self, slices: int, tensors: InOrder) -> tuple[torch.Tensor | None, ...]:
         dy, x, gate, *parameters = self._pick((*tensors, None))
         results = new_output(x), None if gate is None else new_output(gate)
-        shape = slices, x.shape[2] if x.ndim == 4 else 1, x.shape[-1]
+        heads, size, weight = x.shape[2] if x.ndim == 4 else 1, x.shape[-1], parameters[0]
+        is_shared = weight is None or len(weight) == size
+        shape = (
+            (-(-slices * heads // self._norm.variant.groups), 1, size) if is_shared else (slices, heads, size)
+        )
         terms = [None if each is None else x.new_empty(shape, dtype=torch.float32) for each in parameters]
         if slices:
             self._launch(x, gate, *results, dy, *parameters, *terms, self._norm.eps, slices)

@@ -41,8 +41,8 @@ def spare_processors(call: ChunkedCall[Any], batch: Batch, token_bytes: int) -> 
     spare = min(processors - 2 * pairs, MOST_BLOCKS) & -2
     if not (0 < sequences == rows <= WARP and spare > 0 and 2 * pairs <= MOST_BLOCKS):
         return 0
-    alone, share = length / CHUNK * costs.microseconds, pairs / processors
-    paired, cut = alone * costs.pair, alone * share * (1 + costs.summary * (1 - share)) + _CUT_COST
+    alone = length / CHUNK * costs.microseconds
+    paired, cut = alone * costs.pair, alone * costs.cut(pairs / processors) + _CUT_COST
     in_turn = (paired if call.batch_invariant else min(paired, cut)) + moved / _CARD_SPEED
     abreast = max(paired * _CROWDING, moved / (spare * _PROCESSOR_SPEED)) + _RELAY_COST
     return spare if abreast < 0.95 * in_turn else 0

@@ -159,6 +159,20 @@ def test_a_pair_of_blocks_gives_the_bits_of_one(family, v_first, card):
         assert [each.is_paired for each in card.plans()] == [True] * 4
 
 
+@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.simulated("sm_90a", family="gdn")
+def test_long_rows_that_are_sure_to_go_in_pairs_need_no_plan(family, card):
+    """A second sequence, though empty, makes the planner decide. It comes to the same."""
+    if torch.cuda.get_device_capability() != (9, 0):
+        pytest.skip("only Hopper pairs its blocks")
+    card.processors = 4
+    call = lasting(family, lengths=[1200, 0], heads=2)
+    o, states = run(call)
+    alone = call | {"cu_seqlens": call["cu_seqlens"][:2], "initial_state": call["initial_state"][:1]}
+    assert same(run(alone), (o, states[:1]))
+    assert [(each.is_paired, each.is_direct) for each in card.plans()] == [(True, False), (False, True)]
+
+
 @form("lightning")
 @pytest.mark.simulated("sm_90a")
 def test_more_sequences_than_the_planner_has_threads(card):

@@ -58,6 +58,11 @@ def test_a_bias_and_a_sigmoid_in_other_dtypes(size, dtype):
     check(make_call(11, size, dtype=dtype, activation="sigmoid", eps=0.1) | {"weight": None, "bias": bias})
 
 
+def test_an_eps_of_zero():
+    """The rows that fill a block up are zeros, whose norm would be NaN."""
+    check(make_call(3, 128, eps=0.0))
+
+
 def test_a_group_that_takes_many_rounds(monkeypatch, unprepared):
     monkeypatch.setattr(Norming, "slices", lambda *_: 2)
     check(make_call(2, 23, 3, 128))
