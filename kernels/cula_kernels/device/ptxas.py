@@ -93,6 +93,15 @@ def fresh_lane() -> Int32:
     return Int32(Uint32(inline_ptx("mov.u32 $0, %laneid;", outputs=Int32)) & 31)
 
 
+def fresh_block() -> Int32:
+    """The block's index, read anew.
+
+    Symptom: an address that is needed before a loop and after it is kept throughout, and the kernel spills.
+    Builds: 4.7.1 and 4.9.1.
+    """
+    return Int32(inline_ptx("mov.u32 $0, %ctaid.x;", outputs=Int32))
+
+
 def stepped(address: Int64, index: Int32, stride: Uint32) -> Int64:
     """`address + index * stride`, in one instruction.
 

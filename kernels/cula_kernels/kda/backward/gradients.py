@@ -29,7 +29,7 @@ from cula_kernels.device.math import (
     times,
     widen,
 )
-from cula_kernels.device.ptxas import finished, forget_loads
+from cula_kernels.device.ptxas import finished, forget_loads, fresh_block, fresh_lane
 from cula_kernels.device.tiles import (
     Square,
     by_column,
@@ -68,7 +68,7 @@ def run_spans(memory: SpanMemory, backward: BackwardProblem, scale: Float32, low
 
 def _gate_sum(memory: SpanMemory, backward: BackwardProblem, thread: Int32) -> Int64:
     """The address of a thread's own entry of `gate_sums`, which is `[HV, 2, span_blocks, K]`."""
-    block, heads = cute.arch.block_idx()[0], Int32(backward.problem.heads)
+    block, heads = fresh_block(), Int32(backward.problem.heads)
     row = (2 * mod(block, heads) + (thread >> 1 & 1)) * Int32(backward.span_blocks) + block // heads
     channel = (thread >> 5) * 16 + (thread >> 2 & 7) + 8 * (thread & 1)
     address: Int64 = backward.gate_sums + 4 * (Int64(row) * memory.rule.shape.key_size + channel)
@@ -277,7 +277,7 @@ class _Outputs:
 
     def add_gate_sums(self, sums: Square) -> None:
         """`sums` are the lane's share of the gradients of `dt_bias`, and then of `A_log`, for its two channels."""
-        address = _gate_sum(self.memory, self.backward, 32 * self.warp + self.lane)
+        address = _gate_sum(self.memory, self.backward, 32 * self.warp + fresh_lane())
         ops.st_global(
             address, ops.ld_global(address, dtype=Float32)[0] + sum_over_lanes(list(sums), self.lane)
         )
