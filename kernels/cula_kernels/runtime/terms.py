@@ -32,7 +32,7 @@ class GateSumming(Summing):
         super().__init__(card, torch.float32, torch.float32)
 
     def gradients(self, *terms: torch.Tensor) -> Tensors:
-        """From the terms of `dt_bias` and those of `A_log`."""
+        """From the terms of `dt_bias` and those of the rates."""
         sums = [each.new_empty(each.shape[1:]) for each in terms]
         self.into(zip(sums, terms, strict=True))
         return dict(zip(("dt_bias", "rates"), sums, strict=True))
