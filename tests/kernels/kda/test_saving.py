@@ -8,6 +8,7 @@ torch = pytest.importorskip("torch", exc_type=ImportError)
 
 from cula_kernels.chunked.kernel import PrefillKernel
 from cula_kernels.kda.backward.kernel import GradientKernel, ReverseKernel, SavingKernel, SweepKernel
+from cula_kernels.layer.terms import TermsKernel
 from tests.kernels import layer_cases
 from tests.kernels.chunked.test_plan import lasting
 from tests.kernels.gradient_cases import assert_gradients_match, gradients, seeds_for
@@ -47,7 +48,7 @@ def test_results_and_gradients(bounds, initial, launches):
         call["cu_seqlens"] = torch.tensor(bounds, device="cuda")
     call["initial_state"] = call["initial_state"] if initial else None
     found = assert_both_passes_match(call)
-    assert kernels(launches) == [SavingKernel, ReverseKernel, GradientKernel]
+    assert kernels(launches) == [SavingKernel, TermsKernel, ReverseKernel, GradientKernel]
     assert not bounds or not any(found[name][:, [0, 2, 141, 149]].any() for name in (0, "q", "k", "v", "g"))
 
 
@@ -80,7 +81,7 @@ def test_nothing_is_saved_where_no_backward_pass_follows_or_the_bits_must_stay(l
     assert set(kernels(launches)) == {PrefillKernel}
     call |= {"batch_invariant": True}
     assert same(gradients(call | SAVE, seeds := seeds_for(call)).values(), gradients(call, seeds).values())
-    assert set(kernels(launches)) == {PrefillKernel, SweepKernel, GradientKernel}
+    assert set(kernels(launches)) == {PrefillKernel, SweepKernel, GradientKernel, TermsKernel}
 
 
 def test_a_wide_state_is_recomputed(launches):

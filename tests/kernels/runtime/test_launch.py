@@ -54,7 +54,7 @@ def test_a_backward_pass_on_meta_tensors_asks_for_its_kernels(monkeypatch):
     )
     with cula_kernels.precompile("sm_90a"):
         gradients(call := prefill_cases.make_call("kda", device="meta"), seeds_for(call))
-    assert stored == [("sm_90a", name) for name in ("PrefillKernel", "SweepKernel", "GradientKernel")]
+    assert stored == [("sm_90a", f"{name}Kernel") for name in ("Prefill", "Terms", "Sweep", "Gradient")]
 
 
 @pytest.mark.gpu
