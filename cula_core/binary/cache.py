@@ -4,6 +4,7 @@ Memory goes by the fingerprint and the key. An entry on disk is named after thos
 what its trace depended on, which the process that loads it must have alike.
 """
 
+import ctypes
 import os
 import platform
 import sys
@@ -39,6 +40,7 @@ Compiled = Callable[..., Any]
 Key = tuple[Hashable, ...]
 
 DEFAULT_SIZE = 4 << 30
+_CLOSE_ON_EXEC = 1
 
 
 @dataclass(slots=True)
@@ -234,11 +236,19 @@ def _load(entry: Entry) -> tuple[Compiled, Dependencies] | None:
         return None
     code, dependencies = found
     # CuTeDSL loads from a path. This one holds the very bytes that were checked, and needs no disk.
-    with os.fdopen(os.memfd_create("kernel"), "wb", buffering=0) as file:
+    with os.fdopen(_file_in_memory(), "wb", buffering=0) as file:
         file.write(code)
         module = cute.runtime.load_module(f"/proc/self/fd/{file.fileno()}", enable_tvm_ffi=True)
     log.inform(f"loaded {entry.path}")
     return module.kernel, dependencies
+
+
+def _file_in_memory() -> int:
+    """conda-forge's Python has no `os.memfd_create`."""
+    descriptor: int = ctypes.CDLL(None, use_errno=True).memfd_create(b"kernel", _CLOSE_ON_EXEC)
+    if descriptor < 0:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    return descriptor
 
 
 def _write(entry: Entry, function: Compiled, dependencies: Dependencies) -> str | None:

@@ -17,10 +17,13 @@ from pathlib import Path
 from types import CodeType
 from typing import IO
 
+_SINCE_BOOT = 7
+"""Linux's `CLOCK_BOOTTIME`, which some of conda-forge's Pythons lack."""
+
 
 def _start_of_process() -> float:
     ticks = int(Path("/proc/self/stat").read_text().rpartition(")")[2].split()[19])
-    age = time.clock_gettime(time.CLOCK_BOOTTIME) - ticks / os.sysconf("SC_CLK_TCK")
+    age = time.clock_gettime(_SINCE_BOOT) - ticks / os.sysconf("SC_CLK_TCK")
     return time.time() - age
 
 

@@ -79,8 +79,8 @@ def compiles(power, *key, arch="sm_90a"):
     return bool(decisions)
 
 
-def in_a_new_process(library, **variables):
-    result = python(LOOK_UP, PYTHONPATH=f"{library}:{os.environ.get('PYTHONPATH', '')}", **variables)
+def in_a_new_process(library, first="", **variables):
+    result = python(first + LOOK_UP, PYTHONPATH=f"{library}:{os.environ.get('PYTHONPATH', '')}", **variables)
     assert result.returncode == 0, result.stderr
     return result.stdout.strip()
 
@@ -185,6 +185,11 @@ def test_processes_at_once_compile_once_and_the_key_follows_the_source_and_not_i
     assert in_a_new_process(copy) == "loaded"
     (copy / "powers.py").write_text(LIBRARY.replace("2.0 *", "30.0 *"))
     assert in_a_new_process(copy) == "compiled"
+
+
+def test_a_python_that_was_built_for_an_old_c_library_loads_an_entry(library):
+    lacking = "import os, time; vars(os).pop('memfd_create', 0), vars(time).pop('CLOCK_BOOTTIME', 0)"
+    assert [in_a_new_process(library, lacking) for _ in range(2)] == ["compiled", "loaded"]
 
 
 def test_precompile_fills_the_disk(power):
