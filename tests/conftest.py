@@ -18,8 +18,6 @@ def pytest_addoption(parser):
 def pytest_configure(config):
     if (path := config.getoption("--summary")) and not hasattr(config, "workerinput"):
         config.pluginmanager.register(Summary(path, config.getoption("--cula-simulate")))
-    config.addinivalue_line("markers", "hardware: a `gpu` test that means nothing on the simulator")
-    config.addinivalue_line("markers", "simulated(*archs, **cases): CI runs it; see tests/selection.py")
 
 
 def pytest_runtest_setup(item):

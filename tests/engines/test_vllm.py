@@ -91,7 +91,7 @@ def test_weights_that_are_loaded_after_start_up_count(vllm):
 @pytest.mark.parametrize(
     ("arch", "settings", "reason"),
     [
-        ("sm_90a", {"sizes": {"linear_key_head_dim": 32}}, "q has head size 32, which has no kernel"),
+        ("sm_90a", {"sizes": {"linear_key_head_dim": 256}}, "q has head size 256, which has no kernel"),
         ("sm_90a", {"use_replayssm": True, "replayssm_buffer_len": 4}, "raise --replayssm-buffer-len"),
         ("sm_90a", {"use_replayssm": True, "drafts": 3}, "vLLM itself advance each layer's rings"),
         ("sm_100a", {}, "the card is sm_100a"),
