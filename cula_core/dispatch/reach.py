@@ -129,8 +129,8 @@ def _globals(module: str, names: Iterable[str]) -> list[Binding]:
 
 
 def _is_own(name: str) -> bool:
-    """Python's globals, such as `__file__`, say only where a module is installed."""
-    return name == "__getattr__" or not name.startswith("__")
+    """Python's globals, such as `__file__`, say only where a module is installed. pytest's begin with `@`."""
+    return name == "__getattr__" or not name.startswith(("__", "@"))
 
 
 def _imports(function: FunctionType) -> Iterator[str]:

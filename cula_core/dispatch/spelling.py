@@ -23,6 +23,7 @@ from cula_core.dispatch import sources
 # The code of these is not followed. The fingerprint has ours and CuTeDSL's, and the others emit none.
 _GIVEN = frozenset(
     {
+        "_pytest",  # a test module's asserts call into it
         "cula_core",
         "cula_backends",
         "cutlass",

@@ -192,6 +192,14 @@ def test_a_python_that_was_built_for_an_old_c_library_loads_an_entry(library):
     assert [in_a_new_process(library, lacking) for _ in range(2)] == ["compiled", "loaded"]
 
 
+def test_a_kernel_with_an_assert_that_pytest_has_rewritten_is_kept(library):
+    source = LIBRARY.replace("def power(dtype, size=7):", "def power(dtype, size=7):\n    assert size > 0")
+    test = "def test_it():\n    power.precompile(Float32, arch='sm_90a')\n"
+    (file := library / "test_powers.py").write_text(f"{source}\n{test}")
+    result = python(f"import pytest; raise SystemExit(pytest.main([{str(file)!r}]))")
+    assert result.returncode == 0, result.stdout
+
+
 def test_precompile_fills_the_disk(power):
     power.precompile(Float32, arch="SM90a")
     assert not compiles(power)

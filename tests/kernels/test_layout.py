@@ -60,6 +60,12 @@ def test_device_code_imports_no_torch():
     assert done.returncode == 0, done.stderr
 
 
+def test_pytest_rewrites_no_assert_of_device_code():
+    """It would in an ordinary install, because we have a plugin. The cache would then see other code."""
+    files = {name for name, _ in nodes(ast.Assert) if not name.startswith("runtime/")}
+    assert [name for name in files if "PYTEST_DONT_REWRITE" not in ast.get_docstring(TREES[name])] == []
+
+
 def test_shared_code_knows_no_recurrence_by_name():
     named = re.compile(r"kda|lightning|g_gamma|a_log|lower_bound", re.IGNORECASE)
     assert [name for name, text in SOURCES.items() if name.startswith(SHARED) and named.search(text)] == []

@@ -1,4 +1,7 @@
-"""Rings for two blocks that take one state between them, each half of its rows."""
+"""Rings for two blocks that take one state between them, each half of its rows.
+
+PYTEST_DONT_REWRITE: with other asserts, its kernels would not be those in the disk cache.
+"""
 
 from dataclasses import dataclass
 from functools import partial

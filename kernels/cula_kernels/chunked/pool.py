@@ -1,4 +1,7 @@
-"""Where a sequence's states lie: at its own index, or in the slots of a pool that an engine names."""
+"""Where a sequence's states lie: at its own index, or in the slots of a pool that an engine names.
+
+PYTEST_DONT_REWRITE: with other asserts, its kernels would not be those in the disk cache.
+"""
 
 from collections.abc import Callable
 from dataclasses import replace

@@ -2,6 +2,8 @@
 
 The state's rows never mix, so a square's rows may stand for any rows of it. They are chosen so that a lane
 holds neighbouring ones: it then moves its share of a token's v and o in one access, with no transpose.
+
+PYTEST_DONT_REWRITE: with other asserts, its kernels would not be those in the disk cache.
 """
 
 from collections.abc import Callable, Iterator, Sequence

@@ -1,6 +1,8 @@
 """A block's pass through its share of the work: some warps prepare chunks in turn, and four advance the state.
 
 Both kinds go through the block's stints in the same order, and the ring never drains between two of them.
+
+PYTEST_DONT_REWRITE: with other asserts, its kernels would not be those in the disk cache.
 """
 
 from collections.abc import Callable

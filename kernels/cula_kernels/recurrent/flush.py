@@ -1,4 +1,7 @@
-"""The flush kernel: fold each slot's journal into its state, so that the pool alone holds it."""
+"""The flush kernel: fold each slot's journal into its state, so that the pool alone holds it.
+
+PYTEST_DONT_REWRITE: with other asserts, its kernels would not be those in the disk cache.
+"""
 
 from typing import Any, NamedTuple
 

@@ -1,4 +1,7 @@
-"""What one compiled token-by-token kernel is specialised on, and the arguments that it accepts."""
+"""What one compiled token-by-token kernel is specialised on, and the arguments that it accepts.
+
+PYTEST_DONT_REWRITE: with other asserts, its kernels would not be those in the disk cache.
+"""
 
 from dataclasses import dataclass
 from itertools import accumulate

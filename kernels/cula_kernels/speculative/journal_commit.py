@@ -1,6 +1,8 @@
 """The commit of drafts that verify left in a journal: a move of the cursor. Only a tree's entries move as well.
 
 Checkpoints take a second launch, which reads the states.
+
+PYTEST_DONT_REWRITE: with other asserts, its kernels would not be those in the disk cache.
 """
 
 from typing import Any, Final, NamedTuple

@@ -47,6 +47,25 @@ def test_precompile_fills_the_cache_from_meta_tensors(directory, monkeypatch):
         pool_cases.decode(**call)
 
 
+def test_a_test_run_finds_the_kernels_that_a_plain_process_compiled(directory):
+    """In an ordinary install, pytest rewrites the modules of all our packages."""
+    look_up = """
+import cula_core
+from cula_kernels.chunked.kernel import PrefillKernel
+from cula_kernels.gdn.prefill import EXAMPLE
+from cula_kernels.runtime.launch import compiled
+def test_it():
+    with cula_core.record() as decisions:
+        compiled(PrefillKernel, EXAMPLE, arch="sm_90a")
+    print("compiled" if decisions else "loaded")
+"""
+    assert in_a_new_process(f"{look_up}test_it()") == "compiled"
+    (file := directory.parent / "test_it.py").write_text(
+        f"import pytest; pytest.register_assert_rewrite('cula_kernels'){look_up}"
+    )
+    assert "loaded" in in_a_new_process(f"import pytest; pytest.main(['-qs', {str(file)!r}])")
+
+
 def test_a_backward_pass_on_meta_tensors_asks_for_its_kernels(monkeypatch):
     stored = []
     monkeypatch.setattr(
