@@ -6,7 +6,7 @@ import torch
 
 from cula_kernels.layer.terms import STEP, THREADS, TermsKernel
 from cula_kernels.runtime.arguments import NUMERIC
-from cula_kernels.runtime.launch import Card, Tensors
+from cula_kernels.runtime.launch import Card
 
 
 class Summing:
@@ -23,19 +23,6 @@ class Summing:
         else:
             for _, sums, _ in jobs:
                 sums.zero_()
-
-
-class GateSumming(Summing):
-    """For the gate of a delta rule."""
-
-    def __init__(self, card: Card) -> None:
-        super().__init__(card, torch.float32, torch.float32)
-
-    def gradients(self, *terms: torch.Tensor) -> Tensors:
-        """From the terms of `dt_bias` and those of the rates."""
-        sums = [each.new_empty(each.shape[1:]) for each in terms]
-        self.into(zip(sums, terms, strict=True))
-        return dict(zip(("dt_bias", "rates"), sums, strict=True))
 
 
 def _width(count: int) -> int:
