@@ -153,16 +153,20 @@ class _BackwardCall:
         self._pick = picker(arguments.tensors, roles, aligning(arguments, roles))
 
     def fill(self, tensors: Tensors) -> Run:
-        return partial(self._run, self._norm.wave(tensors["dy"], self._norm.card.processors))
+        """`RowGroup.store_terms` has the shape of the terms."""
+        norm, dy, weight = self._norm, tensors["dy"], tensors.get("norm_weight")
+        slices, heads, size = (
+            norm.wave(dy, norm.card.processors),
+            dy.shape[2] if dy.ndim == 4 else 1,
+            dy.shape[-1],
+        )
+        if weight is not None and len(weight) > size:
+            return partial(self._run, slices, (slices, heads, size))
+        return partial(self._run, slices, (-(-slices * heads // norm.variant.groups), 1, size))
 
-    def _run(self, slices: int, tensors: InOrder) -> tuple[torch.Tensor | None, ...]:
+    def _run(self, slices: int, shape: tuple[int, ...], tensors: InOrder) -> tuple[torch.Tensor | None, ...]:
         dy, x, gate, *parameters = self._pick((*tensors, None))
         results = new_output(x), None if gate is None else new_output(gate)
-        heads, size, weight = x.shape[2] if x.ndim == 4 else 1, x.shape[-1], parameters[0]
-        is_shared = weight is None or len(weight) == size
-        shape = (
-            (-(-slices * heads // self._norm.variant.groups), 1, size) if is_shared else (slices, heads, size)
-        )
         terms = [None if each is None else x.new_empty(shape, dtype=torch.float32) for each in parameters]
         if slices:
             self._launch(x, gate, *results, dy, *parameters, *terms, self._norm.eps, slices)
