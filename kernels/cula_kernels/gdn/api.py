@@ -10,7 +10,7 @@ from cula_kernels.gdn.backward.kernel import GdnGradientKernel, GdnSweepKernel
 from cula_kernels.gdn.backward.memory import SPAN_CHUNKS
 from cula_kernels.gdn.decode import GdnTokenRule
 from cula_kernels.gdn.prefill import GdnChunkRule
-from cula_kernels.kda.delta_api import DELTA_DIFFERENTIATED, KDA, DeltaRule, GateSumming
+from cula_kernels.kda.delta_api import DELTA_DIFFERENTIATED, KDA, DeltaRule
 from cula_kernels.runtime.arguments import Arguments, Expected
 from cula_kernels.runtime.backward import BothWaysLaunches, Buffer, Differentiate, Spans, spans_of
 from cula_kernels.runtime.chunked import Batch, ChunkedCall
@@ -22,6 +22,7 @@ from cula_kernels.runtime.parallel import backflow_of
 from cula_kernels.runtime.prefill import PREFILL
 from cula_kernels.runtime.sequences import SEQUENCES, SequenceCall
 from cula_kernels.runtime.speculative import VerifyEntry
+from cula_kernels.runtime.terms import GateSumming
 from cula_kernels.runtime.verify_states import VERIFY_STATES
 
 

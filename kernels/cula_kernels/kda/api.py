@@ -8,7 +8,7 @@ import torch
 from cula_kernels.chunked.problem import CHUNK
 from cula_kernels.kda.backward.kernel import GradientKernel, ReverseKernel, SavingKernel, SweepKernel
 from cula_kernels.kda.backward.memory import STATE_CHUNKS
-from cula_kernels.kda.delta_api import DELTA_DIFFERENTIATED, KDA, GateSumming
+from cula_kernels.kda.delta_api import DELTA_DIFFERENTIATED, KDA
 from cula_kernels.kda.prefill import KdaChunkRule
 from cula_kernels.runtime.backward import BothWaysLaunches, Buffer, Differentiate, Spans, spans_of
 from cula_kernels.runtime.chunked import Batch, ChunkedCall
@@ -20,6 +20,7 @@ from cula_kernels.runtime.parallel import backflow_of
 from cula_kernels.runtime.prefill import PREFILL
 from cula_kernels.runtime.sequences import SEQUENCES
 from cula_kernels.runtime.speculative import VerifyEntry
+from cula_kernels.runtime.terms import GateSumming
 from cula_kernels.runtime.verify_states import VERIFY_STATES
 
 _SPAN_CHUNKS: Final = (64, 32, 16, 8, 4)

@@ -4,8 +4,6 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, Final
 
-import torch
-
 from cula_kernels.chunked.rule import ChunkRule
 from cula_kernels.kda.decode import KdaTokenRule
 from cula_kernels.kda.gate import gate_kind
@@ -13,12 +11,10 @@ from cula_kernels.kda.prefill import KdaChunkRule
 from cula_kernels.runtime.arguments import NUMERIC, Arguments, Expected
 from cula_kernels.runtime.chunked import ChunkedCall, shape_of
 from cula_kernels.runtime.decode import DecodeCall
-from cula_kernels.runtime.launch import Tensors
 from cula_kernels.runtime.layer import check_with_layer
 from cula_kernels.runtime.prefill import PrefillCall, check_prefill
 from cula_kernels.runtime.sequences import SequenceCall
 from cula_kernels.runtime.speculative import VerifyCall
-from cula_kernels.runtime.terms import Summing
 from cula_kernels.runtime.verify_states import VerifyStatesCall
 
 DELTA_DIFFERENTIATED: Final = ("q", "k", "v", "g", "beta", "initial_state", "A_log", "dt_bias")
@@ -93,21 +89,6 @@ def _beta_ceiling(arguments: Arguments) -> int:
     if is_doubled and not has_sigmoid:
         arguments.refuse("allow_neg_eigval doubles the sigmoid of beta; set use_beta_sigmoid_in_kernel too")
     return (2 if is_doubled else 1) if has_sigmoid else 0
-
-
-class GateSumming(Summing):
-    """Adds up the gradients of the gate's parameters."""
-
-    @classmethod
-    def of(cls, call: ChunkedCall[Any]) -> "GateSumming | None":
-        """None for a gate that is ready, and so has no parameters."""
-        return None if call.rule.gate == "ready" else cls(call.card, torch.float32, torch.float32)
-
-    def gradients(self, *terms: torch.Tensor) -> Tensors:
-        """From the terms of `dt_bias` and those of `A_log`."""
-        sums = [each.new_empty(each.shape[1:]) for each in terms]
-        self.into(zip(sums, terms, strict=True))
-        return dict(zip(("dt_bias", "rates"), sums, strict=True))
 
 
 KDA: Final = DeltaRule(

@@ -1,12 +1,14 @@
 """The launch that adds up the terms of parameters' gradients."""
 
 from collections.abc import Iterable
+from typing import Any
 
 import torch
 
 from cula_kernels.layer.terms import STEP, THREADS, TermsKernel
 from cula_kernels.runtime.arguments import NUMERIC
-from cula_kernels.runtime.launch import Card
+from cula_kernels.runtime.chunked import ChunkedCall
+from cula_kernels.runtime.launch import Card, Tensors
 
 
 class Summing:
@@ -23,6 +25,21 @@ class Summing:
         else:
             for _, sums, _ in jobs:
                 sums.zero_()
+
+
+class GateSumming(Summing):
+    """Adds up the gradients of a gate's parameters."""
+
+    @classmethod
+    def of(cls, call: ChunkedCall[Any]) -> "GateSumming | None":
+        """None for a gate that is ready, and so has no parameters."""
+        return None if call.rule.gate == "ready" else cls(call.card, torch.float32, torch.float32)
+
+    def gradients(self, *terms: torch.Tensor) -> Tensors:
+        """From the terms of `dt_bias` and those of the rates."""
+        sums = [each.new_empty(each.shape[1:]) for each in terms]
+        self.into(zip(sums, terms, strict=True))
+        return dict(zip(("dt_bias", "rates"), sums, strict=True))
 
 
 def _width(count: int) -> int:
