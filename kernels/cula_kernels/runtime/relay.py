@@ -21,12 +21,10 @@ SPAN: Final = 16
 
 _CARD_SPEED: Final = 2.9e6
 """The bytes that the convolution and the norm move in a microsecond, with the card to themselves."""
-_PROCESSOR_SPEED: Final = 31e3
+_PROCESSOR_SPEED: Final = 30e3
 """The same for each multiprocessor of a relay."""
-_CROWDING: Final = 1.16
-"""How much longer the sweep takes beside them."""
-_CUT_COST: Final = 35
-_RELAY_COST: Final = 12
+_CUT_COST: Final = 30
+_RELAY_COST: Final = 10
 """The microseconds that each takes at any length, beyond those of a direct call."""
 
 
@@ -44,7 +42,7 @@ def spare_processors(call: ChunkedCall[Any], batch: Batch, token_bytes: int) -> 
     alone = length / CHUNK * costs.microseconds
     paired, cut = alone * costs.pair, alone * costs.cut(pairs / processors) + _CUT_COST
     in_turn = (paired if call.batch_invariant else min(paired, cut)) + moved / _CARD_SPEED
-    abreast = max(paired * _CROWDING, moved / (spare * _PROCESSOR_SPEED)) + _RELAY_COST
+    abreast = max(paired, moved / (spare * _PROCESSOR_SPEED)) + _RELAY_COST
     return spare if abreast < 0.95 * in_turn else 0
 
 

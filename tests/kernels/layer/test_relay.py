@@ -103,7 +103,9 @@ def test_no_kernel_overtakes_the_one_before_it(family, rows, heads, spare, both_
     assert same(abreast, in_turn)
 
 
-@pytest.mark.parametrize("rule", [KdaChunkRule, GdnChunkRule])
+@pytest.mark.parametrize(
+    ("rule", "vectors"), [(KdaChunkRule, 9), (KdaChunkRule, 6), (GdnChunkRule, 7), (GdnChunkRule, 4)]
+)
 @pytest.mark.parametrize(
     ("batch", "spare"),
     [
@@ -117,7 +119,8 @@ def test_no_kernel_overtakes_the_one_before_it(family, rows, heads, spare, both_
         (Batch(0, 8192, 32, 0, False), 0),
     ],
 )
-def test_a_relay_is_for_long_sequences_on_half_of_the_card(rule, batch, spare):
+def test_a_relay_is_for_long_sequences_on_half_of_the_card(rule, vectors, batch, spare):
+    """A head moves 9 vectors a token, or 7 if two share a q and a k. With no norm, as in SGLang, it is 6 or 4."""
     rule = rule(Shape(128, 128, BFloat16), "softplus", BFloat16, BFloat16)
     call = ChunkedCall(rule, Card("sm_90a", 132), 1.0, 0.0, {}, False, False, False)
-    assert relay.spare_processors(call, batch, batch.heads * 256 * 7) == spare
+    assert relay.spare_processors(call, batch, batch.heads * 256 * vectors) == spare
