@@ -33,20 +33,20 @@ OVER_A_COPY = 1.15
 """The most that the convolution or the norm may take, against a copy that moves as many bytes."""
 
 
-def inputs(family, heads, value_heads):
+def inputs(family, heads, value_heads, tokens=TOKENS):
     """The gates are drawn as models initialise them: some heads forget at once, and others hardly at all."""
     torch.manual_seed(0)
     randn, channels = partial(torch.randn, device="cuda", dtype=torch.bfloat16), 2 * heads + value_heads
     gates = (value_heads, SIZE) if family == "kda" else (value_heads,)
     steps = 10 ** (2 * torch.rand(math.prod(gates), device="cuda") - 3)
     return {
-        "mixed": randn(1, TOKENS, channels * SIZE),
-        "g": randn(1, TOKENS, *gates),
-        "beta": randn(1, TOKENS, value_heads),
+        "mixed": randn(1, tokens, channels * SIZE),
+        "g": randn(1, tokens, *gates),
+        "beta": randn(1, tokens, value_heads),
         "A_log": (1 + 15 * torch.rand(value_heads, device="cuda")).log(),
         "dt_bias": steps.expm1().log(),
         "conv_weight": randn(channels * SIZE, 4) / 2,
-        "output_gate": randn(1, TOKENS, value_heads, SIZE),
+        "output_gate": randn(1, tokens, value_heads, SIZE),
         "norm_weight": 1 + randn(SIZE) / 10,
     }
 
