@@ -18,11 +18,11 @@ from cula_kernels.runtime import entry, relay
 
 pytestmark = [pytest.mark.gpu, pytest.mark.filterwarnings("default")]
 
-SHAPES = range(18, 43, 4), (700, 1500, 3000, 6000, 12000)
-"""Heads and tokens. The formula was fitted to others."""
-FORGETFUL_SHAPES = (24, 28, 32, 40), (2048, 8192)
-MEAN_LOSS = 1.03
-"""Under the gates of `inputs`, against the better way."""
+CASES = {
+    "initial": (range(18, 43, 4), (700, 1500, 3000, 6000, 12000), 1.03),
+    "strong": ((24, 28, 32, 40), (2048, 8192), 1.05),
+}
+"""By the gates: the heads, the tokens, and the most that the choice may take on average, against the better way."""
 
 
 def both_ways(call, spare):
@@ -36,13 +36,14 @@ def both_ways(call, spare):
     return times, choices[0] > 0
 
 
-@pytest.mark.parametrize("forgets", [False, True], ids=["as initialised", "strong gates"])
+@pytest.mark.parametrize("gates", CASES)
 @pytest.mark.parametrize(("family", "group"), [("kda", 1), ("gdn", 2)])
-def test_the_choice(family, group, forgets):
+def test_the_choice(family, group, gates):
+    *shapes, limit = CASES[gates]
     processors, losses = torch.cuda.get_device_properties(0).multi_processor_count, []
-    for heads, tokens, has_norm in product(*(FORGETFUL_SHAPES if forgets else SHAPES), (True, False)):
+    for heads, tokens, has_norm in product(*shapes, (True, False)):
         tensors = inputs(family, heads // group, heads, tokens)
-        if forgets:
+        if gates == "strong":
             tensors["A_log"].zero_()
             tensors["dt_bias"].normal_()
         if not has_norm:
@@ -50,5 +51,5 @@ def test_the_choice(family, group, forgets):
         times, is_relay = both_ways(partial(one_call, **tensors), processors - 2 * heads)
         losses.append(times[is_relay] / min(times))
         print(f"{tokens} x {heads}, {has_norm=}: {times[0]:.1f} in turn, {times[1]:.1f} relay, {is_relay=}")
-    print(f"{family}, {forgets=}: {mean(losses):.3f} times the better way, and at most {max(losses):.3f}")
-    assert forgets or mean(losses) <= MEAN_LOSS
+    print(f"{family}, {gates} gates: {mean(losses):.3f} times the better way, and at most {max(losses):.3f}")
+    assert mean(losses) <= limit
